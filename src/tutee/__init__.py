@@ -1,0 +1,26 @@
+"""Turn a folder of unlabelled images into a trained vision backbone, with evidence that it is good.
+
+Only the names in `__all__` are public. They are imported on first use, so that `tutee --help` does not wait for torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tutee.api import pretrain
+    from tutee.data.decode import read_image
+    from tutee.errors import InputError, TrainingError
+
+__all__ = ["InputError", "TrainingError", "pretrain", "read_image"]
+
+_HOMES = {"InputError": "errors", "TrainingError": "errors", "read_image": "data.decode"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tutee' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"tutee.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

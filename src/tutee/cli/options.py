@@ -1,0 +1,63 @@
+"""The options that describe a training set-up, shared by every command that takes one."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+_WHAT, _HOW_LONG, _WHERE = "What to train", "How long", "Where and how (never changes the recipe)"
+
+
+def _option(kind: Any, text: str, panel: str, *flags: str, metavar: str | None = None) -> Any:
+    return Annotated[
+        kind | None, typer.Option(*flags, help=text, rich_help_panel=panel, metavar=metavar, show_default=False)
+    ]
+
+
+_OPTIONS = {
+    "method": _option(str, "dino (default) or byol.", _WHAT, metavar="NAME"),
+    "backbone": _option(str, "A timm architecture. Default: sized to the data.", _WHAT, metavar="NAME"),
+    "val": _option(list[str], "Held-out images, for evaluation only.", _WHAT, metavar="DATA"),
+    "image_size": _option(str, "224, or height x width: 192x256.", _WHAT, metavar="SIZE"),
+    "batch_size": _option(int, "Images in one optimiser step, over all devices.", _WHAT),
+    "lr": _option(float, "Peak learning rate per 256 images.", _WHAT),
+    "seed": _option(int, "Default: 0.", _WHAT),
+    "recipe": _option(str, "Published ImageNet settings, such as dino-vit-small.", _WHAT, metavar="NAME"),
+    "config": _option(Path, "Settings from a file, such as a run's config.toml.", _WHAT, metavar="FILE.toml"),
+    "settings": _option(list[str], "Any setting; may be repeated.", _WHAT, "--set", metavar="SECTION.KEY=VALUE"),
+    "epochs": _option(int, "Passes over the data. Default: sized to the data.", _HOW_LONG),
+    "steps": _option(int, "Optimiser steps, instead of epochs.", _HOW_LONG),
+    "checkpoint_every": _option(str, "Steps, or a time such as 10m (the default).", _HOW_LONG, metavar="INTERVAL"),
+    "eval_every": _option(str, "Steps, or a time. Default: at the end.", _HOW_LONG, metavar="INTERVAL"),
+    "micro_batch_size": _option(int, "Images in one forward pass, over all data-parallel devices.", _WHERE),
+    "workers": _option(int, "Loading processes for each device.", _WHERE),
+    "device": _option(str, "auto (default), cpu, cuda, cuda:N or mps.", _WHERE, metavar="NAME"),
+    "precision": _option(str, "fp32 (default), bf16, fp16 or fp64.", _WHERE, metavar="NAME"),
+    "compile": _option(bool, "Compile the networks.", _WHERE, "--compile/--no-compile"),
+    "fast": _option(bool, "--no-fast runs the plain twin of every fast path.", _WHERE, "--fast/--no-fast"),
+}
+
+
+def with_training_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` the shared options, which it receives together as its `options` argument."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        from tutee.config.request import parse_assignments
+
+        options = {name: arguments.pop(name) for name in _OPTIONS}
+        options["settings"] = parse_assignments(options["settings"] or ())
+        options["val"] = options["val"] or None
+        command(options=options, **arguments)
+
+    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+    parameters += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _OPTIONS.items()
+    ]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

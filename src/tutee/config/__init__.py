@@ -1,0 +1,1 @@
+"""Typed settings, recipes, and defaults sized to the data."""

@@ -1,0 +1,268 @@
+"""Every setting, with its type, limits and meaning. Values that depend on the data come from `defaults`."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+FORMAT = 1
+
+# These decide the result, so a run resumes only with the values it started with.
+RECIPE_SECTIONS = ("method", "backbone", "teacher", "data", "views", "train", "optimizer")
+
+
+def parse_size(value: Any) -> Any:
+    """224, "224" or "192x256" as (height, width)."""
+    if isinstance(value, str):
+        if not (match := re.fullmatch(r"\s*(\d+)\s*(?:[xX\u00d7]\s*(\d+)\s*)?", value)):
+            raise ValueError("write a size as 224 or as height x width, like 192x256")
+        return int(match[1]), int(match[2] or match[1])
+    return (value, value) if isinstance(value, int) else value
+
+
+def _interval(value: int | str) -> int | str:
+    text = str(value).strip()
+    if text.isdecimal():
+        return int(text)
+    if not re.fullmatch(r"\d+(\.\d+)?[smh]", text):
+        raise ValueError("give a number of steps, or a time such as 30s, 10m or 2h")
+    return text
+
+
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("the smaller number comes first")
+    return pair
+
+
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Size = Annotated[tuple[Count, Count], BeforeValidator(parse_size)]
+Span = Annotated[tuple[Positive, Positive], AfterValidator(_rising)]
+Area = Annotated[tuple[Annotated[float, Field(gt=0, le=1)], Share], AfterValidator(_rising)]
+Interval = Annotated[int | str, AfterValidator(_interval)]
+PerView = Annotated[
+    tuple[Share, Share, Share], BeforeValidator(lambda v: (v,) * 3 if isinstance(v, int | float) else v)
+]
+Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
+
+
+class Section(BaseModel):
+    """A table of the settings file."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Backbone(Section):
+    name: str
+    """A timm architecture, or one of tutee's own names."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Any arguments of the timm model."""
+    drop_path: BelowOne = 0.0
+    """Stochastic depth of the student's last block."""
+    init: str | None = None
+    """Weights to start from: a run, a timm name, a Hugging Face id or a model folder."""
+
+
+class Teacher(Section):
+    model: str | None = None
+    """A frozen teacher, named like `backbone.init`."""
+    momentum: Share = 0.996
+    """EMA momentum at the first step."""
+    final_momentum: Share = 1.0
+    """EMA momentum at the end of its ramp."""
+    ramp: Literal["cosine", "linear"] = "cosine"
+    """The shape of the ramp."""
+    ramp_epochs: Positive | None = None
+    """Its length; the whole run if absent."""
+
+
+class Data(Section):
+    train: Paths = ()
+    """The training images."""
+    val: Paths = ()
+    """Held-out images."""
+    channels: Count
+    """Channels that the network takes. Grey and colour images are converted to fit."""
+    bands: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    """The bands to keep of each image, counted from 0."""
+    dtype: str = "uint8"
+    """The sample type of the files, which sets the unit of the exported mean and deviation."""
+    range: Annotated[tuple[float, float], AfterValidator(_rising)] | None = None
+    """The values that count as black and white in files deeper than 8 bits; the type's full range if absent."""
+    mean: tuple[float, ...]
+    """Mean of each channel, on the scale from black (0) to white (1)."""
+    std: tuple[Positive, ...]
+    """Deviation of each channel, on the same scale."""
+    max_pixels: Count = 200_000_000
+    """Images with more pixels are refused from their header."""
+    max_unreadable: Share = 0.2
+    """The run stops when more than this share of the images cannot be read."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not len(self.mean) == len(self.std) == self.channels:
+            raise ValueError(f"mean and std need one value for each of the {self.channels} channels")
+        if self.range and self.range[0] == self.range[1]:
+            raise ValueError("range needs two different values")
+        return self
+
+
+class Views(Section):
+    size: Size
+    """Height and width of the main views."""
+    area: Area = (0.08, 1.0)
+    """Share of the image that a main view covers."""
+    aspect: Span = (3 / 4, 4 / 3)
+    """Stretch of a crop's width against its height."""
+    local_crops: Annotated[int, Field(ge=0)] = 0
+    """Small extra views (dino)."""
+    local_size: Size = (96, 96)
+    """Their height and width."""
+    local_area: Area = (0.05, 0.4)
+    """Share of the image that one covers."""
+    flip: Share = 0.5
+    """Chance of a left-right flip."""
+    vertical_flip: Share = 0.0
+    """Chance of a top-bottom flip."""
+    quarter_turns: bool = False
+    """Turn each view by a random multiple of 90 degrees."""
+    jitter: Share = 0.8
+    """Chance of the next four changes, made in random order."""
+    brightness: Share = 0.4
+    """Largest relative change of brightness."""
+    contrast: Share = 0.4
+    """Largest relative change of contrast."""
+    saturation: Share = 0.2
+    """Largest relative change of saturation."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """Largest shift of hue, in turns; three-channel images only."""
+    grey: Share = 0.2
+    """Chance of losing all colour."""
+    blur: PerView = (1.0, 0.1, 0.5)
+    """Chance of blur in the first, second and local views."""
+    blur_sigma: Span = (0.1, 2.0)
+    """Its deviation, in pixels."""
+    solarise: PerView = (0.0, 0.2, 0.0)
+    """Chance of inverting the bright half of the range, in the same views."""
+    eval_crop: Annotated[float, Field(gt=0, le=1)] = 0.875
+    """Share of each side that evaluation's centre crop keeps."""
+
+
+class Train(Section):
+    epochs: Count | None = None
+    """Length of the run in passes over the data."""
+    steps: Count | None = None
+    """Length of the run in optimiser steps, instead of epochs."""
+    batch_size: Count
+    """Images in one optimiser step, over all devices."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the starting weights and every random draw."""
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "lars", "sgd"] = "adamw"
+    """The update rule."""
+    lr: NonNegative
+    """Peak learning rate for a batch of 256; scaled linearly to the real batch."""
+    final_lr: NonNegative = 0.0
+    """Where the cosine ends; not scaled."""
+    warmup: Share = 0.1
+    """Share of the steps spent warming up."""
+    weight_decay: NonNegative = 0.05
+    """Decay of tensors with two or more dimensions."""
+    final_weight_decay: NonNegative | None = None
+    """Where the decay's cosine ends; constant if absent."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """AdamW's moment decays."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    momentum: BelowOne = 0.9
+    """Momentum of LARS and SGD."""
+    trust: Positive = 0.001
+    """LARS's trust coefficient."""
+    clip: NonNegative = 0.0
+    """Largest norm of each tensor's gradient; 0 for no limit."""
+
+
+class Runtime(Section):
+    micro_batch_size: Count | None = None
+    """Images in one forward pass, over all data-parallel devices; the whole batch if absent."""
+    workers: Annotated[int, Field(ge=0)] | None = None
+    """Loading processes for each device; chosen from the cores if absent."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    precision: Literal["fp32", "bf16", "fp16", "fp64"] = "fp32"
+    """bf16 and fp16 keep fp32 weights; fp16 scales the loss."""
+    compile: bool = False
+    """Compile each stage with torch.compile."""
+    recompute: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    fast: bool = True
+    """False runs the plain twin of every fast path."""
+    max_skips: Count = 5
+    """Non-finite steps in a row that stop the run."""
+
+
+class Checkpoint(Section):
+    every: Interval = "10m"
+    """Steps or time between checkpoints; 0 for the end only."""
+    keep: Count = 2
+    """Checkpoints to keep."""
+
+
+class Monitor(Section):
+    eval_every: Interval = 0
+    """Steps or time between evaluations; 0 for the end only."""
+    log_every: Count = 10
+    """Steps between lines of metrics.jsonl."""
+    bank: Count = 50_000
+    """Most training images that the kNN monitor compares with."""
+
+
+class Settings(Section):
+    format: Literal[1] = 1
+    method: dict[str, Any]
+    """`name`, and the options of that method."""
+    backbone: Backbone
+    teacher: Teacher = Teacher()
+    data: Data
+    views: Views
+    train: Train
+    optimizer: Optimizer
+    runtime: Runtime = Runtime()
+    checkpoint: Checkpoint = Checkpoint()
+    monitor: Monitor = Monitor()
+
+    @property
+    def micro_batch_size(self) -> int:
+        return min(self.runtime.micro_batch_size or self.train.batch_size, self.train.batch_size)
+
+    @property
+    def peak_lr(self) -> float:
+        return self.optimizer.lr * self.train.batch_size / 256
+
+    def table(self) -> dict[str, Any]:
+        """The settings as nested JSON values, without the absent ones."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The length of a run."""
+
+    steps: int
+    steps_per_epoch: int
+
+    @classmethod
+    def of(cls, train: Train, images: int) -> "Timeline":
+        per_epoch = images // train.batch_size
+        return cls(train.steps or (train.epochs or 1) * per_epoch, per_epoch)
+
+    @property
+    def epochs(self) -> float:
+        return self.steps / self.steps_per_epoch

@@ -1,0 +1,96 @@
+"""The stream of batches. Each is a function of its step, so a resume needs nothing but the step."""
+
+import math
+import signal
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from tutee import keyed
+from tutee.data.views import Batch, ViewMaker
+from tutee.errors import TrainingError
+
+# Workers hand over pieces of a batch, so that the memory in flight does not grow with the batch.
+PIECE_BYTES = 16 * 2**20
+PREFETCH = 2
+
+
+def _as_is(item: Any) -> Any:
+    return item
+
+
+def _start_worker(_: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach the whole group. The trainer decides when its workers end."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def in_workers(
+    items: Dataset[Any], order: Iterable[Any], workers: int, *, pin: bool = False, ahead: int = PREFETCH
+) -> Iterator[Any]:
+    """`items[i]` for each i of `order`, in that order, made by `workers` processes or by this one."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="This DataLoader will create")  # The count was asked for.
+        loader = DataLoader(
+            items,
+            batch_size=None,
+            sampler=order,
+            num_workers=workers,
+            collate_fn=_as_is,
+            pin_memory=pin,
+            worker_init_fn=_start_worker,
+            prefetch_factor=ahead if workers else None,
+            generator=torch.Generator(),  # Otherwise starting a loader draws from the global generator.
+        )
+        return iter(loader)
+
+
+class Feed(Dataset[Batch | TrainingError]):
+    """The images at `positions` of every step's batch."""
+
+    def __init__(self, maker: ViewMaker, batch_size: int, positions: np.ndarray) -> None:
+        self.maker = maker
+        self.batch_size = batch_size
+        self.image_bytes = sum(map(math.prod, maker.shapes(1).values())) * np.dtype(maker.dtype).itemsize
+        pieces = min(len(positions), math.ceil(len(positions) * self.image_bytes / PIECE_BYTES))
+        self.pieces = np.array_split(positions, pieces)
+        self._order = (-1, np.empty(0, np.intp))
+
+    def __getitem__(self, item: tuple[int, int]) -> Batch | TrainingError:
+        step, piece = item
+        images = len(self.maker.source)
+        epoch, batch = divmod(step, images // self.batch_size)
+        if self._order[0] != epoch:
+            self._order = (epoch, keyed.permutation(images, self.maker.seed, "order", epoch))
+        try:
+            return self.maker.make(self._order[1][batch * self.batch_size + self.pieces[piece]], epoch)
+        except TrainingError as error:  # Raised in a worker, it would come back wrapped in a traceback.
+            return error
+
+    def batches(self, steps: range, workers: int, device: torch.device) -> Iterator[Batch]:
+        order = ((step, piece) for step in steps for piece in range(len(self.pieces)))
+        ahead = max(PREFETCH, math.ceil(len(self.pieces) / max(workers, 1)))  # A whole batch is ready in time.
+        pieces = in_workers(self, order, workers, pin=device.type == "cuda", ahead=ahead)
+        for _ in steps:
+            yield _join([next(pieces) for _ in self.pieces], device)
+
+
+def _join(pieces: list[Batch | TrainingError], device: torch.device) -> Batch:
+    made = []
+    for piece in pieces:
+        if isinstance(piece, TrainingError):
+            raise piece
+        piece.pixels = {name: pixels.to(device, non_blocking=True) for name, pixels in piece.pixels.items()}
+        made.append(piece)
+    if len(made) == 1:
+        return made[0]
+    return Batch(
+        {name: torch.cat([piece.pixels[name] for piece in made]) for name in made[0].pixels},
+        {name: np.concatenate([piece.colour[name] for piece in made]) for name in made[0].colour},
+        made[0].largest_sigma,
+        {path: reason for piece in made for path, reason in piece.unreadable.items()},
+    )

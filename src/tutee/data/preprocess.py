@@ -1,0 +1,108 @@
+"""How a trained backbone wants its images: resized, centre-cropped and normalised, as timm does it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from tutee.config.settings import Settings
+from tutee.data import render_host
+from tutee.data.decode import Pixels, full_scale
+from tutee.data.feed import in_workers
+from tutee.data.pixels import PixelFormat, to_unit
+from tutee.data.source import Source
+from tutee.errors import UnreadableImage
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: tuple[int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop_pct: float = 0.875
+    interpolation: str = "bicubic"
+    crop_mode: str = "center"
+    pixel_format: PixelFormat = PixelFormat()  # noqa: RUF009 - frozen, so safe to share
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Preprocessing":
+        data, views = settings.data, settings.views
+        return cls(views.size, data.mean, data.std, views.eval_crop, pixel_format=PixelFormat.of(data))
+
+    def crop(self, pixels: Pixels) -> Pixels:
+        """A decoded image as (*size, C), not yet normalised."""
+        pixels = self.pixel_format.conform(pixels)
+        height, width, channels = pixels.shape
+        target = tuple(math.floor(side / self.crop_pct) for side in self.size)
+        if self.crop_mode == "squash":
+            size = target[0], target[1]
+        elif target[0] == target[1]:
+            short = min(height, width)
+            size = int(target[0] * height / short), int(target[0] * width / short)
+        else:
+            ratio = min(height / target[0], width / target[1])
+            size = round(height / ratio), round(width / ratio)
+        if size != (height, width):
+            if pixels.dtype == np.uint8 and channels in (1, 3):
+                image = Image.fromarray(pixels if channels == 3 else pixels[..., 0])
+                pixels = np.array(image.resize(size[::-1], Image.Resampling[self.interpolation.upper()]))
+                pixels = pixels.reshape(*size, channels)
+            else:
+                pixels = render_host.resize_antialiased(pixels, size)
+        top, left = round((size[0] - self.size[0]) / 2), round((size[1] - self.size[1]) / 2)
+        return pixels[top : top + self.size[0], left : left + self.size[1]]
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """(N, C, H, W) from 0..1 to the network's input."""
+        moments = torch.tensor([self.mean, self.std], dtype=images.dtype).to(images.device, non_blocking=True)
+        return (images - moments[0, :, None, None]).div_(moments[1, :, None, None])
+
+    def inputs(self, crops: Tensor, like: Tensor) -> Tensor:
+        """(N, H, W, C) crops as the network's input, in the type and on the device of `like`."""
+        return self.normalise(to_unit(crops.to(like.device, non_blocking=True), like.dtype))
+
+    def folded(self) -> tuple[list[float], list[float]]:
+        """Mean and deviation for samples that were only divided by their type's full scale."""
+        if self.pixel_format.range is None:
+            return list(self.mean), list(self.std)
+        black, white = (value / full_scale(self.pixel_format.dtype) for value in self.pixel_format.range)
+        return [black + mean * (white - black) for mean in self.mean], [std * (white - black) for std in self.std]
+
+
+class Crops(NamedTuple):
+    numbers: np.ndarray
+    """The images that could be read."""
+    pixels: Tensor
+    """(N, H, W, C)"""
+    unreadable: dict[str, str]
+
+
+class _CropReader(Dataset[Crops]):
+    def __init__(self, source: Source, preprocessing: Preprocessing) -> None:
+        self.source, self.preprocessing = source, preprocessing
+
+    def __getitem__(self, numbers: Any) -> Crops:
+        kept, crops, unreadable = [], [], {}
+        for number in numbers.tolist():
+            try:
+                picture = self.source.read(number, self.preprocessing.pixel_format.max_pixels)
+                crops.append(self.preprocessing.crop(picture.pixels))
+                kept.append(number)
+            except UnreadableImage as error:
+                unreadable[self.source.path(number)] = str(error)
+        return Crops(
+            np.array(kept, np.int64), torch.from_numpy(np.stack(crops)) if crops else torch.empty(0), unreadable
+        )
+
+
+def read_crops(source: Source, numbers: np.ndarray, preprocessing: Preprocessing, workers: int = 0) -> Iterator[Crops]:
+    """Evaluation crops of the images `numbers`, in order, in batches sized to the images."""
+    batch_size = min(256, max(2, 32 * 224**2 // math.prod(preprocessing.size)))
+    batches = [numbers[start : start + batch_size] for start in range(0, len(numbers), batch_size)]
+    return in_workers(_CropReader(source, preprocessing), batches, min(workers, max(len(batches) - 1, 0)))

@@ -1,0 +1,97 @@
+"""The fast views on the host: cropped, resized and coloured in uint8."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from tutee.data.decode import Pixels
+from tutee.data.draws import (
+    BRIGHTNESS,
+    CONTRAST,
+    GREY,
+    HUE,
+    LUMA,
+    ORDER,
+    ORDERS,
+    SATURATION,
+    SIGMA,
+    SOLARISE,
+    Geometry,
+    blur_radius,
+)
+
+_TO_GREY = np.tile(np.array(LUMA, np.float32), (3, 1))
+_IDENTITY = np.eye(3, dtype=np.float32)
+
+
+def resize_antialiased(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    """Pillow's bicubic filter, for any type and number of channels."""
+    # Contiguous channels-last is the layout that torch's vectorised uint8 kernel takes.
+    image = torch.from_numpy(np.ascontiguousarray(pixels)[None]).permute(0, 3, 1, 2)
+    resized = F.interpolate(image, size, mode="bicubic", antialias=True)
+    return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
+
+
+def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    height, width, channels = pixels.shape
+    if height <= size[0] and width <= size[1] and channels <= 4:  # Nothing can alias, and OpenCV is quicker.
+        return cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_CUBIC).reshape(*size, channels)
+    return resize_antialiased(pixels, size)
+
+
+def crop(pixels: Pixels, full_size: tuple[int, int], geometry: Geometry) -> Pixels:
+    """One view's geometry, from an image that may have been decoded at reduced scale."""
+    top, left, height, width = geometry[:4]
+    if pixels.shape[:2] != full_size:
+        factor = round(full_size[0] / pixels.shape[0])
+        top, left, height, width = (
+            round(top / factor),
+            round(left / factor),
+            round((top + height) / factor) - round(top / factor),
+            round((left + width) / factor) - round(left / factor),
+        )
+    view = _resize(pixels[top : top + height, left : left + width], geometry.size)
+    if geometry.turns:
+        view = np.ascontiguousarray(np.rot90(view, geometry.turns))
+    if geometry.flip:
+        view = cv2.flip(view, 1).reshape(view.shape) if view.shape[2] <= 4 else view[:, ::-1]
+    if geometry.vertical_flip:
+        view = view[::-1].copy()
+    return view
+
+
+def _blend(view: Pixels, factor: float, towards: float) -> None:
+    cv2.addWeighted(view, factor, view, 0, (1 - factor) * towards, dst=view)
+
+
+def colour(view: Pixels, draw: Sequence[float]) -> None:
+    """Apply a colour draw in place to a contiguous uint8 view with one or three channels."""
+    rgb = view.shape[2] == 3
+    view = view if rgb else view[..., 0]
+    for change in ORDERS[int(draw[ORDER])]:
+        amount = draw[change]
+        if amount == (0 if change == HUE else 1):
+            continue
+        if change == BRIGHTNESS:
+            cv2.convertScaleAbs(view, view, amount)
+        elif change == CONTRAST:
+            red, green, blue, _ = cv2.mean(view)
+            _blend(view, amount, LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue if rgb else red)
+        elif change == SATURATION and rgb:
+            view[:] = cv2.transform(view, _TO_GREY + amount * (_IDENTITY - _TO_GREY))
+        elif change == HUE and rgb:
+            hsv = cv2.cvtColor(view, cv2.COLOR_RGB2HSV_FULL)
+            hsv.reshape(-1)[::3] += np.uint8(round(amount * 256) % 256)  # Wraps round, as hue does.
+            cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, dst=view)
+    # A grey view needs its blur on one channel only.
+    plane = cv2.cvtColor(view, cv2.COLOR_RGB2GRAY) if draw[GREY] and rgb else view
+    if sigma := draw[SIGMA]:
+        side = 2 * blur_radius(sigma) + 1
+        cv2.GaussianBlur(plane, (side, side), sigma, dst=plane, borderType=cv2.BORDER_REPLICATE)
+    if draw[SOLARISE]:
+        np.minimum(plane, 255 - plane, out=plane)
+    if plane is not view:
+        cv2.cvtColor(plane, cv2.COLOR_GRAY2RGB, dst=view)

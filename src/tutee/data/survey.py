@@ -1,0 +1,107 @@
+"""What a sample of the images says about all of them: size, channels, depth, range, mean and deviation."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tutee.data.decode import MAX_PIXELS, Pixels, full_scale
+from tutee.data.pixels import PixelFormat, select_bands
+from tutee.data.source import Source
+from tutee.errors import InputError, UnreadableImage
+
+SAMPLE = 256
+_THUMBNAIL = 64
+
+
+@dataclass
+class Survey:
+    thumbnails: dict[str, Pixels] = field(default_factory=dict)
+    """Every n-th pixel of each readable image, by path: not averaged, which would understate the deviation."""
+    sizes: list[tuple[int, int]] = field(default_factory=list)
+    unreadable: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, source: Source, given: Mapping[str, Any]) -> "Survey":
+        """Look at a sample of `source`, under the user's own `data` settings."""
+        survey = cls()
+        for number in source.spread(SAMPLE):
+            try:
+                picture = source.read(number, given.get("max_pixels", MAX_PIXELS), lambda h, w: min(h, w) / 224)
+                stride = max(1, min(picture.pixels.shape[:2]) // _THUMBNAIL)
+                thumbnail = select_bands(picture.pixels[::stride, ::stride].copy(), given.get("bands"))
+            except UnreadableImage as error:
+                survey.unreadable[source.path(number)] = str(error)
+                continue
+            survey.thumbnails[source.path(number)] = thumbnail
+            survey.sizes.append(picture.size)
+        if not survey.sizes:
+            path, reason = next(iter(survey.unreadable.items()))
+            raise InputError(f"no image of {source.location} that was tried could be read; {path}: {reason}")
+        return survey
+
+    @property
+    def typical_size(self) -> tuple[int, int]:
+        height, width = np.median(self.sizes, axis=0)
+        return int(height), int(width)
+
+    def channels(self) -> int:
+        examples = {pixels.shape[2]: path for path, pixels in self.thumbnails.items()}
+        if len(examples) == 1 or examples.keys() == {1, 3}:
+            return max(examples)
+        mix = ", ".join(f"{count} in {path}" for count, path in sorted(examples.items()))
+        raise InputError(f"the images differ in their number of channels ({mix}); choose common ones with data.bands")
+
+    def depth(self, given_range: tuple[float, float] | None) -> tuple[str, tuple[float, float] | None]:
+        """The sample type, and the range from black to white of files deeper than 8 bits."""
+        types = Counter(pixels.dtype.name for pixels in self.thumbnails.values())
+        deep = {path: pixels for path, pixels in self.thumbnails.items() if pixels.dtype != np.uint8}
+        if not deep:
+            if given_range:
+                raise InputError("data.range is for files deeper than 8 bits, and these are 8-bit")
+            return "uint8", None
+        dtype = next(name for name, _ in types.most_common() if name != "uint8")
+        if given_range:
+            return dtype, given_range
+        if len(types) == 1:
+            values = np.concatenate([pixels.ravel() for pixels in deep.values()]).astype(np.float64)
+            values = values[np.isfinite(values)]
+            # Not the extremes: one hot pixel would cost every image its contrast.
+            black, white = np.percentile(values, [0.05, 99.95]) if values.size else (0.0, 0.0)
+            if black == white:
+                raise InputError(f"the sampled images are blank, with the value {black:g} throughout")
+            return dtype, (float(f"{black:.7g}"), float(f"{white:.7g}"))
+        mix = " and ".join(sorted(types))
+        for name in sorted(types.keys() - {"uint8"}):
+            top, path = max((float(np.nanmax(p)), path) for path, p in deep.items() if p.dtype == name)
+            if not 0.25 <= top / full_scale(name) <= 1.5:
+                raise InputError(
+                    f"the images mix {mix} samples, and the {name} ones reach {top:g} ({path}), which is not that "
+                    "type's white; say what is with --set data.range=[black,white]"
+                )
+        self.warnings.append(f"The images mix {mix} samples; each is read by its type's full range.")
+        return types.most_common(1)[0][0], None
+
+    def measure(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The `data` settings that the sample decides, respecting those `given`."""
+        channels = given.get("channels") or self.channels()
+        dtype, value_range = self.depth(given.get("range"))
+        pixel_format = PixelFormat(channels, dtype, value_range)
+        moments = []
+        for path, thumbnail in self.thumbnails.items():
+            try:
+                pixels = pixel_format.conform(thumbnail)
+            except UnreadableImage as error:
+                self.unreadable[path] = str(error)
+                continue
+            unit = (pixels.reshape(-1, channels).astype(np.float64) / full_scale(pixels.dtype)).clip(0, 1)
+            moments.append((unit.mean(0), np.square(unit).mean(0)))
+        if not moments:
+            raise InputError(f"{path} {self.unreadable[path]}, and no other sampled image fits either")
+        mean, square = np.mean(moments, axis=0)
+        std = np.sqrt((square - mean**2).clip(1e-6))
+        measured = {"channels": channels, "dtype": dtype, "mean": mean.round(4).tolist(), "std": std.round(4).tolist()}
+        return measured | ({"range": value_range} if value_range else {})

@@ -1,0 +1,1 @@
+"""The bundled photographs and the run made from them."""

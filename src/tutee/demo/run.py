@@ -1,0 +1,32 @@
+"""The demo: ordinary pretraining on the tiles."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tutee.config.request import build_request
+from tutee.demo.tiles import write_tiles
+from tutee.engine.pretrain import pretrain
+from tutee.engine.setup import Job
+from tutee.errors import InputError
+from tutee.outputs.atomic import replacing_folder
+from tutee.outputs.run_folder import RunFolder
+from tutee.outputs.terminal import Terminal
+
+STEPS = 400
+
+
+def demo(out: Path, seed: int, terminal: Terminal) -> dict[str, Any]:
+    RunFolder(out).check_ours()
+    # The tiles are kept, so that the other commands can be tried on them.
+    tiles = Path(os.path.abspath(out)).parent / "tutee-demo-tiles"
+    if not tiles.exists():
+        try:
+            with replacing_folder(tiles) as draft:
+                write_tiles(draft)
+        except OSError as error:
+            raise InputError(f"cannot write to {tiles.parent}: {error.strerror}") from None
+    terminal.say("Learning, without labels, to tell apart tiles of ten photographs. The labels only score the result.")
+    return pretrain(
+        Job(build_request(data=os.path.relpath(tiles), method="byol", steps=STEPS, seed=seed)), out, terminal
+    )

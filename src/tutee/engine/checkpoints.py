@@ -1,0 +1,93 @@
+"""Checkpoints: flat tensors in safetensors and a JSON sidecar, written whole or not at all."""
+
+import json
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from tutee.errors import InputError, TrainingError, first_line
+from tutee.outputs.atomic import remove_folder, replacing_folder
+
+FORMAT = 1
+_TENSORS, _SIDECAR = "tensors.safetensors", "state.json"
+
+
+@dataclass
+class Progress:
+    """Everything about a run so far that is not a tensor."""
+
+    step: int = 0
+    """Batches used up."""
+    seconds: float = 0.0
+    skipped_steps: int = 0
+    unreadable: dict[str, str] = field(default_factory=dict)
+    baselines: dict[str, float] = field(default_factory=dict)
+    loss_scale: dict[str, Any] | None = None
+    notices: list[str] = field(default_factory=list)
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def _seal(sidecar: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({k: v for k, v in sidecar.items() if k != "crc32"}, sort_keys=True).encode())
+
+
+def saved(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path for path in folder.glob("step-*") if path.name[5:].isdecimal())
+
+
+def save(folder: Path, tensors: dict[str, Tensor], progress: Progress, keep: int) -> None:
+    target = folder / f"step-{progress.step:09d}"
+    try:
+        with replacing_folder(target) as draft:
+            save_file(tensors, draft / _TENSORS)
+            sidecar = {"format": FORMAT, "tensors_crc32": _checksum(draft / _TENSORS), "progress": asdict(progress)}
+            (draft / _SIDECAR).write_text(json.dumps(sidecar | {"crc32": _seal(sidecar)}, indent=1))
+    except (OSError, SafetensorError) as error:
+        raise TrainingError(f"cannot write {target} ({first_line(error)}); the earlier checkpoints are whole") from None
+    for old in [path for path in saved(folder) if path <= target][:-keep]:
+        remove_folder(old)
+
+
+def _verified(path: Path) -> Progress | None:
+    try:
+        sidecar = json.loads((path / _SIDECAR).read_text())
+        if sidecar["crc32"] != _seal(sidecar):
+            return None
+        newer = sidecar["format"] > FORMAT
+        if not newer and sidecar["tensors_crc32"] != _checksum(path / _TENSORS):
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if newer:
+        raise InputError(f"{path} has format {sidecar['format']}, and this tutee reads {FORMAT}; upgrade tutee")
+    return Progress(**sidecar["progress"])
+
+
+def newest(folder: Path, warn: Callable[[str], None]) -> tuple[Path, Progress] | None:
+    """The newest checkpoint that passes its checksums."""
+    paths = saved(folder)
+    for path in reversed(paths):
+        if progress := _verified(path):
+            return path, progress
+        warn(f"{path} is damaged; trying the checkpoint before it.")
+    if paths:
+        raise InputError(f"every checkpoint in {folder} is damaged; move that folder away to train from the start")
+    return None
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    return load_file(path / _TENSORS)

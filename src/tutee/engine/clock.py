@@ -1,0 +1,46 @@
+"""When things are due, and how fast the run is going."""
+
+import time
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+class Every:
+    """An interval in steps, or in time such as "10m". Zero steps is never."""
+
+    def __init__(self, interval: int | str) -> None:
+        self.interval = interval
+        self.reset()
+
+    def reset(self) -> None:
+        self._last = time.monotonic()
+
+    def due(self, step: int) -> bool:
+        if isinstance(self.interval, int):
+            return self.interval > 0 and step % self.interval == 0
+        return time.monotonic() - self._last >= float(self.interval[:-1]) * _SECONDS[self.interval[-1]]
+
+
+class Pace:
+    """Speed over the steps since it was last read, without the time spent evaluating or saving."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
+        self._smooth: float | None = None
+
+    def add(self, seconds: float, waiting: float) -> None:
+        self._steps += 1
+        self._seconds += seconds
+        self._waiting += waiting
+
+    def read(self, steps_left: int) -> dict[str, float]:
+        per_step = self._seconds / self._steps
+        self._smooth = per_step if self._smooth is None else 0.7 * self._smooth + 0.3 * per_step
+        pace = {
+            "images_per_s": self.batch_size / per_step,
+            "data_wait": self._waiting / self._seconds,
+            "seconds_left": self._smooth * steps_left,
+        }
+        self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
+        return pace

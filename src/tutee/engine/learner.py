@@ -1,0 +1,123 @@
+"""One optimiser step, and the state that it changes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tutee.data.views import Batch
+from tutee.engine import optimizers
+from tutee.engine.plans.local import Plan
+from tutee.engine.precision import LossScale
+from tutee.engine.schedules import Rates, rates_at
+from tutee.errors import InputError, some
+
+
+@dataclass
+class Outcome:
+    """What a step did. The tensors are still on the device."""
+
+    rates: Rates
+    terms: dict[str, Tensor]
+    statistics: dict[str, Tensor]
+    grad_norm: Tensor
+    skipped: bool
+    overflow: bool
+    """Skipped only because fp16's loss scale was too high."""
+
+    def metrics(self) -> dict[str, float]:
+        scalars = self.terms | {name: x for name, x in self.statistics.items() if x.ndim == 0}
+        scalars["grad_norm"] = self.grad_norm
+        values = dict(zip(scalars, torch.stack(list(scalars.values())).tolist(), strict=True))
+        return {"loss": sum(values[name] for name in self.terms), **values, **self.rates._asdict()}
+
+    def culprit(self) -> str:
+        """What was not finite."""
+        broken = [name for name, value in (self.terms | self.statistics).items() if not value.isfinite().all()]
+        return ", ".join(broken) or "the gradient"
+
+
+class Learner:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.method = plan.method
+        self.settings = plan.settings
+        self.loss_scale = LossScale() if plan.precision.name == "fp16" else None
+        student, teacher = plan.student.weights(), plan.teacher.weights()
+        self._trained = {name: weight for name, weight in student.items() if weight.requires_grad}
+        self._followed = [plan.local(student[name]) for name in teacher if name in self._trained]
+        self._following = [plan.local(teacher[name]) for name in teacher if name in self._trained]
+        self._statistics = [*plan.student.statistics().values(), *plan.teacher.statistics().values()]
+        self._statistics_before = [buffer.clone() for buffer in self._statistics]
+        local = {name: plan.local(weight) for name, weight in self._trained.items()}
+        self.optimizer = optimizers.Optimizer(self.settings.optimizer, local, plan.norms, self.settings.runtime.fast)
+
+    def step(self, step: int, batch: Batch) -> Outcome:
+        """Train on one batch. If anything is not finite, the batch is used up and nothing else changes."""
+        plan, fast = self.plan, self.settings.runtime.fast
+        rates = rates_at(step, self.settings, self.method.timeline)
+        scale = self.loss_scale.value if self.loss_scale else 1.0
+        if self._statistics:
+            torch._foreach_copy_(self._statistics_before, self._statistics)
+        ledger = plan.run(step, batch, scale)
+
+        gradients = {name: plan.local(w.grad) for name, w in self._trained.items() if w.grad is not None}
+        plan.student.zero_grad()
+        means, correction = ledger.means(), ledger.correction() / scale
+        held = self.method.held(step)
+        gradients = {name: gradient for name, gradient in gradients.items() if not name.startswith(held)}
+        norms = plan.norms(list(gradients.values())) * correction
+        grad_norm = torch.linalg.vector_norm(norms)
+        checks = torch.stack([grad_norm, *(mean.sum() for mean in means.values())])
+        skipped = not checks.isfinite().all().item()  # The step's one read from the device.
+        terms = {name: means.pop(name) for name in ledger.terms}
+        if skipped:
+            if self._statistics:
+                torch._foreach_copy_(self._statistics, self._statistics_before)
+            overflow = self.loss_scale is not None and bool(checks[1:].isfinite().all()) and self.loss_scale.back_off()
+            return Outcome(rates, terms, means, grad_norm, skipped, overflow)
+
+        factors = correction.expand_as(norms)
+        if clip := self.settings.optimizer.clip:
+            factors = factors * (clip / (norms + 1e-6)).clamp_max(1)
+        optimizers.scale(list(gradients.values()), factors, fast)
+        self.optimizer.step(gradients, rates.lr, rates.weight_decay)
+        optimizers.follow(self._following, self._followed, rates.momentum, fast)
+        self.method.update(means)
+        if self.loss_scale:
+            self.loss_scale.succeeded()
+        return Outcome(rates, terms, means, grad_norm, skipped, False)
+
+    def _live(self) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+        """(name, this process's part, the weight that it is a part of) for all but the optimiser's state."""
+        for network in (self.plan.student, self.plan.teacher):
+            for name, weight in network.weights().items():
+                yield f"{network.role}.{name}", self.plan.local(weight), weight
+            for name, buffer in network.statistics().items():
+                yield f"{network.role}.{name}", buffer, None
+        for name, value in self.method.state.items():
+            yield f"method.{name}", value, None
+
+    def _like(self, path: str, moment: Tensor) -> Tensor | None:
+        return self._trained[path.rsplit("/", 1)[0]] if moment.ndim else None
+
+    def state(self, *prefixes: str) -> dict[str, Tensor]:
+        """Whole copies on the CPU, the same under every plan; only those under `prefixes`, if any are given."""
+        moments = ((f"optimizer.{path}", x, self._like(path, x)) for path, x in self.optimizer.state().items())
+        entries = (entry for entry in (*self._live(), *moments) if entry[0].startswith(prefixes or ""))
+        return self.plan.collect(entries) | ({} if prefixes else self.plan.extra_state())
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        live = list(self._live())
+        if missing := [name for name, _, _ in live if name not in tensors]:
+            raise InputError(f"the stored state has no {some(missing)}")
+        for name, part, like in live:
+            part.copy_(self.plan.part_of(tensors[name], like))
+        moments = {}
+        for name in tensors:
+            path = name.removeprefix("optimizer.")
+            if path != name and path.rsplit("/", 1)[0] in self._trained:
+                moments[path] = self.plan.part_of(tensors[name], self._like(path, tensors[name]))
+        self.optimizer.load_state(moments)
+        self.plan.load_extra_state(tensors)

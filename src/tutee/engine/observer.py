@@ -1,0 +1,107 @@
+"""Everything that a run shows and writes, apart from its checkpoints."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tutee.data.views import Batch
+from tutee.engine.checkpoints import Progress
+from tutee.engine.learner import Learner
+from tutee.engine.monitor import Monitor
+from tutee.errors import TrainingError, some
+from tutee.outputs.atomic import replacing_folder
+from tutee.outputs.loggers import Logger
+from tutee.outputs.pictures import contact_sheet
+from tutee.outputs.run_folder import RunFolder
+from tutee.outputs.terminal import Terminal
+from tutee.outputs.timm_folder import write_timm_folder
+
+_NAMED_FILES = 10
+
+
+class Observer:
+    def __init__(
+        self, run: RunFolder, learner: Learner, monitor: Monitor, progress: Progress, terminal: Terminal
+    ) -> None:
+        self.run, self.learner, self.monitor, self.progress, self.terminal = run, learner, monitor, progress, terminal
+        self.setup = monitor.setup
+        self.loggers: Sequence[Logger] = ()
+        self.knn: dict[str, float] | None = None
+        self.loss: float | None = None
+
+    def backbone(self) -> dict[str, Tensor]:
+        """The weights that are evaluated and kept, under timm's names."""
+        prefix = f"{self.learner.method.exported}.backbone."
+        return {name.removeprefix(prefix): value for name, value in self.learner.state(prefix).items()}
+
+    def measure_baselines(self) -> None:
+        """Call while the weights are still the starting ones."""
+        if not self.progress.baselines:
+            self.progress.baselines = self.monitor.baselines(self.backbone())
+        self.skipped(self.setup.images.survey.unreadable | self.monitor.unreadable)
+
+    def skipped(self, unreadable: Mapping[str, str]) -> None:
+        known = self.progress.unreadable
+        new = [path for path in unreadable if path not in known]
+        for path in new:
+            known[path] = unreadable[path]
+            if len(known) <= _NAMED_FILES:
+                self.terminal.warn(f"Skipping {path}: {known[path]}")
+            elif len(known) == _NAMED_FILES + 1:
+                self.terminal.warn("More images are unreadable; summary.json will list them.")
+        images = self.setup.images
+        total, limit = len(images.train) + len(images.val or ()), self.setup.settings.data.max_unreadable
+        if new and len(known) > limit * total:
+            raise TrainingError(
+                f"{len(known)} of {total} images are unreadable ({some(known, 2)}), which is over "
+                f"data.max_unreadable = {limit:g}"
+            )
+
+    def saw(self, batch: Batch, first: bool) -> None:
+        self.skipped(batch.unreadable)
+        self.terminal.advance(self.progress.step)
+        if first:
+            views = batch.views(slice(8), torch.float32)
+            rows = [row for name, x in views.items() for row in x.chunk(batch.pixels[name].shape[1])]
+            self.picture("views", contact_sheet(rows))
+
+    def picture(self, name: str, image: Tensor) -> None:
+        for logger in self.loggers:
+            logger.picture(name, image, self.progress.step)
+
+    def log(self, row: Mapping[str, float]) -> None:
+        self.loss = row["loss"]
+        for logger in self.loggers:
+            logger.metrics(row)
+
+    def evaluate(self) -> dict[str, float]:
+        """Refresh the backbone and the summary, and return the new metrics."""
+        backbone = self.backbone()
+        self.knn = self.monitor.knn(backbone)
+        self.skipped(self.monitor.unreadable)
+        with replacing_folder(self.run.backbone) as draft:
+            write_timm_folder(draft, self.setup.architecture, backbone, self.monitor.preprocessing)
+        self.summarise("running")
+        return {"knn": self.knn["20"]} if self.knn else {}
+
+    def summarise(self, status: str) -> None:
+        progress, settings = self.progress, self.setup.settings
+        summary: dict[str, Any] = {
+            "status": status,
+            "method": settings.method["name"],
+            "backbone": settings.backbone.name,
+            "images": len(self.setup.images.train),
+            "steps": progress.step,
+            "planned_steps": self.setup.timeline.steps,
+            "train_seconds": round(progress.seconds, 2),
+            "loss": self.loss,
+            "knn": self.knn or {},
+            "baselines": progress.baselines,
+            "skipped_files": sorted(progress.unreadable),
+            "skip_reasons": progress.unreadable,
+            "skipped_steps": progress.skipped_steps,
+            "notices": progress.notices,
+        }
+        self.run.write_summary(summary)

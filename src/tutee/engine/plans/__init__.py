@@ -1,0 +1,1 @@
+"""Where and in what order a method's passes run."""

@@ -1,0 +1,167 @@
+"""The plan of one process, and the passes that every other plan is made of."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tutee.config.settings import Settings
+from tutee.data.views import Batch
+from tutee.engine.plans.ledger import Ledger
+from tutee.engine.precision import Precision
+from tutee.methods.base import Method
+from tutee.nets.stage import Context, Flow, Network, Tap
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One replica's part of a micro-batch."""
+
+    positions: np.ndarray
+    """In the step's whole batch."""
+    rows: slice
+    """In the part of the batch that this replica loads."""
+
+
+def micro_batches(settings: Settings, replica: int = 0, replicas: int = 1) -> list[MicroBatch]:
+    """Each micro-batch is the same images however many replicas share it, which is what BatchNorm sees."""
+    batch, size = settings.train.batch_size, settings.micro_batch_size
+    found = []
+    for start in range(0, batch, size):
+        stop = min(start + size, batch)
+        found.append(
+            MicroBatch(np.split(np.arange(start, stop), replicas)[replica], slice(start // replicas, stop // replicas))
+        )
+    return found
+
+
+class Plan:
+    """Runs a method's forward and backward passes for one batch, and holds its tensors."""
+
+    replica, replicas = 0, 1
+
+    def __init__(self, method: Method[Any], settings: Settings, device: torch.device) -> None:
+        self.method = method
+        self.settings = settings
+        self.device = device
+        self.precision = Precision(settings.runtime.precision, device)
+        self.micro_batches = micro_batches(settings, self.replica, self.replicas)
+        self.student = method.student
+        self.teacher = method.teacher or Network([], "teacher")
+        self.tap: Tap | None = None
+        for network in (self.student, self.teacher):
+            self._place(network)
+        method.state = {name: value.to(device, self.precision.dtype) for name, value in method.state.items()}
+        self.forward: nn.Module = self.student
+
+    def _place(self, network: Network) -> None:
+        runtime = self.settings.runtime
+        network.to(self.precision.dtype).to(self.device)
+        for stage in network.stages:
+            stage.recompute = runtime.recompute
+            if runtime.compile:
+                stage.compile_arithmetic()
+
+    @property
+    def positions(self) -> np.ndarray:
+        """The part of each batch that this process loads."""
+        return np.concatenate([micro.positions for micro in self.micro_batches])
+
+    def context(self, step: int, micro: MicroBatch) -> Context:
+        return Context(self.settings.train.seed, step, micro.positions, self.device, self.tap)
+
+    def views(self, batch: Batch, micro: MicroBatch) -> Flow:
+        return batch.views(micro.rows, self.precision.dtype)
+
+    @torch.no_grad()
+    def teach(self, flow: Flow, context: Context) -> Flow:
+        with self.precision.autocast():
+            return self.teacher(flow, context)
+
+    def guide(self, target: Flow) -> Flow:
+        return self.precision.widen({name: target[name] for name in self.method.guides if name in target})
+
+    def score(self, output: Flow, target: Flow, context: Context, ledger: Ledger) -> Tensor:
+        loss = self.method.loss(self.precision.widen(output), self.precision.widen(target), context)
+        return ledger.add(loss, len(context))
+
+    def whole_batch(self, targets: Sequence[Flow]) -> Flow:
+        """The method's batch-wide targets, in the batch's order."""
+        return {name: torch.cat([self.gather_rows(t[name]) for t in targets]) for name in self.method.batch_wide}
+
+    def _targets(self, step: int, batch: Batch) -> Iterator[tuple[Flow, Flow]]:
+        """Each micro-batch's views and target."""
+        method = self.method
+
+        def target(views: Flow, micro: MicroBatch) -> Flow:
+            context = self.context(step, micro)
+            return self.teach(method.teacher_input(views, context), context) if method.uses_teacher(step) else {}
+
+        if not method.batch_wide:
+            for micro in self.micro_batches:
+                views = self.views(batch, micro)
+                yield views, target(views, micro)
+            return
+        # Views are finished twice rather than kept: a whole batch of floats is what micro-batches avoid.
+        targets = []
+        for micro in self.micro_batches:
+            views = self.views(batch, micro)
+            targets.append(target(views, micro))
+        wide = self.whole_batch(targets)
+        for micro, own in zip(self.micro_batches, targets, strict=True):
+            yield views if len(targets) == 1 else self.views(batch, micro), own | wide
+
+    def run(self, step: int, batch: Batch, loss_scale: float) -> Ledger:
+        """Leave the batch's gradients, times `loss_scale`, with the student's weights."""
+        ledger = Ledger(self.settings.train.batch_size)
+        for micro, (views, target) in zip(self.micro_batches, self._targets(step, batch), strict=True):
+            context = self.context(step, micro)
+            flow = self.method.student_input(views, self.guide(target), context)
+            passes = self.method.passes(flow) if self.settings.runtime.fast else [flow]
+            for part in passes:
+                with self.accumulating(last=micro is self.micro_batches[-1] and part is passes[-1]):
+                    with self.precision.autocast():
+                        output = self.forward(part, context)
+                    # Gradients are averaged over replicas, and the ledger has already divided by the whole batch.
+                    (self.score(output, target, context, ledger) * (loss_scale * self.replicas)).backward()
+        return ledger
+
+    # What follows is trivial in one process. It is all that the plans for several have to change.
+
+    def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def gather_rows(self, rows: Tensor) -> Tensor:
+        """All replicas' rows of one micro-batch."""
+        return rows
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """The part of a weight or gradient that this process updates, sharing its memory."""
+        return tensor.detach()
+
+    def norms(self, parts: Sequence[Tensor]) -> Tensor:
+        """The norm of each whole tensor."""
+        if not parts:
+            return torch.zeros(0, dtype=self.precision.dtype, device=self.device)
+        if self.settings.runtime.fast:
+            return torch.stack(torch._foreach_norm(list(parts)))
+        return torch.stack([torch.linalg.vector_norm(part) for part in parts])
+
+    def collect(self, parts: Iterable[tuple[str, Tensor, Tensor | None]]) -> dict[str, Tensor]:
+        """Whole tensors on the CPU, from (name, local part, the weight that it is laid out like)."""
+        return {name: part.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, part, _ in parts}
+
+    def part_of(self, whole: Tensor, like: Tensor | None) -> Tensor:
+        """The inverse of `collect`."""
+        return whole
+
+    def extra_state(self) -> dict[str, Tensor]:
+        """Whatever else an exact resume under the same plan needs."""
+        return {}
+
+    def load_extra_state(self, tensors: Mapping[str, Tensor]) -> None:
+        pass

@@ -1,0 +1,47 @@
+"""The failures that reach a user as one line rather than a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something the user gave cannot be used. The command line exits with 2."""
+
+
+class TrainingError(RuntimeError):
+    """Work that started could not finish. The command line exits with 1."""
+
+
+class Stopped(TrainingError):
+    """The run was asked to stop, and has saved a checkpoint."""
+
+
+class UnreadableImage(InputError):
+    """One image cannot be decoded, or does not fit the rest of the data."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that does not exist, with the nearest that does."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(name, choices, n=1, cutoff=0.6):
+        return InputError(f"unknown {what} '{name}'; did you mean '{nearest[0]}'?")
+    listing = f"; choose from {', '.join(choices)}" if 0 < len(choices) <= 20 else ""
+    return InputError(f"unknown {what} '{name}'{listing}")
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's exception says, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def some(names: Iterable[str], most: int = 4) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(names)
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more
+
+
+def printable(text: str) -> str:
+    """File names may hold control characters, or bytes that are not text."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -1,0 +1,93 @@
+"""Running a backbone over images that are not being trained on."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tutee.data.pixels import to_unit
+from tutee.data.preprocess import Crops, Preprocessing, read_crops
+from tutee.data.source import Source
+
+Encoder = Callable[[Tensor], Tensor]
+"""(N, H, W, C) crops to (N, width) features on the CPU."""
+
+_KEPT_BYTES = 256 * 2**20
+
+
+class CropSet:
+    """Evaluation crops of some images. Small sets are decoded once and kept."""
+
+    def __init__(self, source: Source, numbers: np.ndarray, preprocessing: Preprocessing, workers: int = 0) -> None:
+        self.source, self.numbers, self.preprocessing, self.workers = source, numbers, preprocessing, workers
+        self.unreadable: dict[str, str] = {}
+        self._kept: list[Crops] | None = None
+
+    def __iter__(self) -> Iterator[Crops]:
+        if self._kept is not None:
+            yield from self._kept
+            return
+        kept: list[Crops] | None = []
+        for crops in read_crops(self.source, self.numbers, self.preprocessing, self.workers):
+            self.unreadable |= crops.unreadable
+            if not len(crops.numbers):
+                continue
+            if kept is not None and crops.pixels[0].nbytes * len(self.numbers) <= _KEPT_BYTES:
+                kept.append(crops._replace(pixels=crops.pixels.clone()))  # Out of the workers' shared memory.
+            else:
+                kept = None
+            yield crops
+        self._kept = kept
+
+    def encode(self, *encoders: Encoder) -> tuple[np.ndarray, list[Tensor]]:
+        """The numbers of the readable images, and their features under each encoder."""
+        numbers: list[np.ndarray] = []
+        features: list[list[Tensor]] = [[] for _ in encoders]
+        for crops in self:
+            numbers.append(crops.numbers)
+            for found, encoder in zip(features, encoders, strict=True):
+                found.append(encoder(crops.pixels))
+        if not numbers:
+            return np.empty(0, np.int64), [torch.empty(0) for _ in encoders]
+        return np.concatenate(numbers), [torch.cat(found) for found in features]
+
+
+def model_encoder(model: nn.Module, preprocessing: Preprocessing) -> Encoder:
+    @torch.no_grad()
+    def encode(crops: Tensor) -> Tensor:
+        return model(preprocessing.inputs(crops, next(model.parameters()))).float().cpu()
+
+    return encode
+
+
+def pixel_encoder(preprocessing: Preprocessing) -> Encoder:
+    """The normalised pixels themselves, averaged down to 32 a side."""
+
+    def encode(crops: Tensor) -> Tensor:
+        images = preprocessing.normalise(to_unit(crops))
+        return F.adaptive_avg_pool2d(images, (min(32, images.shape[2]), min(32, images.shape[3]))).flatten(1)
+
+    return encode
+
+
+@torch.no_grad()
+def fit_batch_norm(model: nn.Module, batches: Iterable[Crops], preprocessing: Preprocessing, most: int = 16) -> None:
+    """Give an untrained model's BatchNorm the data's statistics. Without them any training looks good beside it."""
+    layers: list[Any] = [m for m in model.modules() if getattr(m, "running_mean", None) is not None]
+    if not layers:
+        return
+    momenta = [layer.momentum for layer in layers]
+    for layer in layers:
+        layer.reset_running_stats()
+        layer.train()
+    usable = (crops for crops in batches if len(crops.numbers) > 1)
+    for seen, crops in enumerate(itertools.islice(usable, most), 1):
+        for layer in layers:
+            layer.momentum = 1 / seen
+        model(preprocessing.inputs(crops.pixels, next(model.parameters())))
+    for layer, momentum in zip(layers, momenta, strict=True):
+        layer.eval().momentum = momentum

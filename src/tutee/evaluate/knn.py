@@ -1,0 +1,42 @@
+"""Weighted k-nearest-neighbour classification, as DINO evaluates features."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+NEIGHBOURS = (10, 20, 100, 200)
+TEMPERATURE = 0.07
+# A block of similarities is 128 MB, whatever the size of the bank.
+QUERY_CHUNK, BANK_CHUNK = 1024, 32768
+
+
+def nearest(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """(queries, k) cosine similarities and bank numbers, most similar first. `k` is capped at the bank's size."""
+    queries = F.normalize(queries, dim=1)
+    k = min(k, len(bank))
+    best = queries.new_full((len(queries), k), -torch.inf)
+    found = torch.zeros_like(best, dtype=torch.long)
+    for start in range(0, len(bank), BANK_CHUNK):
+        chunk = F.normalize(bank[start : start + BANK_CHUNK].to(queries.device), dim=1)
+        for first in range(0, len(queries), QUERY_CHUNK):
+            rows = slice(first, first + QUERY_CHUNK)
+            similarity, numbers = (queries[rows] @ chunk.T).topk(min(k, len(chunk)))
+            best[rows], order = torch.cat([best[rows], similarity], 1).topk(k)
+            found[rows] = torch.cat([found[rows], numbers + start], 1).gather(1, order)
+    return best, found
+
+
+def knn_votes(
+    bank: Tensor, labels: Tensor, queries: Tensor, classes: int, ks: Sequence[int] = NEIGHBOURS
+) -> dict[int, Tensor]:
+    """For each k, the (queries, classes) weight of each class; all from one search."""
+    similarity, numbers = nearest(bank, queries, max(ks))
+    weights, voters = (similarity / TEMPERATURE).exp().cpu(), labels[numbers.cpu()]
+    return {k: weights.new_zeros(len(queries), classes).scatter_add_(1, voters[:, :k], weights[:, :k]) for k in ks}
+
+
+def knn_accuracy(bank: Tensor, labels: Tensor, queries: Tensor, truth: Tensor) -> dict[str, float]:
+    votes = knn_votes(bank, labels, queries, int(labels.max()) + 1)
+    return {str(k): int((vote.argmax(1) == truth).sum()) / len(truth) for k, vote in votes.items()}

@@ -1,0 +1,113 @@
+"""What a method is: which views, which networks, which loss, and what changes once a step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from tutee.config.settings import Section, Settings, Timeline
+from tutee.data.draws import ViewGroup
+from tutee.data.preprocess import Preprocessing
+from tutee.nets.adaptor import Adaptor
+from tutee.nets.stage import Context, Flow, Network
+
+Options = TypeVar("Options", bound=Section)
+
+
+class Sum(NamedTuple):
+    """A mean that is not yet divided, so that micro-batches and ranks can be added exactly."""
+
+    total: Tensor
+    count: Tensor | int
+    nominal: int | None = None
+    """Where the count is a tensor: its usual value, in proportion to the number of images.
+
+    Backward passes start before the batch's counts are known. They divide by the nominal counts, and the gradient
+    is then corrected by the true count of the first term. That is exact for one term; a later term is weighted by
+    its nominal count, the same under every plan.
+    """
+
+
+@dataclass
+class Loss:
+    terms: dict[str, Sum]
+    """Their means are added up and minimised."""
+    statistics: dict[str, Sum] = field(default_factory=dict)
+    """Their means reach `Method.update`, and the scalar ones the metrics."""
+
+
+class Method(ABC, Generic[Options]):
+    """A self-supervised method. It knows nothing of devices, ranks, precision, files or logging.
+
+    One step is, for each micro-batch:
+
+        teacher(teacher_input(views)) -> target
+        student(student_input(views, guide)) -> output
+        loss(output, target)
+
+    and then one optimiser step, one EMA update of the teacher's parameters that share a name with the student's,
+    and one call of `update`. Views are (views * images, C, H, W) tensors from 0 to 1.
+    """
+
+    name: ClassVar[str]
+    options_type: ClassVar[type[Section]] = Section
+    """The settings under `method`."""
+    families: ClassVar[tuple[str, ...] | None] = None
+    """The backbone families that the method works with; None for all."""
+    exported: ClassVar[Literal["student", "teacher"]] = "student"
+    """Whose backbone is evaluated and kept."""
+    guides: ClassVar[tuple[str, ...]] = ()
+    """Teacher outputs that `student_input` needs."""
+    batch_wide: ClassVar[tuple[str, ...]] = ()
+    """Teacher outputs that the loss needs for the whole batch; `context.positions` finds its own rows."""
+
+    student: Network
+    teacher: Network | None = None
+
+    def __init__(self, options: Options, settings: Settings, timeline: Timeline, backbone: Adaptor) -> None:
+        self.options = options
+        self.settings = settings
+        self.timeline = timeline
+        self.normalise = Preprocessing.of(settings).normalise
+        self.state: dict[str, Tensor] = {}
+        """Tensors outside the networks that `update` changes. They are checkpointed."""
+        self.build(backbone)
+
+    @classmethod
+    def backbone_args(cls, family: str) -> dict[str, Any]:
+        """timm arguments for a backbone that starts from scratch."""
+        return {}
+
+    @abstractmethod
+    def build(self, backbone: Adaptor) -> None:
+        """Set `student`, and `teacher` and `state` if there are any."""
+
+    def views(self) -> Sequence[ViewGroup]:
+        """By default two views that pass through the networks apart, as BatchNorm needs."""
+        return [ViewGroup("first", ("first",)), ViewGroup("second", ("second",))]
+
+    def uses_teacher(self, step: int) -> bool:
+        return self.teacher is not None
+
+    def teacher_input(self, views: Flow, context: Context) -> Flow:
+        return {name: self.normalise(images) for name, images in views.items()}
+
+    def student_input(self, views: Flow, guide: Flow, context: Context) -> Flow:
+        return {name: self.normalise(images) for name, images in views.items()}
+
+    def passes(self, flow: Flow) -> list[Flow]:
+        """Parts of the student's input whose loss terms are independent, and so need not be in memory together."""
+        return [flow]
+
+    @abstractmethod
+    def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
+        """Floating-point inputs are at least fp32."""
+
+    def held(self, step: int) -> tuple[str, ...]:
+        """Prefixes of the parameters that the optimiser passes over at this step."""
+        return ()
+
+    def update(self, statistics: Mapping[str, Tensor]) -> None:
+        """Change `state`, once after each optimiser step, from the whole batch's means."""

@@ -1,0 +1,1 @@
+"""Backbone adaptors, heads and decoders, as lists of stages."""

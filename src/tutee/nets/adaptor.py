@@ -1,0 +1,103 @@
+"""What a method may ask of a backbone, and the adaptor that serves any timm model as one stage."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from tutee.nets.stage import Flow, Stage
+
+Size = tuple[int, int]
+
+
+def grid_of(stream: str) -> str:
+    """The entry that carries a stream's (rows, h, w, width) patch features."""
+    return f"_grid.{stream}"
+
+
+class Pool(Stage):
+    """The last stage of a backbone: `pool(chain, x)` gives the pooled feature and the grid."""
+
+    def __init__(
+        self,
+        name: str,
+        parts: Mapping[str, nn.Module],
+        pool: Callable[[list[Any], Tensor], tuple[Tensor, Tensor]],
+        grid: bool,
+    ) -> None:
+        super().__init__(name, parts)
+        self.pool, self.grid = pool, grid
+
+    def compute(self, x: Tensor, /, *args: Any) -> Any:
+        return self.pool(self.chain, x)
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        pooled, grid = self.compute(flow[stream])
+        return {stream: pooled} | ({grid_of(stream): grid} if self.grid else {})
+
+
+def _whole_model(chain: list[Any], x: Tensor) -> tuple[Tensor, Tensor]:
+    (model,) = chain
+    features = model.forward_features(x)
+    pooled = model.forward_head(features)
+    if isinstance(features, Tensor) and features.ndim == 4 and getattr(model, "output_fmt", "NCHW") != "NHWC":
+        features = features.permute(0, 2, 3, 1)
+    elif isinstance(features, Tensor) and features.ndim == 3 and (patch := patch_size(model)):
+        height, width = x.shape[2] // patch[0], x.shape[3] // patch[1]
+        if features.shape[1] >= height * width:
+            features = features[:, -height * width :].unflatten(1, (height, width))
+    return pooled, features
+
+
+def patch_size(model: Any) -> Size | None:
+    size = getattr(getattr(model, "patch_embed", None), "patch_size", None)
+    return (size, size) if isinstance(size, int) else size and (size[0], size[1])
+
+
+class Adaptor:
+    """Cuts one family of timm models into stages. This base class takes any model, whole."""
+
+    family: ClassVar[str] = "other"
+
+    def __init__(self, model: Any, size: Size, *, fast: bool = True, prefix: str = "backbone") -> None:
+        self.model = model
+        self.size = size
+        self.fast = fast
+        self.prefix = prefix
+
+    @classmethod
+    def accepts(cls, model: Any) -> bool:
+        return True
+
+    @classmethod
+    def size_args(cls, model: Any, size: Size) -> dict[str, Any]:
+        """The timm arguments that make the model take this size and, where it can, smaller crops."""
+        if hasattr(model, "dynamic_img_size"):
+            return {"img_size": size, "dynamic_img_size": True}
+        return {"img_size": size} if model.pretrained_cfg.get("fixed_input_size") else {}
+
+    @classmethod
+    def multiple(cls, model: Any) -> Size:
+        """What the sides of an input must be multiples of."""
+        tiled = hasattr(getattr(model, "patch_embed", None), "grid_size")
+        return (patch_size(model) if tiled else None) or (1, 1)
+
+    @property
+    def width(self) -> int:
+        """Channels of the pooled feature."""
+        return getattr(self.model, "head_hidden_size", self.model.num_features)
+
+    def stages(self, grid: bool = False) -> list[Stage]:
+        """Normalised images to (rows, width) features; with `grid`, also the patch features under `grid_of`."""
+        return [Pool(self.prefix, {self.prefix: self.model}, _whole_model, grid)]
+
+    def parts(self, *paths: str) -> dict[str, nn.Module]:
+        return {f"{self.prefix}.{path}": self.model.get_submodule(path) for path in paths}
+
+    def stage(self, *paths: str) -> Stage:
+        """Submodules applied one after another, named after the last."""
+        return Stage(f"{self.prefix}.{paths[-1]}", self.parts(*paths))
+
+    def each(self, path: str) -> list[Stage]:
+        """One stage for each child of a submodule."""
+        return [self.stage(f"{path}.{name}") for name, _ in self.model.get_submodule(path).named_children()]

@@ -1,0 +1,57 @@
+"""A backbone as timm rebuilds it: an architecture's name and JSON arguments."""
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import timm
+import torch
+
+from tutee.errors import InputError, first_line, unknown
+
+_MINI_RESNET = {"layers": [1, 1, 1, 1], "channels": [32, 64, 128, 256], "stem_type": "deep", "stem_width": 16}
+
+# Backbones that timm can build but has no name for.
+ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "resnet_mini": ("resnet18", _MINI_RESNET),
+    "vit_mini": ("vit_tiny_patch16_224", {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4}),
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    args: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def named(cls, name: str) -> "Architecture":
+        if name in ALIASES:
+            return cls(*ALIASES[name])
+        architecture, _, tag = name.removeprefix("timm/").partition(".")
+        if not timm.is_model(architecture):
+            raise unknown("backbone", name, [*ALIASES, *timm.list_models()])
+        if tag:
+            raise InputError(f"'{name}' names weights; start from them with --init, or give --backbone {architecture}")
+        return cls(architecture)
+
+    def with_args(self, args: Mapping[str, Any]) -> "Architecture":
+        return Architecture(self.name, json.loads(json.dumps({**self.args, **args})))
+
+    def create(self, **training_args: Any) -> Any:
+        """The model without a classifier. `training_args` do not change its weights' shapes."""
+        try:
+            return timm.create_model(self.name, **{**training_args, **self.args, "num_classes": 0})
+        except (TypeError, ValueError, AssertionError, KeyError, IndexError, RuntimeError) as error:
+            raise InputError(f"timm cannot build {self.name} with {dict(self.args)}: {first_line(error)}") from None
+
+    @functools.cached_property
+    def sketch(self) -> Any:
+        """The model without storage, to ask about its shapes."""
+        try:
+            with torch.device("meta"):
+                return self.create()
+        except InputError:  # A few constructors read values back.
+            with torch.random.fork_rng(devices=[]):
+                return self.create()

@@ -1,0 +1,48 @@
+"""The heads that sit between a backbone and a loss."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def mlp(widths: Sequence[int], *, bias: bool = True) -> nn.Sequential:
+    """Linear layers with BatchNorm and ReLU between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs, bias=bias), nn.BatchNorm1d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers[:-2])
+
+
+class Prototypes(nn.Module):
+    """A weight-normalised linear layer without bias."""
+
+    def __init__(self, inputs: int, outputs: int, learn_gain: bool) -> None:
+        super().__init__()
+        self.weight_g = nn.Parameter(torch.ones(outputs, 1), requires_grad=learn_gain)
+        self.weight_v = nn.Linear(inputs, outputs, bias=False).weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Scaling the outputs rather than the weight avoids a copy of the largest tensor in the model.
+        scale = self.weight_g[:, 0] / torch.linalg.vector_norm(self.weight_v, dim=1)
+        return F.linear(x, self.weight_v) * scale
+
+
+class DinoHead(nn.Module):
+    def __init__(self, widths: Sequence[int], out_dim: int, *, batch_norm: bool, learn_gain: bool) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for number, (inputs, outputs) in enumerate(pairwise(widths), 2):
+            linear = nn.Linear(inputs, outputs)
+            nn.init.trunc_normal_(linear.weight, std=0.02)
+            nn.init.zeros_(linear.bias)
+            layers.append(linear)
+            if number < len(widths):
+                layers += [nn.BatchNorm1d(outputs), nn.GELU()] if batch_norm else [nn.GELU()]
+        self.mlp = nn.Sequential(*layers)
+        self.last_layer = Prototypes(widths[-1], out_dim, learn_gain)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.last_layer(F.normalize(self.mlp(x), dim=-1))

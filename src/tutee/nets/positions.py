@@ -1,0 +1,38 @@
+"""Position tables of a ViT: resizing learnt ones, and making fixed ones."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+@functools.cache
+def _resampler(old: int, new: int, antialias: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Bicubic resizing of one axis as a (new, old) matrix."""
+    with torch.inference_mode(False):
+        identity = torch.eye(old, dtype=torch.float64, device="cpu")[None, None]
+        return F.interpolate(identity, (new, old), mode="bicubic", antialias=antialias)[0, 0].to(dtype).to(device)
+
+
+def resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int], antialias: bool = True) -> Tensor:
+    """(1, extra + h * w, width) for another grid, as timm resizes it.
+
+    Two matrix products rather than timm's function, which rounds to fp32 and has no deterministic CUDA gradient.
+    """
+    if old == new:
+        return table
+    extra = table.shape[1] - old[0] * old[1]
+    rows, columns = (_resampler(a, b, antialias, table.dtype, table.device) for a, b in zip(old, new, strict=True))
+    grid = columns @ (rows @ table[0, extra:].reshape(old[0], -1)).view(new[0], old[1], -1)
+    return torch.cat([table[:, :extra], grid.reshape(1, new[0] * new[1], -1).to(table.dtype)], 1)
+
+
+def sine_cosine(grid: tuple[int, int], width: int, extra: int) -> Tensor:
+    """(1, extra + h * w, width) in fp64, with the published channel order: column before row, sine before cosine."""
+    frequencies = 10000.0 ** (-torch.arange(width // 4, dtype=torch.float64) / (width // 4))
+    rows, columns = (
+        axis.reshape(-1, 1) * frequencies for axis in torch.meshgrid(*map(torch.arange, grid), indexing="ij")
+    )
+    table = torch.cat([columns.sin(), columns.cos(), rows.sin(), rows.cos()], 1)
+    return F.pad(table, (0, width % 4, extra, 0))[None]

@@ -1,0 +1,182 @@
+"""A network as a list of stages, so that a plan can shard, recompute, compile or cut it between any two."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tutee import keyed
+from tutee.nets.dropping import KeyedDrop
+
+Flow = dict[str, Tensor]
+"""What passes between stages. Each entry is a stream that the stages transform, such as the crops of one size,
+unless its name starts with an underscore: those are carried along for a later stage or the loss."""
+
+Tap = Callable[[str, Tensor], None]
+
+
+class Context:
+    """Which images are going through, and when."""
+
+    def __init__(
+        self, seed: int, step: int, positions: np.ndarray, device: torch.device, tap: Tap | None = None
+    ) -> None:
+        self.step = step
+        self.positions = positions
+        """Each image's place in the step's whole batch."""
+        self.device = device
+        self.tap = tap
+        self._keys = keyed.key(seed, "step", step, positions)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def keys(self, purpose: str, views: int = 1) -> keyed.Keys:
+        """One key for each row of a stream with this many views of each image."""
+        return keyed.key(self._keys[None], purpose, np.arange(views)[:, None]).ravel()
+
+    def uniform(self, purpose: str, count: int) -> np.ndarray:
+        """(images, count) random numbers in [0, 1), the same under every plan."""
+        return keyed.uniform(self.keys(purpose), count)
+
+    def tensor(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
+        """Host values on the device, without waiting for it."""
+        return torch.as_tensor(np.ascontiguousarray(values), dtype=dtype).to(self.device, non_blocking=True)
+
+
+class Stage(nn.Module):
+    """Applies its parts, in order, to each stream.
+
+    Parts are mounted under their full dotted names, so `state_dict()` has the same keys however a network is cut.
+    """
+
+    def __init__(self, name: str, parts: Mapping[str, nn.Module | Tensor | None], only: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+        self.only = only
+        """The one stream that this stage works on; all of them if None."""
+        self.frozen = False
+        """Part of a teacher that was trained elsewhere: never updated, and not stored in checkpoints."""
+        self.recompute = False
+        self.chain = [part for part in parts.values() if isinstance(part, nn.Module)]
+        for path, part in parts.items():
+            if part is not None:
+                self._mount(path, part)
+        self.drops = [(path, module) for path, module in self.named_modules() if isinstance(module, KeyedDrop)]
+
+    def _mount(self, path: str, part: nn.Module | Tensor) -> None:
+        *folders, leaf = path.split(".")
+        holder: nn.Module = self
+        for folder in folders:
+            if not hasattr(holder, folder):
+                holder.add_module(folder, nn.Module())
+            holder = holder.get_submodule(folder)
+        if isinstance(part, nn.Module | nn.Parameter):
+            setattr(holder, leaf, part)
+        else:
+            holder.register_buffer(leaf, part, persistent=False)
+
+    def tensor(self, path: str) -> Tensor | None:
+        """A mounted tensor as it is now; sharding swaps them."""
+        found: Any = self
+        for name in path.split("."):
+            found = getattr(found, name, None)
+        return found
+
+    def compute(self, x: Tensor, /, *args: Any) -> Any:
+        """The arithmetic, on tensors alone. This is what gets compiled."""
+        for module in self.chain:
+            x = module(x)
+        return x
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        """The entries that this stage writes for one stream."""
+        return {stream: self.compute(flow[stream])}
+
+    def spent(self, stream: str) -> tuple[str, ...]:
+        """Carried entries that no later stage needs."""
+        return ()
+
+    def forward(self, flow: Flow, context: Context) -> Flow:
+        streams = [self.only] if self.only else [name for name in flow if not name.startswith("_")]
+        for stream in streams:
+            if self.recompute and torch.is_grad_enabled():
+                written = checkpoint(
+                    self._run_keyed,
+                    stream,
+                    flow,
+                    context,
+                    use_reentrant=False,
+                    preserve_rng_state=False,
+                    context_fn=lambda: (contextlib.nullcontext(), spare_buffers(self)),
+                )
+            else:
+                written = self._run_keyed(stream, flow, context)
+            flow = {name: value for name, value in flow.items() if name not in self.spent(stream)} | written
+        return flow
+
+    def _run_keyed(self, stream: str, flow: Flow, context: Context) -> Flow:
+        x = flow[stream]
+        for path, drop in self.drops:
+            if drop.training:
+                drop.draw(context.keys(f"{path}/{stream}", len(x) // len(context)), x.device)
+        return self.run(stream, flow)
+
+    def compile_arithmetic(self, **options: Any) -> None:
+        self.compute = torch.compile(self.compute, dynamic=False, **options)  # type: ignore[method-assign]
+
+    def as_teacher(self) -> Self:
+        """A copy that takes no gradient and drops nothing. Its BatchNorm still follows the batch."""
+        twin = copy.deepcopy(self).requires_grad_(False)
+        for _, drop in twin.drops:
+            drop.eval()
+        return twin
+
+
+@contextlib.contextmanager
+def spare_buffers(module: nn.Module) -> Iterator[None]:
+    """Run on copies of the buffers, so that an extra pass leaves no mark on BatchNorm's statistics."""
+    originals = [(m, name, buffer) for m in module.modules() for name, buffer in m.named_buffers(recurse=False)]
+    for owner, name, buffer in originals:
+        setattr(owner, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for owner, name, buffer in originals:
+            setattr(owner, name, buffer)
+
+
+class Network(nn.Module):
+    def __init__(self, stages: Iterable[Stage], role: str = "student") -> None:
+        super().__init__()
+        self.role = role
+        self.stages = list(stages)
+        self._registered = nn.ModuleList(self.stages)
+
+    def forward(self, flow: Flow, context: Context) -> Flow:
+        for stage in self.stages:
+            before, flow = flow, stage(flow, context)
+            if context.tap:
+                for name, value in flow.items():
+                    if value is not before.get(name):
+                        context.tap(f"{self.role}/{stage.name}/{name}", value)
+        return flow
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """The parameters by name, without a frozen teacher's."""
+        return {name: p for stage in self.stages if not stage.frozen for name, p in stage.named_parameters()}
+
+    def statistics(self) -> dict[str, Tensor]:
+        """The buffers that training changes, by name."""
+        stored = {name for stage in self.stages if not stage.frozen for name in stage.state_dict()}
+        return {name: b for stage in self.stages for name, b in stage.named_buffers() if name in stored}
+
+
+def teacher_of(stages: Iterable[Stage]) -> Network:
+    """An EMA teacher that starts as a copy of these stages of the student."""
+    return Network((stage.as_teacher() for stage in stages), "teacher")

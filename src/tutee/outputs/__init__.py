@@ -1,0 +1,1 @@
+"""The run folder, loggers and exports."""

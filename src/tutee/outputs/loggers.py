@@ -1,0 +1,66 @@
+"""Where metrics and pictures go."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tutee.outputs.atomic import strict_json, write_bytes
+
+Metrics = Mapping[str, float]
+
+
+class Logger:
+    """Ignores everything; a real logger overrides what it takes."""
+
+    def metrics(self, row: Metrics) -> None:
+        pass
+
+    def picture(self, name: str, image: Tensor, step: int) -> None:
+        """`image` is (3, H, W) from 0 to 1."""
+
+    def close(self) -> None:
+        pass
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The rows of a metrics.jsonl, without a last line that a kill cut short."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            continue
+    return rows
+
+
+class JsonLines(Logger):
+    def __init__(self, path: Path, step: int) -> None:
+        """Steps after `step` are about to be done again, so their rows go."""
+        kept = (strict_json(row) + "\n" for row in read_metrics(path) if row["step"] <= step)
+        write_bytes(path, "".join(kept).encode())
+        self.path = path
+
+    def metrics(self, row: Metrics) -> None:
+        with self.path.open("a") as file:
+            file.write(strict_json(dict(row)) + "\n")
+
+
+class TensorBoard(Logger):
+    def __init__(self, folder: Path, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter  # Slow to import, and only one rank needs it.
+
+        self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, flush_secs=30)
+
+    def metrics(self, row: Metrics) -> None:
+        for name, value in row.items():
+            if name != "step":
+                self.writer.add_scalar(name, value, int(row["step"]))
+
+    def picture(self, name: str, image: Tensor, step: int) -> None:
+        self.writer.add_image(name, image, step)
+
+    def close(self) -> None:
+        self.writer.close()

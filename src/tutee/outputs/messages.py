@@ -1,0 +1,49 @@
+"""The plan that a run prints at its start, and the result that it prints at its end."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tutee.config.settings import Settings, Timeline
+from tutee.errors import some
+
+
+def _size(size: tuple[int, int]) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+def recipe_lines(
+    settings: Settings, timeline: Timeline, views: Mapping[tuple[int, int], int], has_ema: bool
+) -> dict[str, str]:
+    optimizer, teacher = settings.optimizer, settings.teacher
+    options = ", ".join(
+        f"{name} {value}" for name, value in settings.method.items() if name.endswith(("_dim", "target", "mask"))
+    )
+    decay = f"{optimizer.weight_decay:g}"
+    if optimizer.final_weight_decay not in (None, optimizer.weight_decay):
+        decay += f" to {optimizer.final_weight_decay:g}"
+    lines = {
+        "Method": settings.method["name"] + (f" ({options})" if options else ""),
+        "Views": " and ".join(f"{count} of {_size(size)}" for size, count in views.items()),
+        "Length": f"{timeline.steps:,} steps of {settings.train.batch_size} images ({timeline.epochs:.4g} epochs), seed {settings.train.seed}",
+        "Optimiser": f"{optimizer.name}, peak rate {settings.peak_lr:.3g} ({optimizer.lr:g} per 256 images), "
+        f"{optimizer.warmup:.0%} warm-up, decay {decay}",
+    }
+    teachers = [f"EMA {teacher.momentum:g} to {teacher.final_momentum:g}"] * has_ema + [
+        f"frozen {teacher.model}"
+    ] * bool(teacher.model)
+    return lines | ({"Teacher": " and ".join(teachers)} if teachers else {})
+
+
+def result_lines(summary: Mapping[str, Any]) -> list[str]:
+    lines = []
+    if knn := summary["knn"]:
+        baselines = summary["baselines"]
+        lines.append(
+            f"kNN accuracy (k = 20): {knn['20']:.1%}, against {baselines['untrained']:.1%} for the untrained "
+            f"backbone and {baselines['pixels']:.1%} for raw pixels."
+        )
+    if skipped := summary["skipped_files"]:
+        lines.append(f"Unreadable images skipped: {len(skipped)} ({some(skipped)}); summary.json lists them.")
+    if summary["skipped_steps"]:
+        lines.append(f"Steps skipped because something was not finite: {summary['skipped_steps']}.")
+    return lines

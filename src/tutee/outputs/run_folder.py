@@ -1,0 +1,99 @@
+"""A run's folder: who may write to it, and what is in it."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import tomli_w
+
+from tutee.config.request import Table, read_toml
+from tutee.config.settings import Settings
+from tutee.errors import InputError
+from tutee.outputs.atomic import is_draft, write_bytes, write_json
+
+FORMAT = 1
+# A killed run's loading workers share its lock, and take five seconds to notice that they are orphans.
+_LOCK_WAIT = 7.0
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.marker = self.path / "run.json"
+        self.config = self.path / "config.toml"
+        self.manifest = self.path / "images.jsonl.gz"
+        self.metrics = self.path / "metrics.jsonl"
+        self.summary = self.path / "summary.json"
+        self.backbone = self.path / "backbone"
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+        self._lock = self.path / ".lock"
+
+    @property
+    def started(self) -> bool:
+        return self.marker.is_file() and self.config.is_file()
+
+    def check_ours(self) -> None:
+        """Refuse a path that holds anything but a run."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file; give a new folder for the run")
+        if self.marker.is_file():
+            self._read(self.marker)
+        elif self.path.is_dir() and any(p != self._lock and not is_draft(p) for p in self.path.iterdir()):
+            raise InputError(f"{self.path} is not empty and is not a tutee run; give a new folder for the run")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self._lock)
+            lock.acquire(timeout=_LOCK_WAIT)
+        except filelock.Timeout:
+            raise InputError(f"another process is already training in {self.path}") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
+        try:
+            for draft in filter(is_draft, [*self.checkpoints.glob(".*")]):
+                shutil.rmtree(draft, ignore_errors=True)
+            yield
+        finally:
+            lock.release()
+
+    def start(self, request: Table, settings: Settings, manifest: bytes) -> None:
+        """The marker comes first and the settings last, so a kill in between leaves a run that starts again."""
+        write_json(self.marker, {"tutee": "run", "format": FORMAT, "request": request})
+        write_bytes(self.manifest, manifest)
+        self.write_settings(settings)
+
+    def write_settings(self, settings: Settings) -> None:
+        write_bytes(self.config, tomli_w.dumps(settings.table()).encode())
+
+    def read_settings(self) -> Table:
+        return read_toml(self.config)
+
+    def read_request(self) -> Table:
+        """What the first command asked for, as opposed to what was chosen for it."""
+        return self._read(self.marker)["request"]
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self.summary, {"format": FORMAT} | summary)
+
+    def read_summary(self) -> dict[str, Any]:
+        return self._read(self.summary) if self.summary.is_file() else {}
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            stored = json.loads(path.read_text())
+            newer = stored["format"] > FORMAT
+            ours = path != self.marker or stored["tutee"] == "run"
+        except (OSError, ValueError, KeyError, TypeError):
+            ours = False
+        if not ours:
+            raise InputError(f"{path} is damaged or was not written by tutee")
+        if newer:
+            raise InputError(f"{path} has format {stored['format']}, and this tutee reads {FORMAT}; upgrade tutee")
+        return stored
