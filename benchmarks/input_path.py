@@ -21,6 +21,7 @@ from tutee.data.draws import ViewGroup
 from tutee.data.locate import open_source
 from tutee.data.pixels import PixelFormat
 from tutee.data.views import ViewMaker
+from tutee.engine.allocator import keep_freed_memory
 
 
 def main():
@@ -29,6 +30,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()  # As in a run; both sides gain from it.
     source = open_source([args.folder])
     groups = [ViewGroup("global", ("first", "second")), ViewGroup("local", ("local",) * 8)]
     views = Views(**recipe("dino-vit-small")["views"])

@@ -24,6 +24,8 @@ class Scale:
     batch_size: int
     steps: int
     family: str
+    batch_norm: bool
+    """Whether the backbone has BatchNorm, which bears higher learning rates."""
     width: int
     multiple: tuple[int, int]
     """A view's sides must be multiples of these."""
@@ -55,7 +57,7 @@ class Scale:
 
     def adamw_lr(self, short: float, published: float) -> float:
         """The rate per 256 images. Short runs need far more than long ones, and trained weights far less."""
-        if self.family != "resnet":
+        if not self.batch_norm:
             short /= 4
         short *= math.sqrt(128 / self.batch_size) / (1 if self.small else 2)
         return float(f"{self.between(short, published) / (10 if self.pretrained else 1):.3g}")
@@ -135,7 +137,7 @@ def _dino(scale: Scale) -> Table:
             "bottleneck_dim": 128 if scale.small else 256,
             "out_dim": 65536 if scale.imagenet else min(16384, max(1024, 2 ** int(math.log2(scale.images / 16)))),
             # Without it the head's outputs start out alike, and a short run never recovers.
-            "head_batch_norm": scale.family == "resnet" and not scale.imagenet,
+            "head_batch_norm": scale.batch_norm and not scale.imagenet,
             "freeze_last_layer_epochs": round(min(1.0, scale.epochs / 100), 4),
         },
         "backbone": {"drop_path": 0.1 if scale.family not in ("resnet", "other") and not scale.small else 0.0},

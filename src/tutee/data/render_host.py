@@ -30,7 +30,7 @@ _IDENTITY = np.eye(3, dtype=np.float32)
 def resize_antialiased(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     """Pillow's bicubic filter, for any type and number of channels."""
     # Contiguous channels-last is the layout that torch's vectorised uint8 kernel takes.
-    image = torch.from_numpy(np.ascontiguousarray(pixels)[None]).permute(0, 3, 1, 2)
+    image = torch.from_numpy(np.ascontiguousarray(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
     resized = F.interpolate(image, size, mode="bicubic", antialias=True)
     return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
 

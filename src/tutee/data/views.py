@@ -20,6 +20,7 @@ from tutee.errors import TrainingError, UnreadableImage
 
 InputPath = Literal["plain", "host", "device"]
 _REPLACEMENTS = 100
+_KEPT_BYTES = 128 * 2**20  # A set that decodes to no more than this is decoded once in each process.
 
 
 def input_path(settings: Settings, device: torch.device) -> InputPath:
@@ -65,6 +66,7 @@ class ViewMaker:
     pixel_format: PixelFormat
     seed: int
     path: InputPath
+    _kept: dict[int, Picture] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def dtype(self) -> type[np.generic]:
@@ -105,9 +107,15 @@ class ViewMaker:
             return min(min(crop.height / crop.size[0], crop.width / crop.size[1]) for crop in crops)
 
         for attempt in range(_REPLACEMENTS):
+            if number in self._kept:
+                return self._kept[number]
             try:
                 pixels, size = self.source.read(number, self.pixel_format.max_pixels, reduction)
-                return Picture(self.pixel_format.conform(pixels), size)
+                picture = Picture(self.pixel_format.conform(pixels), size)
+                small = max(size) < 2 * min(self.views.size)  # So never reduced, and the same for any crop.
+                if small and self.path != "plain" and picture.pixels.nbytes * len(self.source) <= _KEPT_BYTES:
+                    self._kept[number] = picture
+                return picture
             except UnreadableImage as error:
                 path, reason = self.source.path(number), str(error)
                 unreadable[path] = reason

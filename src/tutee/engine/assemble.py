@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from tutee.engine.setup import Setup
 from tutee.errors import InputError, first_line
 from tutee.methods.base import Method
-from tutee.nets.backbone import adaptor_for
+from tutee.nets.backbone import adaptor_for, has_batch_norm
 from tutee.nets.dropping import use_keyed_drops
 from tutee.nets.stage import Context, Network, spare_buffers
 
@@ -43,7 +42,7 @@ def rehearse(method: Method[Any]) -> None:
     settings, teacher = method.settings, method.teacher or Network([])
     name = settings.backbone.name
     last = settings.train.batch_size % settings.micro_batch_size or settings.micro_batch_size
-    if last == 1 and any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in method.student.modules()):
+    if last == 1 and has_batch_norm(method.student):
         raise InputError(
             f"BatchNorm needs two images or more in every micro-batch, and a batch of {settings.train.batch_size} "
             f"in micro-batches of {settings.micro_batch_size} leaves one"

@@ -15,6 +15,7 @@ from tutee.data.pixels import PixelFormat
 from tutee.data.preprocess import Preprocessing
 from tutee.data.views import ViewMaker, input_path
 from tutee.engine import checkpoints
+from tutee.engine.allocator import keep_freed_memory
 from tutee.engine.assemble import build_method, rehearse
 from tutee.engine.checkpoints import Progress
 from tutee.engine.learner import Learner
@@ -150,6 +151,7 @@ def _restore(learner: Learner, path: Path, progress: Progress, changes: list[str
 def _train(setup: Setup, learner: Learner, observer: Observer, workers: int) -> None:
     run, progress, terminal = observer.run, observer.progress, observer.terminal
     steps = range(progress.step, setup.timeline.steps)
+    keep_freed_memory()
     observer.loggers = [JsonLines(run.metrics, progress.step), TensorBoard(run.tensorboard, progress.step), terminal]
     observer.summarise("running")
     terminal.begin(progress.step, steps.stop)

@@ -14,7 +14,7 @@ from tutee.errors import InputError, unknown
 from tutee.methods import METHODS
 from tutee.methods.base import Method
 from tutee.nets.architecture import Architecture
-from tutee.nets.backbone import adaptor_for, check_size, fitted
+from tutee.nets.backbone import adaptor_for, check_size, fitted, has_batch_norm
 
 
 @dataclass
@@ -124,6 +124,7 @@ def resolve(job: Job, images: Images, request: Table | None = None) -> Setup:
         batch_size=batch_size,
         steps=Timeline.of(train, count).steps,
         family=adaptor.family,
+        batch_norm=has_batch_norm(architecture.sketch),
         width=architecture.sketch.num_features,
         multiple=multiple,
         pretrained=False,

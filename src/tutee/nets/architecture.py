@@ -11,11 +11,12 @@ import torch
 
 from tutee.errors import InputError, first_line, unknown
 
-_MINI_RESNET = {"layers": [1, 1, 1, 1], "channels": [32, 64, 128, 256], "stem_type": "deep", "stem_width": 16}
+_MINI_RESNET = {"layers": [1, 1, 1, 0], "channels": [32, 64, 128, 128], "stem_type": "deep", "stem_width": 8}
 
 # Backbones that timm can build but has no name for.
 ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet_mini": ("resnet18", _MINI_RESNET),
+    "conv_mini": ("levit_conv_128s", {"embed_dim": [256], "depth": [0], "num_heads": [4], "act_layer": "relu"}),
     "vit_mini": ("vit_tiny_patch16_224", {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4}),
 }
 

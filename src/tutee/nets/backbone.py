@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from tutee.errors import InputError
 from tutee.nets.adaptor import Adaptor, Size
 from tutee.nets.architecture import Architecture
@@ -29,3 +31,7 @@ def fitted(architecture: Architecture, size: Size, channels: int) -> Architectur
     """The architecture for images of this size and number of channels."""
     sketch = architecture.sketch
     return architecture.with_args(adaptor_for(sketch).size_args(sketch, size) | {"in_chans": channels})
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(getattr(module, "running_mean", None) is not None for module in model.modules())

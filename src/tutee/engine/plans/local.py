@@ -43,6 +43,8 @@ class Plan:
     """Runs a method's forward and backward passes for one batch, and holds its tensors."""
 
     replica, replicas = 0, 1
+    channels_last = True
+    """Whether convolution weights may take the layout that the views arrive in."""
 
     def __init__(self, method: Method[Any], settings: Settings, device: torch.device) -> None:
         self.method = method
@@ -61,6 +63,8 @@ class Plan:
     def _place(self, network: Network) -> None:
         runtime = self.settings.runtime
         network.to(self.precision.dtype).to(self.device)
+        if runtime.fast and self.channels_last:
+            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         for stage in network.stages:
             stage.recompute = runtime.recompute
             if runtime.compile:

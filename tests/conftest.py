@@ -1,0 +1,24 @@
+import os
+
+# Tests run side by side and start processes of their own.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
+
+import pytest
+
+from tests.support import write_images
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """24 small pictures in three class folders."""
+    return write_images(tmp_path_factory.mktemp("images"), 24)
+
+
+@pytest.fixture(scope="session")
+def split(tmp_path_factory):
+    """The same with train/ beside val/."""
+    root = tmp_path_factory.mktemp("split")
+    write_images(root / "train", 24)
+    write_images(root / "val", 9, seed=1)
+    return root

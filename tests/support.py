@@ -1,0 +1,142 @@
+"""Tiny data and tiny set-ups, driven through the product's own code."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import tutee
+from tutee.config.request import build_request
+from tutee.engine import checkpoints
+from tutee.engine.assemble import build_method
+from tutee.engine.learner import Learner
+from tutee.engine.plans.local import Plan
+from tutee.engine.pretrain import make_feed
+from tutee.engine.setup import Job, open_images, resolve
+
+FIXTURES = Path(__file__).parent / "fixtures"
+CPU = torch.device("cpu")
+
+VIT = {
+    "backbone.name": "vit_mini",
+    "backbone.args": {"embed_dim": 16, "depth": 2, "num_heads": 2},
+    "backbone.drop_path": 0.3,
+}
+RESNET = {"backbone.name": "resnet_mini", "backbone.args": {"channels": [8, 8, 16, 16]}, "backbone.drop_path": 0.0}
+_METHODS = {
+    "dino": {
+        "method.hidden_dim": 32,
+        "method.bottleneck_dim": 8,
+        "method.out_dim": 64,
+        "method.freeze_last_layer_epochs": 0.3,
+        "views.local_crops": 3,
+        "views.local_size": 8,
+        "views.blur": [1.0, 0.1, 0.5],
+        "views.solarise": [0.0, 0.5, 0.0],
+    },
+    "byol": {"method.hidden_dim": 32, "method.out_dim": 8},
+}
+METHODS = list(_METHODS)
+
+
+def tiny(method, *overrides):
+    """Settings for a run of milliseconds a step."""
+    settings = {
+        "method.name": method,
+        "views.size": 16,
+        "train.batch_size": 8,
+        "train.steps": 8,
+        # Adam turns rounding noise into full-sized steps where a gradient is exactly zero, unless epsilon outweighs it.
+        "optimizer.eps": 1e-4,
+        "optimizer.lr": 0.1,
+        "runtime.device": "cpu",
+        "runtime.workers": 0,
+        "monitor.log_every": 1,
+        **VIT,
+        **_METHODS[method],
+    }
+    for override in overrides:
+        settings |= override
+    return settings
+
+
+def write_images(root, count, size=(24, 28), seed=0):
+    random = np.random.default_rng(seed)
+    for number in range(count):
+        folder = root / "abc"[number % 3]
+        folder.mkdir(parents=True, exist_ok=True)
+        coarse = random.integers(0, 156, (4, 4, 3)) + 100 * (np.arange(3) == number % 3)
+        Image.fromarray(coarse.astype(np.uint8)).resize(size[::-1]).save(folder / f"{number:03d}.png")
+    return root
+
+
+def setup_for(data, settings):
+    job = Job(build_request(data=data, settings=settings))
+    return resolve(job, open_images(job))
+
+
+def perturbed_method(setup):
+    """Away from the start, where the teacher equals the student and zeroed layers stop gradients."""
+    method = build_method(setup)
+    generator = torch.Generator().manual_seed(1)
+    for network in filter(None, (method.student, method.teacher)):
+        for _, weight in sorted(network.weights().items()):
+            weight.data += 0.05 * torch.randn(weight.shape, generator=generator)
+    return method
+
+
+def learner_for(setup, device=CPU):
+    return Learner(Plan(perturbed_method(setup), setup.settings, device))
+
+
+def batches_for(setup, learner, steps=range(3, 6)):
+    return zip(steps, make_feed(setup, learner.plan).batches(steps, 0, learner.plan.device), strict=True)
+
+
+def trained(data, settings):
+    """The state after three steps from the middle of a run."""
+    setup = setup_for(data, settings)
+    learner = learner_for(setup)
+    for step, batch in batches_for(setup, learner):
+        assert not learner.step(step, batch).skipped
+    return learner.state()
+
+
+def assert_same(actual, expected, tolerance=0.0):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        torch.testing.assert_close(
+            actual[name], expected[name], rtol=0, atol=tolerance, msg=lambda m, n=name: f"{n}: {m}"
+        )
+
+
+def pretrain(data, out, settings, **options):
+    return tutee.pretrain(data, out, settings=settings, **{"quiet": True} | options)
+
+
+def final_state(run):
+    return checkpoints.load_tensors(checkpoints.saved(Path(run) / "checkpoints")[-1])
+
+
+def flags(settings):
+    """Settings as --set arguments."""
+    flat = {}
+    for name, value in settings.items():
+        flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
+    return [word for name, value in flat.items() for word in ("--set", f"{name}={json.dumps(value)}")]
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "tutee", *map(str, arguments)]
+
+
+def reference(name):
+    return load_file(FIXTURES / "reference" / f"{name}.safetensors")
+
+
+def under(prefix, tensors):
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
