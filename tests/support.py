@@ -1,22 +1,32 @@
 """Tiny data and tiny set-ups, driven through the product's own code."""
 
+import atexit
+import contextlib
+import functools
 import json
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
 import tutee
 from tutee.config.request import build_request
+from tutee.data.preprocess import Preprocessing
 from tutee.engine import checkpoints
 from tutee.engine.assemble import build_method
 from tutee.engine.learner import Learner
 from tutee.engine.plans.local import Plan
 from tutee.engine.pretrain import make_feed
-from tutee.engine.setup import Job, open_images, resolve
+from tutee.engine.setup import Job, open_sources, resolve
+from tutee.nets.architecture import Architecture
+from tutee.nets.backbone import fitted
+from tutee.outputs.timm_folder import write_timm_folder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CPU = torch.device("cpu")
@@ -27,6 +37,16 @@ VIT = {
     "backbone.drop_path": 0.3,
 }
 RESNET = {"backbone.name": "resnet_mini", "backbone.args": {"channels": [8, 8, 16, 16]}, "backbone.drop_path": 0.0}
+MIT = {
+    "backbone.name": "mit_b0",
+    "backbone.args": {"embed_dims": [8, 8, 16, 16], "depths": [1, 1, 1, 1], "num_heads": [1, 1, 2, 2]},
+    "views.size": 32,
+}
+_DECODER = {"method.decoder_dim": 8, "method.decoder_depth": 2, "method.decoder_heads": 2}
+_TEACHERS = {
+    "vit": Architecture("vit_tiny_patch16_224", {"patch_size": 8, "embed_dim": 24, "depth": 2}),
+    "convnext": Architecture("convnext_atto", {"dims": [8, 8, 16, 24], "depths": [1, 1, 1, 1], "patch_size": 2}),
+}
 _METHODS = {
     "dino": {
         "method.hidden_dim": 32,
@@ -39,14 +59,46 @@ _METHODS = {
         "views.solarise": [0.0, 0.5, 0.0],
     },
     "byol": {"method.hidden_dim": 32, "method.out_dim": 8},
+    "moco": {"method.hidden_dim": 32, "method.out_dim": 8},
+    "mae": _DECODER,
+    "hpm": _DECODER,
+    "inpaint": {},
+    "distill": {"method.hidden_dim": 16, "method.teacher_size": 32, "teacher.model": "convnext"},
+    "mae-ema": _DECODER | {"method.target": "ema", "method.mask": "block", "views.size": "16x24"},
+    "hpm-teacher": _DECODER | {"teacher.model": "vit", "method.difficulty_loss": "absolute"},
+    "inpaint-mit": MIT | {"method.decoder_dim": 16},
 }
 METHODS = list(_METHODS)
+"""Every method, and after a dash the variants that run other code."""
+
+
+@functools.cache
+def teacher_folder(family):
+    """A small model with seeded weights, saved as timm would."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    architecture = fitted(_TEACHERS[family], (32, 32), 3)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        state = {name: x + 0.1 * torch.randn_like(x) for name, x in architecture.create().state_dict().items()}
+    write_timm_folder(folder, architecture, state, Preprocessing((32, 32), (0.3, 0.4, 0.5), (0.2, 0.3, 0.4)))
+    return str(folder)
+
+
+@contextlib.contextmanager
+def skip_without_hub():
+    try:
+        yield
+    except tutee.InputError as error:
+        if "could not be downloaded" not in str(error):
+            raise
+        pytest.skip(f"the model hub is out of reach: {error}")
 
 
 def tiny(method, *overrides):
     """Settings for a run of milliseconds a step."""
     settings = {
-        "method.name": method,
+        "method.name": method.partition("-")[0],
         "views.size": 16,
         "train.batch_size": 8,
         "train.steps": 8,
@@ -61,6 +113,8 @@ def tiny(method, *overrides):
     }
     for override in overrides:
         settings |= override
+    if settings.get("teacher.model") in _TEACHERS:
+        settings["teacher.model"] = teacher_folder(settings["teacher.model"])
     return settings
 
 
@@ -76,7 +130,7 @@ def write_images(root, count, size=(24, 28), seed=0):
 
 def setup_for(data, settings):
     job = Job(build_request(data=data, settings=settings))
-    return resolve(job, open_images(job))
+    return resolve(job, open_sources(job))
 
 
 def perturbed_method(setup):

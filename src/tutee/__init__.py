@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from tutee.api import pretrain
     from tutee.data.decode import read_image
     from tutee.errors import InputError, TrainingError
+    from tutee.model import load
 
-__all__ = ["InputError", "TrainingError", "pretrain", "read_image"]
+__all__ = ["InputError", "TrainingError", "load", "pretrain", "read_image"]
 
-_HOMES = {"InputError": "errors", "TrainingError": "errors", "read_image": "data.decode"}
+_HOMES = {"InputError": "errors", "TrainingError": "errors", "load": "model", "read_image": "data.decode"}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,8 @@ from tutee.demo.tiles import write_tiles
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from tutee.cli.main import run; run(['--help']); run(['pretrain', '--help']); assert 'torch' not in sys.modules"
+    code = "import sys; from tutee.cli.main import run; run(['--help']); "
+    code += "run(['pretrain', '--help']); assert 'torch' not in sys.modules"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "demo" in shown and "Peak learning rate" in shown
 
@@ -34,8 +35,16 @@ def test_help_does_not_import_torch():
         ("{data} --set lr=1", "did you mean 'optimizer.lr'"),
         ("{data} --set optimizer.eps", "section.key=value"),
         ("{data} --set backbone.args.wings=2", "wings"),
-        ("{data} --set backbone.args.drop_rate=0.5", "global generator"),
+        ("{data} --backbone resnet18 --set backbone.args.drop_rate=0.5", "global generator"),
         ("{data} --set data.mean=[0.5]", "3 channels"),
+        ("{data} --method mae --backbone resnet18", "it takes ViTs"),
+        ("{data} --method inpaint --backbone convnext_atto", "and MiT (mit_b0"),
+        ("{data} --method distill", "give one with --teacher"),
+        ("{data} --method mae --set method.mask=regular --image-size 20", "even grid"),
+        ("{data} --method inpaint --set method.mask=row --set method.mask_factor=1", "hides every patch"),
+        ("{data} --init resnet18.a1_ink", "did you mean 'resnet18.a1_in1k'"),
+        ("{data} --init {tmp}", "no config.json"),
+        ("{data} --init {tmp}/gone", "does not exist"),
         ("{data} --lr nan", "finite"),
         ("{data} --backbone vit_tiny_patch16_224 --image-size 100", "16x16 patch; try 96x96"),
         ("{data} --image-size big", "192x256"),
@@ -58,7 +67,7 @@ def test_bad_input_gets_one_line_and_exit_2(images, tmp_path, capsys, arguments,
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(images, tmp_path, capsys):
     assert run(["pretrain", str(images), "--out", str(tmp_path / "run"), "--dry-run"]) == 0
-    assert "resnet_mini" in capsys.readouterr().out
+    assert "conv_mini" in capsys.readouterr().out
     assert not (tmp_path / "run").exists()
 
 

@@ -4,7 +4,7 @@ from tests.support import setup_for
 from tutee.config import defaults
 from tutee.config.recipes import RECIPES
 from tutee.config.request import build_request, flatten, parse_assignments
-from tutee.engine.setup import Job, open_images, resolve
+from tutee.engine.setup import Job, open_sources, resolve
 
 
 def test_layers_override_in_order(tmp_path):
@@ -22,7 +22,7 @@ def test_assignments_take_toml_or_text():
 
 
 def test_defaults_meet_the_published_recipe_at_imagenet_scale():
-    scale = defaults.Scale(1_281_167, (224, 224), 512, 250_200, "vit", False, 384, (16, 16), False, None, False)
+    scale = defaults.Scale(1_281_167, (224, 224), 512, 250_200, "vit", False, 384, (16, 16), False, None, None, False)
     sized, published = flatten(defaults.sized_recipe("dino", scale)), flatten(RECIPES["dino-vit-small"]())
     shared = sized.keys() & published.keys()
     assert len(shared) > 12
@@ -32,9 +32,9 @@ def test_defaults_meet_the_published_recipe_at_imagenet_scale():
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_resolves(images, name):
     job = Job(build_request(data=images, recipe=name, batch_size=4))
-    assert resolve(job, open_images(job)).settings.views.size == (224, 224)
+    assert resolve(job, open_sources(job)).settings.views.size == (224, 224)
 
 
 def test_small_images_get_a_small_backbone_and_larger_sizes_a_larger_one(images):
     small, large = (setup_for(images, settings).settings for settings in ({}, {"views.size": 128}))
-    assert (small.backbone.name, small.views.size, large.backbone.name) == ("resnet_mini", (24, 24), "resnet18")
+    assert (small.backbone.name, small.views.size, large.backbone.name) == ("conv_mini", (24, 24), "resnet18")

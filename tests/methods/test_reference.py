@@ -1,5 +1,6 @@
 """The product's own step against values from each method's published code."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,6 +9,11 @@ from tutee.data.views import Batch
 from tutee.engine.assemble import build_method
 from tutee.engine.learner import Learner
 from tutee.engine.plans.local import Plan
+from tutee.methods.hpm import absolute_loss
+from tutee.methods.inpaint import quality
+from tutee.nets.decoders import FEATURES
+from tutee.nets.positions import sine_cosine
+from tutee.nets.stage import Context
 
 
 def constant(lr, batch_size, decay):
@@ -82,3 +88,81 @@ def test_byol(images, fast):
     losses = [learner.step(step, batch).metrics()["loss"] for step, batch in enumerate(batches)]
     assert losses == pytest.approx(stored["loss"].tolist(), abs=1e-7)
     check_weights(learner, stored)
+
+
+def hpm_names(tensors):
+    renamed = {}
+    for name, value in tensors.items():
+        stream = "difficulty" if "_losspred" in name else "decoder"
+        name = (
+            name.replace("_losspred", "")
+            .replace("decoder_embed", "bridge.embed")
+            .replace("decoder_pred", "decoder_out")
+        )
+        name = name.replace("decoder_", f"{stream}.").replace("mask_token", "bridge.mask_token")
+        renamed[name if name.startswith(("bridge", stream)) else f"backbone.{name}"] = value
+    renamed.pop("decoder.pos_embed", None)
+    return renamed
+
+
+def hpm_pass(images, overrides):
+    stored = reference("hpm")
+    learner = learner_from(images, tiny("hpm", constant(0.1, 4, 0.0), overrides), hpm_names(under("init.", stored)))
+    method, context = learner.method, Context(0, 0, np.arange(4), CPU)
+    method.mask = lambda *_: stored["input.mask"]
+    views = {"image": stored["input.images"].double() / 255}
+    target = method.teacher(method.teacher_input(views, context), context)
+    return stored, learner, method.student(method.student_input(views, {}, context), context), target
+
+
+def close(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_hpm_outputs_losses_and_gradients(images, fast):
+    stored, learner, output, target = hpm_pass(images, {"runtime.fast": fast})
+    losses, _ = learner.method.patch_losses(output, target)
+    close(target["difficulty"], stored["unmasked.predicted_loss"])
+    close(output["decoder"], stored["masked.prediction"])
+    close(output["difficulty"], stored["masked.predicted_loss"])
+    close(losses, stored["masked.patch_loss"])
+    absolute = absolute_loss(output["difficulty"], losses)
+    close(absolute.total / absolute.count, stored["loss.absolute"])
+    batch = as_batch(image=stored["input.images"][None])
+    check_gradients(learner, batch, hpm_names(under("grad0.", stored)))
+    terms = learner.step(0, batch).terms
+    close(terms["reconstruction_loss"], stored["loss.pixels_normalised"])
+    close(terms["difficulty_loss"], stored["loss.relative"])
+
+
+def test_hpm_raw_pixel_and_feature_losses(images):
+    stored, learner, output, target = hpm_pass(images, {"method.normalise_pixels": False})
+    method = learner.method
+    close(method.patch_losses(output, target)[0].mean(), stored["loss.pixels_raw"])
+    method.options = method.options.model_copy(update={"target": "ema"})
+    close(method.patch_losses(output, {FEATURES: stored["input.feature_target"]})[0].mean(), stored["loss.features"])
+
+
+def test_hpm_ema_features_and_fixed_positions(images):
+    stored, setup = reference("hpm"), setup_for(images, tiny("hpm", constant(0.1, 4, 0.0), {"method.target": "ema"}))
+    method, context = build_method(setup), Context(0, 0, np.arange(4), CPU)
+    close(method.student.weights()["backbone.pos_embed"].double(), stored["init.pos_embed"])
+    close(sine_cosine((4, 4), 8, 1), stored["init.decoder_pos_embed"])
+    method.teacher.double()
+    for name, value in hpm_names(under("init.", stored)).items():
+        if name.startswith("backbone."):
+            method.teacher.weights()[name].copy_(value)
+    target = method.teacher(method.teacher_input({"image": stored["input.images"].double() / 255}, context), context)
+    close(target[FEATURES], stored["unmasked.features"][:, 1:])
+
+
+def test_inpaint_loss_psnr_and_ssim(images):
+    stored, method = reference("inpaint"), build_method(setup_for(images, tiny("inpaint")))
+    painted, originals, holes = stored["input.output"], stored["input.images"].double() / 255, stored["input.mask"]
+    loss = method.loss({"image": painted, "_images": originals, "_holes": holes}, {}, None).terms["hole_loss"]
+    close(loss.total / loss.count, stored["loss"])
+    means = {name: float(entry.total / entry.count) for name, entry in quality(painted, originals, holes).items()}
+    scores = method.scores(means | {"neighbours": 1.0})
+    for name in ("holes.psnr", "holes.ssim", "composite.psnr", "composite.ssim"):
+        assert scores[name.replace(".", "_")] == pytest.approx(stored[name].item(), abs=1e-6)

@@ -19,6 +19,9 @@ CASES = [
     ),
     ("resnet_mini", {"zero_init_last": False}, "resnet"),
     ("test_resnet", {}, "resnet"),
+    ("swin_tiny_patch4_window7_224", {"embed_dim": 12, "depths": [2, 2, 1, 1], "window_size": 4}, "swin"),
+    ("mit_b0", {}, "mit"),
+    ("test_convnext", {}, "convnext"),
     ("test_efficientnet", {}, "other"),
 ]
 

@@ -18,8 +18,10 @@ def _option(kind: Any, text: str, panel: str, *flags: str, metavar: str | None =
 
 
 _OPTIONS = {
-    "method": _option(str, "dino (default) or byol.", _WHAT, metavar="NAME"),
+    "method": _option(str, "dino (default), byol, moco, mae, hpm, inpaint or distill.", _WHAT, metavar="NAME"),
     "backbone": _option(str, "A timm architecture. Default: sized to the data.", _WHAT, metavar="NAME"),
+    "init": _option(str, "Weights to start from: a run, timm name, Hugging Face id or folder.", _WHAT, metavar="MODEL"),
+    "teacher": _option(str, "A frozen teacher for distill, mae or hpm, named like --init.", _WHAT, metavar="MODEL"),
     "val": _option(list[str], "Held-out images, for evaluation only.", _WHAT, metavar="DATA"),
     "image_size": _option(str, "224, or height x width: 192x256.", _WHAT, metavar="SIZE"),
     "batch_size": _option(int, "Images in one optimiser step, over all devices.", _WHAT),

@@ -30,6 +30,8 @@ class Scale:
     multiple: tuple[int, int]
     """A view's sides must be multiples of these."""
     pretrained: bool
+    mask: str | None
+    """The kind of mask that the user chose, if any."""
     optimizer: str | None
     """The optimiser that the user chose, if any."""
     frozen_teacher: bool
@@ -80,8 +82,12 @@ def default_size(typical: tuple[int, int]) -> tuple[int, int]:
 
 
 def default_backbone(method: str, images: int, size: tuple[int, int]) -> str:
+    if method in ("mae", "hpm"):
+        return "vit_mini" if is_small(size) else "vit_small_patch16_224" if images < 500_000 else "vit_base_patch16_224"
+    if method == "inpaint":
+        return "vit_mini" if is_small(size) else "mit_b0" if images < 100_000 else "mit_b3"
     if is_small(size):
-        return "resnet_mini"
+        return "conv_mini"
     if images < 100_000:
         return "resnet18"
     return "resnet50" if method == "byol" else "vit_small_patch16_224"
@@ -96,6 +102,11 @@ def default_batch_size(images: int, size: tuple[int, int]) -> int:
 def default_epochs(images: int, batch_size: int, size: tuple[int, int]) -> int:
     """20 epochs of small images and 100 of large ones, and more where that would be under 2,000 steps."""
     return min(1000, max(20 if is_small(size) else 100, math.ceil(2000 / (images // batch_size))))
+
+
+def fixed_moments(method: str, channels: int) -> Table:
+    """Inpainting takes its pixels as they are, so that a hole is exactly zero."""
+    return {"mean": (0.0,) * channels, "std": (1.0,) * channels} if method == "inpaint" else {}
 
 
 def _optimizer(scale: Scale, adamw: Table, preferred: str = "adamw") -> Table:
@@ -159,7 +170,74 @@ def _byol(scale: Scale) -> Table:
     }
 
 
-_SIZED: dict[str, Callable[[Scale], Table]] = {"dino": _dino, "byol": _byol}
+def _moco(scale: Scale) -> Table:
+    published_resnet = scale.imagenet and scale.family == "resnet"
+    optimizer = _optimizer(
+        scale, {"lr": scale.adamw_lr(6e-3, 1.5e-4), "weight_decay": 0.1}, "lars" if published_resnet else "adamw"
+    )
+    return {
+        "method": {
+            "hidden_dim": 4096 if scale.imagenet else 512,
+            "out_dim": 256 if scale.imagenet else 128,
+            "temperature": 1.0 if published_resnet else 0.2,
+        },
+        "teacher": {"momentum": scale.momentum(0.99)},
+        "optimizer": optimizer
+        | ({"lr": scale.between(2.0, 0.6), "weight_decay": 1e-6} if optimizer["name"] == "lars" else {}),
+    }
+
+
+_GEOMETRY_ONLY = {"jitter": 0.0, "grey": 0.0, "blur": 0.0, "solarise": 0.0}
+
+
+def _reconstruction(scale: Scale) -> Table:
+    adamw = {"lr": scale.adamw_lr(1.6e-2, 1.5e-4), "betas": (0.9, 0.95), "weight_decay": 0.05}
+    return {
+        "views": _GEOMETRY_ONLY | {"area": (0.6 if scale.small else 0.2, 1.0)},
+        "optimizer": _optimizer(scale, adamw) | {"warmup": 0.05},
+    }
+
+
+def _masked(scale: Scale) -> Table:
+    width, depth = (512, 8) if scale.imagenet else (64, 2) if scale.small else (256, 4)
+    decoder = {"decoder_dim": width, "decoder_depth": depth, "decoder_heads": width // 32}
+    ramp = {"ramp": "linear", "ramp_epochs": round(min(100.0, scale.epochs), 4)}
+    return _reconstruction(scale) | {
+        "method": decoder | {"target": "teacher" if scale.frozen_teacher else "pixels"},
+        "teacher": ramp
+        | {"momentum": scale.momentum(0.999), "final_momentum": round(1 - (1 - scale.momentum(0.999)) / 10, 6)},
+    }
+
+
+def _inpaint(scale: Scale) -> Table:
+    patch = (
+        scale.multiple
+        if scale.family == "vit" or scale.small
+        else (math.gcd(16, scale.size[0]), math.gcd(16, scale.size[1]))
+    )
+    options = {"mask_patch": patch, "mask_factor": 0.25 if scale.mask == "row" else 1.0}
+    return _reconstruction(scale) | {
+        "method": options | {"decoder_dim": 768 if scale.width >= 512 else 128 if scale.small else 256}
+    }
+
+
+def _distill(scale: Scale) -> Table:
+    return {
+        "method": {"hidden_dim": 512 if scale.small else 1024},
+        "views": _GEOMETRY_ONLY | {"area": (0.5 if scale.small else 0.2, 1.0)},
+        "optimizer": _optimizer(scale, {"lr": scale.adamw_lr(1.2e-2, 1e-3), "weight_decay": 0.05}),
+    }
+
+
+_SIZED: dict[str, Callable[[Scale], Table]] = {
+    "dino": _dino,
+    "byol": _byol,
+    "moco": _moco,
+    "mae": _masked,
+    "hpm": _masked,
+    "inpaint": _inpaint,
+    "distill": _distill,
+}
 
 
 def sized_recipe(method: str, scale: Scale) -> dict[str, Any]:

@@ -51,9 +51,62 @@ def byol_resnet50() -> Table:
     }
 
 
+def _moco(backbone: str, temperature: float, optimizer: Table) -> Table:
+    return byol_resnet50() | {
+        "method": {"name": "moco", "hidden_dim": 4096, "out_dim": 256, "temperature": temperature},
+        "backbone": {"name": backbone, "drop_path": 0.0},
+        "teacher": {"momentum": 0.99, "final_momentum": 1.0},
+        "train": {"epochs": 300, "batch_size": 4096},
+        "optimizer": optimizer,
+    }
+
+
+def moco_vit_small() -> Table:
+    return _moco("vit_small_patch16_224", 0.2, {"name": "adamw", "lr": 1.5e-4, "warmup": 40 / 300, "weight_decay": 0.1})
+
+
+def moco_resnet50() -> Table:
+    return _moco("resnet50", 1.0, {"name": "lars", "lr": 0.6, "warmup": 10 / 300, "weight_decay": 1e-6})
+
+
+def mae_vit_base() -> Table:
+    return {
+        "method": {"name": "mae", "decoder_dim": 512, "decoder_depth": 8, "decoder_heads": 16},
+        "backbone": {"name": "vit_base_patch16_224"},
+        "teacher": {"momentum": 0.999, "final_momentum": 0.9999, "ramp": "linear", "ramp_epochs": 100.0},
+        "data": _IMAGENET,
+        "views": _FULL_SIZE | {"area": (0.2, 1.0)},
+        "train": {"epochs": 800, "batch_size": 4096},
+        "optimizer": {"name": "adamw", "lr": 1.5e-4, "betas": (0.9, 0.95), "warmup": 40 / 800, "weight_decay": 0.05},
+    }
+
+
+def hpm_vit_base() -> Table:
+    mae = mae_vit_base()
+    return mae | {"method": mae["method"] | {"name": "hpm"}}
+
+
+def inpaint_mit_b3() -> Table:
+    """The published code fixes no optimiser, so it takes MAE's."""
+    mae = mae_vit_base()
+    return {
+        "method": {"name": "inpaint", "mask_patch": (16, 16), "decoder_dim": 768},
+        "backbone": {"name": "mit_b3"},
+        **{section: mae[section] for section in ("views", "train", "optimizer")},
+    }
+
+
 RECIPES: dict[str, Callable[[], Table]] = {
-    "dino-vit-small": dino_vit_small,
-    "byol-resnet50": byol_resnet50,
+    build.__name__.replace("_", "-"): build
+    for build in (
+        dino_vit_small,
+        byol_resnet50,
+        moco_vit_small,
+        moco_resnet50,
+        mae_vit_base,
+        hpm_vit_base,
+        inpaint_mit_b3,
+    )
 }
 
 

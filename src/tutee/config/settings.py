@@ -222,6 +222,8 @@ class Monitor(Section):
     """Steps between lines of metrics.jsonl."""
     bank: Count = 50_000
     """Most training images that the kNN monitor compares with."""
+    sample: Count = 512
+    """Most images that a method's own validation looks at."""
 
 
 class Settings(Section):

@@ -20,10 +20,12 @@ def build_method(setup: Setup) -> Method[Any]:
     with torch.random.fork_rng(devices=[]):  # The caller's generator is left as it was.
         torch.default_generator.manual_seed(settings.train.seed)
         model = setup.architecture.create(**drop_path)
+        if setup.sources.init:
+            setup.sources.init.load_into(model)
         adaptor = adaptor_for(model)
         use_keyed_drops(model)
         backbone = adaptor(model, settings.views.size, fast=settings.runtime.fast)
-        return setup.method_type(setup.options, settings, setup.timeline, backbone)
+        return setup.method_type(setup.options, settings, setup.timeline, backbone, setup.sources.teacher)
 
 
 def sample_views(method: Method[Any], images: int = 2) -> dict[str, torch.Tensor]:

@@ -29,6 +29,8 @@ class Progress:
     unreadable: dict[str, str] = field(default_factory=dict)
     baselines: dict[str, float] = field(default_factory=dict)
     loss_scale: dict[str, Any] | None = None
+    teacher_crc32: int | None = None
+    """Of a frozen teacher, whose weights are not stored."""
     notices: list[str] = field(default_factory=list)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -11,7 +12,8 @@ from tutee.engine.checkpoints import Progress
 from tutee.engine.learner import Learner
 from tutee.engine.monitor import Monitor
 from tutee.errors import TrainingError, some
-from tutee.outputs.atomic import replacing_folder
+from tutee.methods.base import Method
+from tutee.outputs.atomic import replacing_folder, write_bytes
 from tutee.outputs.loggers import Logger
 from tutee.outputs.pictures import contact_sheet
 from tutee.outputs.run_folder import RunFolder
@@ -29,6 +31,7 @@ class Observer:
         self.setup = monitor.setup
         self.loggers: Sequence[Logger] = ()
         self.knn: dict[str, float] | None = None
+        self.validation: dict[str, float] = {}
         self.loss: float | None = None
 
     def backbone(self) -> dict[str, Tensor]:
@@ -40,7 +43,7 @@ class Observer:
         """Call while the weights are still the starting ones."""
         if not self.progress.baselines:
             self.progress.baselines = self.monitor.baselines(self.backbone())
-        self.skipped(self.setup.images.survey.unreadable | self.monitor.unreadable)
+        self.skipped(self.setup.sources.survey.unreadable | self.monitor.unreadable)
 
     def skipped(self, unreadable: Mapping[str, str]) -> None:
         known = self.progress.unreadable
@@ -51,8 +54,8 @@ class Observer:
                 self.terminal.warn(f"Skipping {path}: {known[path]}")
             elif len(known) == _NAMED_FILES + 1:
                 self.terminal.warn("More images are unreadable; summary.json will list them.")
-        images = self.setup.images
-        total, limit = len(images.train) + len(images.val or ()), self.setup.settings.data.max_unreadable
+        sources = self.setup.sources
+        total, limit = len(sources.train) + len(sources.val or ()), self.setup.settings.data.max_unreadable
         if new and len(known) > limit * total:
             raise TrainingError(
                 f"{len(known)} of {total} images are unreadable ({some(known, 2)}), which is over "
@@ -80,11 +83,21 @@ class Observer:
         """Refresh the backbone and the summary, and return the new metrics."""
         backbone = self.backbone()
         self.knn = self.monitor.knn(backbone)
+        method = self.learner.method
+        if type(method).validate is not Method.validate:
+            state = self.learner.state("student.", "teacher.")
+            self.validation, pictures = self.monitor.validate(state, self.progress.step - 1)
+            if pictures:
+                self.picture("validation", contact_sheet(list(pictures.values())))
+            if method.keeps_decoder:
+                decoder = {name: state[f"student.{name}"] for name in method.student.stages[-1].state_dict()}
+                write_bytes(self.run.decoder, safetensors.torch.save(decoder, {"format": "1"}))
         self.skipped(self.monitor.unreadable)
         with replacing_folder(self.run.backbone) as draft:
             write_timm_folder(draft, self.setup.architecture, backbone, self.monitor.preprocessing)
         self.summarise("running")
-        return {"knn": self.knn["20"]} if self.knn else {}
+        scores = {f"val_{name}": value for name, value in self.validation.items()}
+        return scores | ({"knn": self.knn["20"]} if self.knn else {})
 
     def summarise(self, status: str) -> None:
         progress, settings = self.progress, self.setup.settings
@@ -92,12 +105,15 @@ class Observer:
             "status": status,
             "method": settings.method["name"],
             "backbone": settings.backbone.name,
-            "images": len(self.setup.images.train),
+            "images": len(self.setup.sources.train),
             "steps": progress.step,
             "planned_steps": self.setup.timeline.steps,
             "train_seconds": round(progress.seconds, 2),
             "loss": self.loss,
             "knn": self.knn or {},
+            "validation": self.validation,
+            "held_out": self.setup.sources.val is not None,
+            "init": settings.backbone.init,
             "baselines": progress.baselines,
             "skipped_files": sorted(progress.unreadable),
             "skip_reasons": progress.unreadable,

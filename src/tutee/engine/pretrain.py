@@ -24,11 +24,11 @@ from tutee.engine.observer import Observer
 from tutee.engine.plans.local import Plan
 from tutee.engine.precision import LossScale, choose_device
 from tutee.engine.resume import resumed_setup
-from tutee.engine.setup import Job, Setup, method_type_of, open_images, resolve
+from tutee.engine.setup import Job, Setup, method_type_of, open_sources, resolve
 from tutee.engine.trainer import Trainer
 from tutee.errors import InputError, Stopped
 from tutee.methods.base import Method
-from tutee.outputs.loggers import JsonLines, TensorBoard
+from tutee.outputs.loggers import JsonLines, PictureFiles, TensorBoard
 from tutee.outputs.messages import recipe_lines, result_lines
 from tutee.outputs.run_folder import RunFolder
 from tutee.outputs.terminal import Terminal
@@ -43,7 +43,7 @@ def default_workers(device: torch.device) -> int:
 def make_feed(setup: Setup, plan: Plan) -> Feed:
     settings = setup.settings
     maker = ViewMaker(
-        setup.images.train,
+        setup.sources.train,
         plan.method.views(),
         settings.views,
         PixelFormat.of(settings.data),
@@ -54,8 +54,8 @@ def make_feed(setup: Setup, plan: Plan) -> Feed:
 
 
 def _plan_lines(setup: Setup, method: Method[Any], device: torch.device, workers: int) -> dict[str, str]:
-    settings, images, runtime = setup.settings, setup.images, setup.settings.runtime
-    height, width = images.survey.typical_size
+    settings, sources, runtime = setup.settings, setup.sources, setup.settings.runtime
+    height, width = sources.survey.typical_size
     weights = sum(w.numel() for name, w in method.student.weights().items() if name.startswith("backbone."))
     views = Counter(group.size(settings.views) for group in method.views() for _ in group.roles)
     switches = [
@@ -68,9 +68,11 @@ def _plan_lines(setup: Setup, method: Method[Any], device: torch.device, workers
         if on
     ]
     return {
-        "Data": f"{len(images.train):,} images of about {height}x{width}, {settings.data.channels} x {settings.data.dtype}"
-        + (f"; {len(images.val):,} held out" if images.val else ""),
-        "Backbone": f"{settings.backbone.name}, {weights / 1e6:.1f}M parameters",
+        "Data": f"{len(sources.train):,} images of about {height}x{width}, "
+        f"{settings.data.channels} x {settings.data.dtype}"
+        + (f"; {len(sources.val):,} held out" if sources.val else ""),
+        "Backbone": f"{settings.backbone.name}, {weights / 1e6:.1f}M parameters"
+        + (f", from {settings.backbone.init}" if sources.init else ""),
         **recipe_lines(settings, setup.timeline, views, bool(method.teacher and method.teacher.weights())),
         "Runs on": ", ".join(
             [
@@ -97,9 +99,9 @@ def pretrain(job: Job, out: Path | None, terminal: Terminal, *, dry_run: bool = 
     if out:
         run.check_ours()
     method_type_of(job)  # Said before a large folder is indexed.
-    images = open_images(job)
+    sources = open_sources(job)
     resuming = run.started
-    setup, changes = resumed_setup(job, images, run) if resuming else (resolve(job, images), [])
+    setup, changes = resumed_setup(job, sources, run) if resuming else (resolve(job, sources), [])
     settings = setup.settings
     if run.read_summary().get("status") == "finished" and run.backbone.is_dir():
         terminal.say(f"{run.path} has already finished its {setup.timeline.steps:,} steps.", "bold")
@@ -111,9 +113,9 @@ def pretrain(job: Job, out: Path | None, terminal: Terminal, *, dry_run: bool = 
     method = build_method(setup)
     rehearse(method)
     monitor = Monitor(setup, device, workers)
-    for notice in (*images.notices, *monitor.notices):
+    for notice in (*sources.notices, *monitor.notices):
         terminal.say(notice)
-    for warning in images.survey.warnings:
+    for warning in sources.survey.warnings:
         terminal.warn(warning)
     terminal.fields(_plan_lines(setup, method, device, workers))
     if dry_run:
@@ -124,6 +126,10 @@ def pretrain(job: Job, out: Path | None, terminal: Terminal, *, dry_run: bool = 
             raise InputError(f"another process has just started a run in {run.path}")
         learner = Learner(Plan(method, settings, device))
         path, progress = checkpoints.newest(run.checkpoints, terminal.warn) or (None, Progress())
+        frozen = sources.teacher.checksum() if sources.teacher else None
+        if path and progress.teacher_crc32 != frozen:
+            raise InputError(f"the teacher {settings.teacher.model} has other weights than when {run.path} began")
+        progress.teacher_crc32 = frozen
         observer = Observer(run, learner, monitor, progress, terminal)
         observer.measure_baselines()
         if path:
@@ -131,7 +137,7 @@ def pretrain(job: Job, out: Path | None, terminal: Terminal, *, dry_run: bool = 
         if resuming:
             run.write_settings(settings)
         else:
-            run.start(job.request, settings, manifest_bytes(images.train))
+            run.start(job.request, settings, manifest_bytes(sources.train))
         _train(setup, learner, observer, workers)
     terminal.say(f"Finished {progress.step:,} steps in {timedelta(seconds=round(progress.seconds))}.", "bold")
     _say_result(run, setup, terminal)
@@ -152,7 +158,12 @@ def _train(setup: Setup, learner: Learner, observer: Observer, workers: int) -> 
     run, progress, terminal = observer.run, observer.progress, observer.terminal
     steps = range(progress.step, setup.timeline.steps)
     keep_freed_memory()
-    observer.loggers = [JsonLines(run.metrics, progress.step), TensorBoard(run.tensorboard, progress.step), terminal]
+    observer.loggers = [
+        JsonLines(run.metrics, progress.step),
+        TensorBoard(run.tensorboard, progress.step),
+        PictureFiles(run.pictures),
+        terminal,
+    ]
     observer.summarise("running")
     terminal.begin(progress.step, steps.stop)
     try:

@@ -6,7 +6,7 @@ from typing import Any
 from tutee.config.request import Table, flatten, merge
 from tutee.config.settings import RECIPE_SECTIONS
 from tutee.data.manifest import manifest_difference
-from tutee.engine.setup import Images, Job, Setup, resolve
+from tutee.engine.setup import Job, Setup, Sources, resolve
 from tutee.errors import InputError, some
 from tutee.outputs.run_folder import RunFolder
 
@@ -19,21 +19,21 @@ def _recipe(table: Table) -> dict[str, Any]:
     return {name: value for name, value in flat.items() if name not in _FREE}
 
 
-def resumed_setup(job: Job, images: Images, run: RunFolder) -> tuple[Setup, list[str]]:
+def resumed_setup(job: Job, sources: Sources, run: RunFolder) -> tuple[Setup, list[str]]:
     """The stored recipe with this command's runtime, and notices of what changed.
 
     Only settings that either command gave are compared, so that a run outlives a change of defaults.
     """
-    if difference := manifest_difference(run.manifest, images.train):
+    if difference := manifest_difference(run.manifest, sources.train):
         raise InputError(f"{run.path} was trained on other images: {difference}; give a new --out")
     stored = run.read_settings()
-    old, new = _recipe(stored), _recipe(resolve(job, images).settings.table())
+    old, new = _recipe(stored), _recipe(resolve(job, sources).settings.table())
     asked = _recipe(job.request).keys() | _recipe(run.read_request()).keys() | {"method.name"}
     if changed := [name for name in sorted(asked) if old.get(name) != new.get(name)]:
         listed = (f"{name} was {old.get(name, 'not set')} and is now {new.get(name, 'not set')}" for name in changed)
         raise InputError(f"{run.path} has another recipe: {some(listed)}; repeat its settings, or give a new --out")
     request = merge({name: stored.get(name, {}) for name in RECIPE_SECTIONS}, job.request)
-    setup = resolve(job, images, request)
+    setup = resolve(job, sources, request)
     before, now = stored.get("runtime", {}), setup.settings.table()["runtime"]
     notices = [
         f"runtime.{name} changed from {before.get(name, 'its default')} to {now.get(name, 'its default')}"

@@ -1,7 +1,7 @@
 """From a request to a run that is known to be possible: data opened, defaults chosen, every setting checked."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from tutee.config import defaults
@@ -14,7 +14,9 @@ from tutee.errors import InputError, unknown
 from tutee.methods import METHODS
 from tutee.methods.base import Method
 from tutee.nets.architecture import Architecture
-from tutee.nets.backbone import adaptor_for, check_size, fitted, has_batch_norm
+from tutee.nets.backbone import EXAMPLES, adaptor_for, check_size, fitted, has_batch_norm
+from tutee.pretrained.locate import lasting_name, open_pretrained
+from tutee.pretrained.weights import Pretrained
 
 
 @dataclass
@@ -30,13 +32,17 @@ class Job:
 
 
 @dataclass
-class Images:
+class Sources:
+    """What a job names outside itself, opened."""
+
     train: Source
     val: Source | None
     survey: Survey
     paths: Table
-    """`data.train` and `data.val`, resolved."""
-    notices: list[str] = field(default_factory=list)
+    """The settings that name them, with absolute paths."""
+    notices: list[str]
+    init: Pretrained | None
+    teacher: Pretrained | None
 
 
 @dataclass
@@ -44,11 +50,11 @@ class Setup:
     settings: Settings
     method_type: type[Method[Any]]
     architecture: Architecture
-    images: Images
+    sources: Sources
 
     @property
     def timeline(self) -> Timeline:
-        return Timeline.of(self.settings.train, len(self.images.train))
+        return Timeline.of(self.settings.train, len(self.sources.train))
 
     @property
     def options(self) -> Section:
@@ -66,7 +72,7 @@ def method_type_of(job: Job) -> type[Method[Any]]:
     return job.method_type or METHODS[name]
 
 
-def open_images(job: Job) -> Images:
+def open_sources(job: Job) -> Sources:
     given = job.request.get("data", {})
     train, val, notices = list(given.get("train", ())), list(given.get("val", ())), []
     if not train and job.train is None:
@@ -79,35 +85,58 @@ def open_images(job: Job) -> Images:
     check_apart(train, val)
     source = open_source(train) if job.train is None else job.train
     held_out = open_source(val) if val and job.val is None else job.val
-    paths = {"train": [os.path.abspath(path) for path in train], "val": [os.path.abspath(path) for path in val]}
-    return Images(source, held_out, Survey.of(source, given), paths, notices)
+    paths: Table = {"train": [os.path.abspath(path) for path in train], "val": [os.path.abspath(path) for path in val]}
+    names = job.request.get("backbone", {}).get("init"), job.request.get("teacher", {}).get("model")
+    init, teacher = (open_pretrained(name) if name else None for name in names)
+    paths = {
+        "data": paths,
+        "backbone": {"init": lasting_name(init.name)} if init else {},
+        "teacher": {"model": lasting_name(teacher.name)} if teacher else {},
+    }
+    return Sources(source, held_out, Survey.of(source, given), paths, notices, init, teacher)
 
 
-def _base_architecture(method_type: type[Method[Any]], backbone: Table) -> Architecture:
-    architecture = Architecture.named(backbone["name"])
-    family = adaptor_for(architecture.sketch).family
-    architecture = architecture.with_args(method_type.backbone_args(family) | backbone.get("args", {}))
+def _base_architecture(method_type: type[Method[Any]], backbone: Table, init: Pretrained | None) -> Architecture:
+    own = init and backbone["name"] == init.architecture.name
+    architecture = init.architecture if init and own else Architecture.named(backbone["name"])
+    from_scratch = {} if init else method_type.backbone_args(adaptor_for(architecture.sketch).family)
+    architecture = architecture.with_args(from_scratch | backbone.get("args", {}))
     family = adaptor_for(architecture.sketch).family
     if method_type.families and family not in method_type.families:
         raise InputError(
             f"{method_type.name} does not work with {backbone['name']}; "
-            f"it takes these families: {', '.join(method_type.families)}"
+            f"it takes {' and '.join(EXAMPLES.get(name, name) for name in method_type.families)}"
         )
     return architecture
 
 
-def resolve(job: Job, images: Images, request: Table | None = None) -> Setup:
+def _data(method_type: type[Method[Any]], sources: Sources, request: Table) -> Table:
+    """Measured on the images, except that trained weights keep the input they know wherever it fits."""
+    given, init = request.get("data", {}), sources.init
+    if init and "channels" not in given and {sources.survey.channels(), init.channels} <= {1, 3}:
+        given = given | {"channels": init.channels}
+    data = sources.survey.measure(given)
+    if init and data["channels"] == init.channels:
+        return data | {"mean": init.preprocessing.mean, "std": init.preprocessing.std}
+    return data | defaults.fixed_moments(method_type.name, data["channels"])
+
+
+def resolve(job: Job, sources: Sources, request: Table | None = None) -> Setup:
     """Fill in what the request (by default the job's own) leaves out, and check the whole."""
     method_type = method_type_of(job)
     request = job.request if request is None else request
-    count = len(images.train)
+    count = len(sources.train)
 
     def asked(section: str, name: str) -> Any:
         return request.get(section, {}).get(name)
 
-    size = asked("views", "size") or defaults.default_size(images.survey.typical_size)
-    backbone = {"name": defaults.default_backbone(method_type.name, count, size)} | request.get("backbone", {})
-    architecture = _base_architecture(method_type, backbone)
+    init = sources.init
+    size = asked("views", "size") or (
+        init.preprocessing.size if init else defaults.default_size(sources.survey.typical_size)
+    )
+    name = init.architecture.name if init else defaults.default_backbone(method_type.name, count, size)
+    backbone = {"name": name} | request.get("backbone", {})
+    architecture = _base_architecture(method_type, backbone, init)
     adaptor = adaptor_for(architecture.sketch)
     multiple = adaptor.multiple(architecture.sketch)
     size = tuple(asked("views", "size") or defaults.round_size(size, multiple))
@@ -127,15 +156,16 @@ def resolve(job: Job, images: Images, request: Table | None = None) -> Setup:
         batch_norm=has_batch_norm(architecture.sketch),
         width=architecture.sketch.num_features,
         multiple=multiple,
-        pretrained=False,
+        pretrained=bool(init),
+        mask=asked("method", "mask"),
         optimizer=asked("optimizer", "name"),
         frozen_teacher=bool(asked("teacher", "model")),
     )
-    chosen = {"backbone": backbone, "views": {"size": size}, "data": images.survey.measure(request.get("data", {}))}
-    table = merge(defaults.sized_recipe(method_type.name, scale), chosen, length, request, {"data": images.paths})
+    chosen = {"backbone": backbone, "views": {"size": size}, "data": _data(method_type, sources, request)}
+    table = merge(defaults.sized_recipe(method_type.name, scale), chosen, length, request, sources.paths)
     options = method_options(method_type, table.get("method", {}))
     table["method"] = {"name": method_type.name} | options.model_dump(mode="json", exclude_none=True)
     settings = validate(Settings, table)
     if settings.views.local_crops:
         check_size(architecture, settings.views.local_size, "views.local_size")
-    return Setup(settings, method_type, fitted(architecture, size, settings.data.channels), images)
+    return Setup(settings, method_type, fitted(architecture, size, settings.data.channels), sources)

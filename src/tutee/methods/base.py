@@ -10,8 +10,10 @@ from torch import Tensor
 from tutee.config.settings import Section, Settings, Timeline
 from tutee.data.draws import ViewGroup
 from tutee.data.preprocess import Preprocessing
+from tutee.errors import InputError
 from tutee.nets.adaptor import Adaptor
 from tutee.nets.stage import Context, Flow, Network
+from tutee.pretrained.weights import Pretrained
 
 Options = TypeVar("Options", bound=Section)
 
@@ -36,6 +38,15 @@ class Loss:
     """Their means are added up and minimised."""
     statistics: dict[str, Sum] = field(default_factory=dict)
     """Their means reach `Method.update`, and the scalar ones the metrics."""
+
+
+@dataclass
+class Validation:
+    """A method's own look at some held-out images."""
+
+    sums: dict[str, Sum]
+    pictures: dict[str, Tensor]
+    """(images, C, H, W) from 0 to 1, shown as one row each."""
 
 
 class Method(ABC, Generic[Options]):
@@ -63,10 +74,21 @@ class Method(ABC, Generic[Options]):
     batch_wide: ClassVar[tuple[str, ...]] = ()
     """Teacher outputs that the loss needs for the whole batch; `context.positions` finds its own rows."""
 
+    keeps_decoder: ClassVar[bool] = False
+    """Whether the student's last stage is kept with the run."""
+
     student: Network
     teacher: Network | None = None
 
-    def __init__(self, options: Options, settings: Settings, timeline: Timeline, backbone: Adaptor) -> None:
+    def __init__(
+        self,
+        options: Options,
+        settings: Settings,
+        timeline: Timeline,
+        backbone: Adaptor,
+        pretrained: Pretrained | None = None,
+    ) -> None:
+        self._pretrained = pretrained
         self.options = options
         self.settings = settings
         self.timeline = timeline
@@ -74,6 +96,17 @@ class Method(ABC, Generic[Options]):
         self.state: dict[str, Tensor] = {}
         """Tensors outside the networks that `update` changes. They are checkpointed."""
         self.build(backbone)
+        if pretrained and not (self.teacher and any(stage.frozen for stage in self.teacher.stages)):
+            raise InputError(
+                f"{self.name} with these settings uses no frozen teacher; leave out --teacher, or use --init"
+            )
+
+    def pretrained_teacher(self) -> Pretrained:
+        if self._pretrained is None:
+            raise InputError(
+                f"{self.name} needs a frozen teacher here; give one with --teacher, such as facebook/dinov2-small"
+            )
+        return self._pretrained
 
     @classmethod
     def backbone_args(cls, family: str) -> dict[str, Any]:
@@ -111,3 +144,11 @@ class Method(ABC, Generic[Options]):
 
     def update(self, statistics: Mapping[str, Tensor]) -> None:
         """Change `state`, once after each optimiser step, from the whole batch's means."""
+
+    def validate(self, images: Tensor, context: Context) -> Validation | None:
+        """Called on a copy of the networks in evaluation mode, without gradients."""
+        return None
+
+    def scores(self, means: Mapping[str, float]) -> dict[str, float]:
+        """The figures to report, from the means of `validate`'s sums."""
+        return dict(means)

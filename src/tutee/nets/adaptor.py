@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from tutee.nets.stage import Flow, Stage
+from tutee.nets.stage import Context, Flow, Network, Stage
 
 Size = tuple[int, int]
 
@@ -91,12 +93,20 @@ class Adaptor:
         """Normalised images to (rows, width) features; with `grid`, also the patch features under `grid_of`."""
         return [Pool(self.prefix, {self.prefix: self.model}, _whole_model, grid)]
 
+    @torch.no_grad()
+    def grid_shape(self, channels: int) -> tuple[int, int, int] | None:
+        """Height, width and channels of the patch features; None if the model has no grid of them."""
+        training, context = self.model.training, Context(0, 0, np.arange(1), torch.device("cpu"))
+        self.model.eval()
+        grid = Network(self.stages(grid=True))({"x": torch.zeros(1, channels, *self.size)}, context)[grid_of("x")]
+        self.model.train(training)
+        return (grid.shape[1], grid.shape[2], grid.shape[3]) if isinstance(grid, Tensor) and grid.ndim == 4 else None
+
     def parts(self, *paths: str) -> dict[str, nn.Module]:
         return {f"{self.prefix}.{path}": self.model.get_submodule(path) for path in paths}
 
-    def stage(self, *paths: str) -> Stage:
-        """Submodules applied one after another, named after the last."""
-        return Stage(f"{self.prefix}.{paths[-1]}", self.parts(*paths))
+    def stage(self, path: str, kind: type[Stage] = Stage) -> Stage:
+        return kind(f"{self.prefix}.{path}", self.parts(path))
 
     def each(self, path: str) -> list[Stage]:
         """One stage for each child of a submodule."""

@@ -13,11 +13,16 @@ from tutee.errors import InputError, first_line, unknown
 
 _MINI_RESNET = {"layers": [1, 1, 1, 0], "channels": [32, 64, 128, 128], "stem_type": "deep", "stem_width": 8}
 
+_MIT_DEPTHS = [[2, 2, 2, 2], [2, 2, 2, 2], [3, 4, 6, 3], [3, 4, 18, 3], [3, 8, 27, 3], [3, 6, 40, 3]]
+
 # Backbones that timm can build but has no name for.
 ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet_mini": ("resnet18", _MINI_RESNET),
     "conv_mini": ("levit_conv_128s", {"embed_dim": [256], "depth": [0], "num_heads": [4], "act_layer": "relu"}),
     "vit_mini": ("vit_tiny_patch16_224", {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4}),
+    **{
+        f"mit_b{n}": (f"pvt_v2_b{n}", {"depths": depths, "mlp_ratios": [4] * 4}) for n, depths in enumerate(_MIT_DEPTHS)
+    },
 }
 
 
@@ -44,7 +49,7 @@ class Architecture:
         """The model without a classifier. `training_args` do not change its weights' shapes."""
         try:
             return timm.create_model(self.name, **{**training_args, **self.args, "num_classes": 0})
-        except (TypeError, ValueError, AssertionError, KeyError, IndexError, RuntimeError) as error:
+        except Exception as error:  # timm checks few arguments, so a bad one can fail in any way.
             raise InputError(f"timm cannot build {self.name} with {dict(self.args)}: {first_line(error)}") from None
 
     @functools.cached_property

@@ -7,10 +7,14 @@ from torch import nn
 from tutee.errors import InputError
 from tutee.nets.adaptor import Adaptor, Size
 from tutee.nets.architecture import Architecture
+from tutee.nets.convnext import ConvNeXtAdaptor
+from tutee.nets.mit import MiTAdaptor
 from tutee.nets.resnet import ResNetAdaptor
+from tutee.nets.swin import SwinAdaptor
 from tutee.nets.vit import ViTAdaptor
 
-ADAPTORS: tuple[type[Adaptor], ...] = (ViTAdaptor, ResNetAdaptor, Adaptor)
+ADAPTORS: tuple[type[Adaptor], ...] = (ViTAdaptor, ResNetAdaptor, SwinAdaptor, MiTAdaptor, ConvNeXtAdaptor, Adaptor)
+EXAMPLES = {"vit": "ViTs (vit_mini, vit_small_patch16_224, ...)", "mit": "MiT (mit_b0 to mit_b5)"}
 
 
 def adaptor_for(model: Any) -> type[Adaptor]:

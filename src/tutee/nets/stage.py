@@ -62,6 +62,8 @@ class Stage(nn.Module):
         """The one stream that this stage works on; all of them if None."""
         self.frozen = False
         """Part of a teacher that was trained elsewhere: never updated, and not stored in checkpoints."""
+        self.unused = False
+        """Nothing reads its output, so only the plain twin runs it."""
         self.recompute = False
         self.chain = [part for part in parts.values() if isinstance(part, nn.Module)]
         for path, part in parts.items():
@@ -155,13 +157,16 @@ class Network(nn.Module):
     def __init__(self, stages: Iterable[Stage], role: str = "student") -> None:
         super().__init__()
         self.role = role
+        self.skip_unused = False
         self.stages = list(stages)
         self._registered = nn.ModuleList(self.stages)
 
     def forward(self, flow: Flow, context: Context) -> Flow:
         for stage in self.stages:
+            if stage.unused and self.skip_unused:
+                continue
             before, flow = flow, stage(flow, context)
-            if context.tap:
+            if context.tap and not stage.unused:
                 for name, value in flow.items():
                     if value is not before.get(name):
                         context.tap(f"{self.role}/{stage.name}/{name}", value)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from tutee.nets.adaptor import Adaptor, Size, grid_of
 from tutee.nets.dropping import KeyedDropout, KeyedDropPath
-from tutee.nets.positions import resize_positions
+from tutee.nets.positions import resize_positions, sine_cosine
 from tutee.nets.stage import Flow, Stage
 
 VISIBLE = "_visible"
@@ -99,7 +99,7 @@ class BlockStage(Stage):
         self.fast = fast and standard and not any(isinstance(drop, KeyedDropout) for _, drop in self.drops)
 
     def run(self, stream: str, flow: Flow) -> Flow:
-        return {stream: self.compute(flow[stream], flow[self.keep] if isinstance(self.keep, str) else self.keep)}
+        return {stream: self.compute(flow[stream], flow.get(self.keep) if isinstance(self.keep, str) else self.keep)}
 
     def compute(self, x: Tensor, /, *args: Any) -> Any:
         block: Any = self.chain[0]
@@ -154,6 +154,12 @@ class ViTAdaptor(Adaptor):
     @property
     def grid(self) -> Size:
         return self.size[0] // self.patch[0], self.size[1] // self.patch[1]
+
+    def fix_positions(self, sine: bool) -> None:
+        """Stop learning the position table; with `sine`, after filling it with the 2-D sine-cosine code."""
+        table = self.model.pos_embed.requires_grad_(False)
+        if sine:
+            table.copy_(sine_cosine(self.grid, table.shape[2], table.shape[1] - self.grid[0] * self.grid[1]))
 
     def encoder(self, keep: int | None = None) -> list[Stage]:
         """Images to tokens, before the last norm; only the first `keep` of them, if given."""

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torchvision.utils import save_image
 
-from tutee.outputs.atomic import strict_json, write_bytes
+from tutee.outputs.atomic import replacing_file, strict_json, write_bytes
 
 Metrics = Mapping[str, float]
 
@@ -64,3 +65,15 @@ class TensorBoard(Logger):
 
     def close(self) -> None:
         self.writer.close()
+
+
+class PictureFiles(Logger):
+    """The newest picture of each name, as a PNG."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def picture(self, name: str, image: Tensor, step: int) -> None:
+        self.folder.mkdir(exist_ok=True)
+        with replacing_file(self.folder / f"{name}.png") as draft:
+            save_image(image, draft, format="png")

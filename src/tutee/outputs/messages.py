@@ -24,7 +24,8 @@ def recipe_lines(
     lines = {
         "Method": settings.method["name"] + (f" ({options})" if options else ""),
         "Views": " and ".join(f"{count} of {_size(size)}" for size, count in views.items()),
-        "Length": f"{timeline.steps:,} steps of {settings.train.batch_size} images ({timeline.epochs:.4g} epochs), seed {settings.train.seed}",
+        "Length": f"{timeline.steps:,} steps of {settings.train.batch_size} images "
+        f"({timeline.epochs:.4g} epochs), seed {settings.train.seed}",
         "Optimiser": f"{optimizer.name}, peak rate {settings.peak_lr:.3g} ({optimizer.lr:g} per 256 images), "
         f"{optimizer.warmup:.0%} warm-up, decay {decay}",
     }
@@ -38,10 +39,14 @@ def result_lines(summary: Mapping[str, Any]) -> list[str]:
     lines = []
     if knn := summary["knn"]:
         baselines = summary["baselines"]
+        start = "the starting weights" if summary["init"] else "the untrained backbone"
         lines.append(
-            f"kNN accuracy (k = 20): {knn['20']:.1%}, against {baselines['untrained']:.1%} for the untrained "
-            f"backbone and {baselines['pixels']:.1%} for raw pixels."
+            f"kNN accuracy (k = 20): {knn['20']:.1%}, against {baselines['untrained']:.1%} for {start} "
+            f"and {baselines['pixels']:.1%} for raw pixels."
         )
+    if scores := summary["validation"]:
+        listed = ", ".join(f"{name} {value:.4g}" for name, value in scores.items() if value is not None)
+        lines.append(f"{'Held-out' if summary['held_out'] else 'Training'} images: {listed}.")
     if skipped := summary["skipped_files"]:
         lines.append(f"Unreadable images skipped: {len(skipped)} ({some(skipped)}); summary.json lists them.")
     if summary["skipped_steps"]:

@@ -29,6 +29,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.backbone = self.path / "backbone"
+        self.decoder = self.path / "decoder.safetensors"
+        self.pictures = self.path / "pictures"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self._lock = self.path / ".lock"

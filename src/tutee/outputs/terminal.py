@@ -44,7 +44,8 @@ class Terminal(Logger):
     def metrics(self, row: Metrics) -> None:
         step = int(row["step"])
         left = timedelta(seconds=round(row["seconds_left"]))
-        text = f"loss {row['loss']:.4f}  {row['images_per_s']:,.0f} images/s  {row['data_wait']:.0%} waiting for data  {left} left"
+        text = f"loss {row['loss']:.4f}  {row['images_per_s']:,.0f} images/s"
+        text += f"  {row['data_wait']:.0%} waiting for data  {left} left"
         if self._bar:
             self._bar[0].update(self._bar[1], description=text)
         elif time.monotonic() - self._last_line >= _PLAIN_SECONDS or step == self._steps:

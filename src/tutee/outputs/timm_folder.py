@@ -10,8 +10,7 @@ from torch import Tensor
 from tutee.data.preprocess import Preprocessing
 from tutee.nets.architecture import Architecture
 from tutee.outputs.atomic import write_json
-
-FORMAT = 1
+from tutee.pretrained.formats import BACKBONE_FORMAT
 
 
 def write_timm_folder(
@@ -38,7 +37,7 @@ def write_timm_folder(
         },
         # timm ignores this. It lets tutee read files of any depth as the run did.
         "tutee": {
-            "format": FORMAT,
+            "format": BACKBONE_FORMAT,
             "mean": preprocessing.mean,
             "std": preprocessing.std,
             **asdict(preprocessing.pixel_format),

@@ -63,6 +63,7 @@ class Plan:
     def _place(self, network: Network) -> None:
         runtime = self.settings.runtime
         network.to(self.precision.dtype).to(self.device)
+        network.skip_unused = runtime.fast
         if runtime.fast and self.channels_last:
             network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         for stage in network.stages:

@@ -1,0 +1,65 @@
+"""Distillation: a small student matches a frozen teacher's features of the same view."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tutee.config.settings import Count, NonNegative, Section, Size
+from tutee.data.draws import ViewGroup
+from tutee.methods.base import Loss, Method, Sum
+from tutee.nets.adaptor import Adaptor, grid_of
+from tutee.nets.stage import Context, Flow, Network, Stage
+from tutee.pretrained.frozen import FROZEN, FROZEN_GRID, Frozen
+
+_GRID = grid_of("image")
+
+
+class DistillOptions(Section):
+    hidden_dim: Count = 1024
+    """Hidden width of the heads that map the student's features to the teacher's."""
+    patch_weight: NonNegative = 1.0
+    """Weight of the patch features' term, where both networks have a grid."""
+    teacher_size: Size | None = None
+    """The size that the teacher sees; by default the student's, but at least 112 and at most the teacher's own."""
+
+
+def _distance(student: Tensor, teacher: Tensor, weight: float = 1.0) -> Sum:
+    distances = 1 - F.cosine_similarity(student, teacher, dim=-1)
+    return Sum(weight * distances.sum(), distances.numel())
+
+
+class Distill(Method[DistillOptions]):
+    name = "distill"
+    options_type = DistillOptions
+
+    def build(self, backbone: Adaptor) -> None:
+        o = self.options
+        self.frozen = Frozen.near(self.pretrained_teacher(), self.settings, o.teacher_size, grid=o.patch_weight > 0)
+        grid = backbone.grid_shape(self.settings.data.channels) if self.frozen.grid_width else None
+
+        def head(name: str, inputs: int, outputs: int, stream: str) -> Stage:
+            layers = nn.Linear(inputs, o.hidden_dim), nn.GELU(), nn.Linear(o.hidden_dim, outputs)
+            return Stage(name, {name: nn.Sequential(*layers)}, stream)
+
+        stages = [*backbone.stages(grid=bool(grid)), head("head", backbone.width, self.frozen.width, "image")]
+        self.student = Network(
+            [*stages, head("patch_head", grid[2], self.frozen.grid_width, _GRID)] if grid else stages
+        )
+        self.teacher = Network(self.frozen.stages, "teacher")
+
+    def views(self) -> Sequence[ViewGroup]:
+        return [ViewGroup("image", ("first",))]
+
+    def teacher_input(self, views: Flow, context: Context) -> Flow:
+        return self.frozen.input(views["image"])
+
+    def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
+        terms = {"pooled_loss": _distance(output["image"], target[FROZEN])}
+        if _GRID in output:
+            patches = output[_GRID]
+            wanted = F.adaptive_avg_pool2d(
+                target[FROZEN_GRID].permute(0, 3, 1, 2), (patches.shape[1], patches.shape[2])
+            )
+            terms["patch_loss"] = _distance(patches, wanted.permute(0, 2, 3, 1), self.options.patch_weight)
+        return Loss(terms)

@@ -1,0 +1,83 @@
+"""Hard Patches Mining (Wang et al. 2023): MAE that learns which patches are hard, and hides more and more of them."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tutee.config.settings import Share
+from tutee.methods import masks
+from tutee.methods.base import Loss, Sum, Validation
+from tutee.methods.mae import Masked, MaskedOptions, standardise
+from tutee.nets.decoders import WANTED
+from tutee.nets.stage import Context, Flow, Stage
+
+
+class HpmOptions(MaskedOptions):
+    difficulty_loss: Literal["relative", "absolute"] = "relative"
+    """Learn the order of the patch losses, or their standardised values."""
+    hard_share: Share = 0.5
+    """Share of the hidden patches that is chosen by difficulty in the last epoch."""
+
+
+def rank_correlation(a: Tensor, b: Tensor) -> Sum:
+    """Spearman's, within each image."""
+    a, b = (x.detach().argsort(1).argsort(1).to(x.dtype) - (x.shape[1] - 1) / 2 for x in (a, b))
+    return Sum(F.cosine_similarity(a, b).sum(), len(a))
+
+
+def relative_loss(predicted: Tensor, true: Tensor) -> Sum:
+    """Over ordered pairs of an image's hidden patches whose true losses differ."""
+    order = (true[:, :, None] - true[:, None, :]).sign()
+    probability = torch.sigmoid(order * (predicted[:, :, None] - predicted[:, None, :]))
+    images, hidden = true.shape
+    return Sum(-((probability + 1e-6).log() * order.abs()).sum(), (order != 0).sum(), images * hidden * (hidden - 1))
+
+
+def absolute_loss(predicted: Tensor, true: Tensor) -> Sum:
+    return Sum((predicted - standardise(true)).square().sum(), true.numel())
+
+
+class Hpm(Masked[HpmOptions]):
+    name = "hpm"
+    options_type = HpmOptions
+    decoders = ("decoder", "difficulty")
+    guides = ("difficulty",)
+
+    def averaged(self, stages: list[Stage], encoder: int) -> list[Stage]:
+        teacher = [stage.as_teacher() for stage in stages]
+        for stage in teacher:
+            stage.unused = stage.only == "decoder"  # Nothing reads the teacher's reconstruction.
+        return teacher
+
+    def hard_count(self, step: int) -> int:
+        epoch = step // self.timeline.steps_per_epoch
+        return int(self.hidden * self.options.hard_share * min(1.0, (epoch + 1) / self.timeline.epochs))
+
+    def uses_teacher(self, step: int) -> bool:
+        return self.hard_count(step) > 0 or self.options.target != "pixels" or not self.settings.runtime.fast
+
+    def mask(self, guide: Flow, context: Context) -> Tensor:
+        if not guide:
+            return super().mask(guide, context)
+        rank = context.tensor(context.uniform("mask", self.patches).argsort(1).argsort(1))
+        hard = self.hard_count(context.step)
+        return masks.hard_mask(rank, guide["difficulty"], self.hidden, hard, self.settings.runtime.fast)
+
+    def score(self, losses: Tensor, of_mean: Tensor, output: Flow) -> Loss:
+        loss, predicted = super().score(losses, of_mean, output), output["difficulty"]
+        learn = relative_loss if self.options.difficulty_loss == "relative" else absolute_loss
+        loss.terms["difficulty_loss"] = learn(predicted, losses.detach())
+        loss.statistics["rank_correlation"] = rank_correlation(predicted, losses)
+        return loss
+
+    def review(self, images: Tensor, output: Flow, target: Flow, context: Context) -> Validation:
+        review, difficulty = super().review(images, output, target, context), target["difficulty"]
+        foreseen = difficulty.gather(1, output[WANTED] - self.extra)
+        review.sums["teacher_rank_correlation"] = rank_correlation(foreseen, self.patch_losses(output, target)[0])
+        ranks = difficulty.argsort(1).argsort(1) / (self.patches - 1)
+        review.pictures["difficulty"] = F.interpolate(ranks.view(-1, 1, *self.grid), images.shape[2:])
+        hidden = self.student_input({"image": images}, {"difficulty": difficulty}, context)[WANTED] - self.extra
+        review.pictures["training mask"] = self.with_patches(images, hidden, 0.5)
+        return review

@@ -1,0 +1,69 @@
+"""Which patches to hide. Randomness comes in as (images, n) uniform numbers, so each mask depends on its key alone."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Grid = tuple[int, int]
+_MOVES = np.array([(0, 1), (0, -1), (1, 0), (-1, 0)])
+
+
+def visible_count(patches: int, ratio: float) -> int:
+    return int(patches * (1 - ratio) + 1e-9)  # 1 - 0.9 is a little under a tenth.
+
+
+def block_shape(grid: Grid, ratio: float) -> Grid:
+    height, width = (max(1, int(side * math.sqrt(1 - ratio) + 1e-9)) for side in grid)
+    return height, width
+
+
+def random_mask(noise: np.ndarray, ratio: float) -> np.ndarray:
+    """(images, patches), true where hidden."""
+    return noise.argsort(1).argsort(1) >= visible_count(noise.shape[1], ratio)
+
+
+def block_mask(noise: np.ndarray, grid: Grid, ratio: float) -> np.ndarray:
+    """All but one rectangle."""
+    inside = []
+    for axis, (side, length) in enumerate(zip(grid, block_shape(grid, ratio), strict=True)):
+        offset = np.arange(side) - (noise[:, axis : axis + 1] * (side - length + 1)).astype(int)
+        inside.append((offset >= 0) & (offset < length))
+    return ~(inside[0][:, :, None] & inside[1][:, None, :]).reshape(len(noise), -1)
+
+
+def regular_mask(noise: np.ndarray, grid: Grid) -> np.ndarray:
+    """All but one patch of each 2x2 cell, the same corner throughout an image."""
+    rows, columns = np.indices(grid).reshape(2, -1)
+    return rows % 2 * 2 + columns % 2 != (noise[:, :1] * 4).astype(int)
+
+
+def hard_mask(rank: Tensor, difficulty: Tensor, hidden: int, hard: int, fast: bool) -> Tensor:
+    """Hide the `hard` most difficult patches, then those of highest random `rank`, until `hidden` are."""
+    none = torch.zeros_like(rank, dtype=torch.bool)
+    if fast:
+        priority = rank.scatter(1, difficulty.topk(hard).indices, rank.shape[1])
+        return none.scatter(1, priority.topk(hidden).indices, True)
+    for image in range(len(rank)):
+        by_difficulty = difficulty[image].argsort(descending=True)
+        hardest, others = by_difficulty[:hard], by_difficulty[hard:]
+        chosen = others[rank[image, others].argsort(descending=True)[: hidden - hard]]
+        none[image, torch.cat([hardest, chosen])] = True
+    return none
+
+
+def walk_mask(noise: np.ndarray, grid: Grid) -> np.ndarray:
+    """(images, h, w): the patches reached by a random walk. Two numbers place it, and each further one is a step."""
+    mask, images = np.zeros((len(noise), *grid), bool), np.arange(len(noise))
+    place = (noise[:, :2] * grid).astype(int)
+    for moves in _MOVES[(noise[:, 2:].T * 4).astype(int)]:
+        place = np.clip(place + moves, 0, np.array(grid) - 1)
+        mask[images, place[:, 0], place[:, 1]] = True
+    return mask
+
+
+def row_mask(images: int, grid: Grid, count: int) -> np.ndarray:
+    """(images, h, w): the last `count` patches in reading order."""
+    patches = math.prod(grid)
+    return np.tile(np.arange(patches) >= patches - count, (images, 1)).reshape(images, *grid)

@@ -1,0 +1,184 @@
+"""Decoders that turn a backbone's features back into patches or pixels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from timm.layers import LayerNorm
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tutee.nets.dropping import KeyedDropout
+from tutee.nets.mit import scale_of
+from tutee.nets.positions import sine_cosine
+from tutee.nets.stage import Flow, Stage
+from tutee.nets.vit import VISIBLE, BlockStage, ViTAdaptor
+
+WANTED = "_wanted"
+"""(rows, k) numbers of the tokens to decode. Without this entry, all patches are."""
+FEATURES = "_features"
+
+
+def patchify(images: Tensor, patch: tuple[int, int]) -> Tensor:
+    """(N, C, H, W) to (N, patches, values), a patch's values running row, column, channel."""
+    cut = images.unflatten(3, (-1, patch[1])).unflatten(2, (-1, patch[0]))
+    return cut.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+
+
+def unpatchify(patches: Tensor, grid: tuple[int, int], patch: tuple[int, int]) -> Tensor:
+    cut = patches.reshape(len(patches), *grid, *patch, -1)
+    return cut.permute(0, 5, 1, 3, 2, 4).flatten(4, 5).flatten(2, 3)
+
+
+def xavier(module: nn.Module) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+class EncoderNorm(Stage):
+    """A ViT's last norm. With `keep_features`, its patch tokens are carried on as `FEATURES`."""
+
+    def __init__(self, vit: ViTAdaptor) -> None:
+        if not isinstance(vit.model.fc_norm, nn.Identity):  # timm moves the norm there when it pools by averaging.
+            super().__init__(f"{vit.prefix}.norm", vit.parts("fc_norm"))
+        else:
+            super().__init__(f"{vit.prefix}.norm", vit.parts("norm"))
+        self.extra = vit.model.num_prefix_tokens
+        self.keep_features = False
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        tokens = self.compute(flow[stream])
+        return {stream: tokens} | ({FEATURES: tokens[:, self.extra :]} if self.keep_features else {})
+
+
+class Bridge(Stage):
+    """Narrows the encoder's tokens, fills the hidden places with the mask token, and starts each decoder's stream."""
+
+    def __init__(self, vit: ViTAdaptor, width: int, streams: Sequence[str]) -> None:
+        self.extra = vit.model.num_prefix_tokens
+        parts: dict[str, Any] = {
+            "bridge.embed": nn.Linear(vit.model.embed_dim, width),
+            "bridge.mask_token": nn.Parameter(0.02 * torch.randn(1, 1, width)),
+            "bridge.positions": sine_cosine(vit.grid, width, self.extra),
+        }
+        super().__init__("bridge", parts)
+        self.streams = streams
+        xavier(self)
+
+    def spent(self, stream: str) -> tuple[str, ...]:
+        return stream, VISIBLE
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        x, positions, token = (
+            self.compute(flow[stream]),
+            self.tensor("bridge.positions"),
+            self.tensor("bridge.mask_token"),
+        )
+        assert positions is not None and token is not None
+        if VISIBLE in flow:
+            hidden = token.to(x.dtype).expand(len(x), positions.shape[1] - self.extra, -1)
+            places = flow[VISIBLE][..., None].expand(-1, -1, x.shape[2])
+            x = torch.cat([x[:, : self.extra], hidden.scatter(1, places, x[:, self.extra :])], 1)
+        return dict.fromkeys(self.streams, x + positions)
+
+
+class PatchOutput(Stage):
+    def __init__(self, stream: str, width: int, values: int, extra: int, average: bool, fast: bool) -> None:
+        super().__init__(
+            f"{stream}.out", {f"{stream}.norm": LayerNorm(width), f"{stream}.out": nn.Linear(width, values)}, stream
+        )
+        self.extra, self.average, self.fast = extra, average, fast
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        return {stream: self.compute(flow[stream] if WANTED in flow else flow[stream][:, self.extra :])}
+
+    def compute(self, x: Tensor, /, *args: Any) -> Any:
+        norm: Any = self.chain[0]
+        out: Any = self.chain[1]
+        if self.average and self.fast:  # The mean of a linear layer's outputs is one dot product.
+            return F.linear(norm(x), out.weight.mean(0, keepdim=True), out.bias.mean(0, keepdim=True))[..., 0]
+        return out(norm(x)).mean(-1) if self.average else out(norm(x))
+
+
+def patch_decoder(
+    vit: ViTAdaptor, stream: str, width: int, depth: int, heads: int, values: int, average: bool = False
+) -> list[Stage]:
+    """MAE's decoder on one of the bridge's streams: (rows, patches, values), or their mean with `average`."""
+    stages: list[Stage] = [
+        BlockStage(
+            f"{stream}.blocks.{n}",
+            Block(width, heads, qkv_bias=True),
+            vit.fast,
+            WANTED if n == depth - 1 else None,
+            stream,
+        )
+        for n in range(depth)
+    ]
+    stages.append(PatchOutput(stream, width, values, vit.model.num_prefix_tokens, average, vit.fast))
+    for stage in stages:
+        xavier(stage)
+    return stages
+
+
+class TokenPainter(Stage):
+    """Inpainting with a ViT: a linear layer that starts at zero gives each patch's pixels."""
+
+    def __init__(self, vit: ViTAdaptor, channels: int) -> None:
+        out = nn.Linear(vit.model.embed_dim, vit.patch[0] * vit.patch[1] * channels)
+        nn.init.zeros_(out.weight)
+        nn.init.zeros_(out.bias)
+        super().__init__("decoder", {"decoder.out": out})
+        self.grid, self.patch, self.extra = vit.grid, vit.patch, vit.model.num_prefix_tokens
+
+    def compute(self, x: Tensor, /, *args: Any) -> Any:
+        return unpatchify(self.chain[0](x[:, self.extra :]), self.grid, self.patch)
+
+
+class ScalePainter(Stage):
+    """Inpainting with MiT: SegFormer's all-MLP head, ending in each finest cell's 4x4 pixels."""
+
+    def __init__(self, widths: Sequence[int], width: int, channels: int, dropout: float, fast: bool) -> None:
+        parts = {
+            "decoder.scales": nn.ModuleList(nn.Linear(inputs, width) for inputs in widths),
+            "decoder.fuse": nn.Conv2d(len(widths) * width, width, 1, bias=False),
+            "decoder.finish": nn.Sequential(
+                nn.BatchNorm2d(width),
+                nn.ReLU(),
+                KeyedDropout(dropout, channels=True) if dropout else nn.Identity(),
+                nn.Conv2d(width, 16 * channels, 1),
+            ),
+        }
+        super().__init__("decoder", parts)
+        self.carried = tuple(scale_of(level) for level in range(len(widths) - 1))
+        self.fast = fast
+
+    def spent(self, stream: str) -> tuple[str, ...]:
+        return self.carried
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        return {stream: self.compute(*(flow[name] for name in (*self.carried, stream)))}
+
+    def compute(self, x: Tensor, /, *args: Any) -> Any:
+        linears: Any = self.chain[0]
+        fuse: Any = self.chain[1]
+        scales, finest = (x, *args), (x.shape[1], x.shape[2])
+
+        def enlarged(features: Tensor) -> Tensor:
+            features = features.permute(0, 3, 1, 2)
+            return features if features.shape[2:] == finest else F.interpolate(features, finest, mode="bilinear")
+
+        if self.fast:  # A 1x1 convolution commutes with resizing, so it folds into each scale's linear map.
+            parts = [
+                enlarged(F.linear(scale, block @ linear.weight, block @ linear.bias))
+                for scale, linear, block in zip(
+                    scales, linears, fuse.weight.flatten(1).chunk(len(scales), 1), strict=True
+                )
+            ]
+            fused = sum(parts[1:], parts[0])
+        else:
+            fused = fuse(torch.cat([enlarged(linear(scale)) for scale, linear in zip(scales, linears, strict=True)], 1))
+        return unpatchify(self.chain[2](fused).permute(0, 2, 3, 1), finest, (4, 4))

@@ -1,0 +1,1 @@
+"""Models that were trained elsewhere: finding, converting and loading them."""
