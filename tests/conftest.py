@@ -6,6 +6,7 @@ os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
 
 import pytest
 
+from tests.ranks import Ranks
 from tests.support import write_images
 
 
@@ -22,3 +23,9 @@ def split(tmp_path_factory):
     write_images(root / "train", 24)
     write_images(root / "val", 9, seed=1)
     return root
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    yield (ranks := Ranks(2))
+    ranks.close()

@@ -22,8 +22,9 @@ from tutee.engine import checkpoints
 from tutee.engine.assemble import build_method
 from tutee.engine.learner import Learner
 from tutee.engine.plans.local import Plan
-from tutee.engine.pretrain import make_feed
+from tutee.engine.prepare import make_feed
 from tutee.engine.setup import Job, open_sources, resolve
+from tutee.engine.world import World
 from tutee.nets.architecture import Architecture
 from tutee.nets.backbone import fitted
 from tutee.outputs.timm_folder import write_timm_folder
@@ -40,7 +41,7 @@ RESNET = {"backbone.name": "resnet_mini", "backbone.args": {"channels": [8, 8, 1
 MIT = {
     "backbone.name": "mit_b0",
     "backbone.args": {"embed_dims": [8, 8, 16, 16], "depths": [1, 1, 1, 1], "num_heads": [1, 1, 2, 2]},
-    "views.size": 32,
+    "views.size": 64,
 }
 _DECODER = {"method.decoder_dim": 8, "method.decoder_depth": 2, "method.decoder_heads": 2}
 _TEACHERS = {
@@ -144,7 +145,7 @@ def perturbed_method(setup):
 
 
 def learner_for(setup, device=CPU):
-    return Learner(Plan(perturbed_method(setup), setup.settings, device))
+    return Learner(Plan(perturbed_method(setup), World(device)))
 
 
 def batches_for(setup, learner, steps=range(3, 6)):

@@ -9,7 +9,6 @@ from tutee.config.request import build_request
 from tutee.engine import pretrain as engine
 from tutee.engine.setup import Job
 from tutee.errors import InputError
-from tutee.outputs.terminal import Terminal
 
 PathLike = str | os.PathLike[str]
 
@@ -39,4 +38,4 @@ def pretrain(
     job = Job(build_request(data=data, settings=settings, **options))
     if not out and not dry_run:
         raise InputError("give the run's folder with --out")
-    return engine.pretrain(job, Path(out) if out else None, Terminal(quiet), dry_run=dry_run)
+    return engine.pretrain(job, Path(out) if out else None, quiet, dry_run)

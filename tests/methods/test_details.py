@@ -23,7 +23,7 @@ from tests.support import (
     tiny,
     under,
 )
-from tutee.evaluate.image_quality import neighbour_fill, ssim
+from tutee.evaluation.image_quality import neighbour_fill, ssim
 from tutee.methods.hpm import rank_correlation, relative_loss
 from tutee.nets.decoders import patchify
 from tutee.nets.stage import Context

@@ -18,6 +18,7 @@ from tests.support import (
 )
 from tutee.engine.learner import Learner
 from tutee.engine.plans.local import Plan
+from tutee.engine.world import World
 
 FP64 = {"runtime.precision": "fp64"}
 every_method = pytest.mark.parametrize("method", METHODS)
@@ -37,7 +38,7 @@ def test_micro_batch_size_leaves_the_weights_alone(images, method):
     def state(micro):
         dropout = {"backbone.args.proj_drop_rate": 0.1 if method == "byol" else 0.0}
         setup = setup_for(images, tiny(method, FP64, dropout, {"runtime.micro_batch_size": micro}))
-        learner = Learner(Plan(without_batch_norm(perturbed_method(setup)), setup.settings, CPU))
+        learner = Learner(Plan(without_batch_norm(perturbed_method(setup)), World(CPU)))
         for step, batch in batches_for(setup, learner):
             learner.step(step, batch)
         return learner.state()
@@ -67,7 +68,10 @@ def test_every_trainable_tensor_gets_a_gradient(images, method):
     learner = learner_for(setup)
     learner.plan.run(*next(batches_for(setup, learner)), 1.0)
     weights = learner.plan.student.weights()
-    assert [name for name, w in weights.items() if w.requires_grad and (w.grad is None or not w.grad.any())] == []
+    assert [name for name, w in weights.items() if w.requires_grad and w.grad is None] == []
+    # HPM's relative loss compares predictions, so a shift of them all has no effect.
+    idle = {name for name, w in weights.items() if w.requires_grad and not w.grad.any()}
+    assert idle <= {"difficulty.out.bias", "difficulty.norm.bias"}
 
 
 @every_method

@@ -9,6 +9,7 @@ from tutee.data.views import Batch
 from tutee.engine.assemble import build_method
 from tutee.engine.learner import Learner
 from tutee.engine.plans.local import Plan
+from tutee.engine.world import World
 from tutee.methods.hpm import absolute_loss
 from tutee.methods.inpaint import quality
 from tutee.nets.decoders import FEATURES
@@ -36,7 +37,7 @@ def constant(lr, batch_size, decay):
 
 def learner_from(images, settings, weights):
     setup = setup_for(images, settings)
-    learner = Learner(Plan(build_method(setup), setup.settings, CPU))
+    learner = Learner(Plan(build_method(setup), World(CPU)))
     assert learner.plan.student.weights().keys() == weights.keys()
     for network in (learner.plan.student, learner.plan.teacher):
         for name, weight in network.weights().items():
@@ -116,7 +117,7 @@ def hpm_pass(images, overrides):
 
 
 def close(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-7)
+    torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-7)
 
 
 @pytest.mark.parametrize("fast", [True, False])

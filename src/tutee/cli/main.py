@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and usage errors answer at once."""
 
+import os
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -36,9 +37,8 @@ def demo(
 ) -> None:
     """Train on bundled photographs: offline, in about a minute."""
     from tutee.demo.run import demo
-    from tutee.outputs.terminal import Terminal
 
-    demo(out, seed, Terminal())
+    demo(out, seed)
 
 
 @app.command()
@@ -73,7 +73,8 @@ def run(arguments: list[str]) -> int:
         if not hasattr(error, "format_message"):  # typer's usage errors, whose classes it does not export.
             raise
         message, status = error.format_message(), 2
-    print(f"error: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+    rank = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
+    print(f"{rank}error: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
     return status
 
 

@@ -37,6 +37,7 @@ OPTIONS = {
     "precision": "runtime.precision",
     "compile": "runtime.compile",
     "fast": "runtime.fast",
+    **{name: f"runtime.{name}" for name in ("devices", "plan", "stages", "schedule")},
     "checkpoint_every": "checkpoint.every",
     "eval_every": "monitor.eval_every",
 }

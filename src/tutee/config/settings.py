@@ -204,6 +204,20 @@ class Runtime(Section):
     """Recompute activations in the backward pass, to save memory."""
     fast: bool = True
     """False runs the plain twin of every fast path."""
+    devices: Count | None = None
+    """Ranks to start on this machine."""
+    plan: Literal["ddp", "fsdp", "pipeline"] | None = None
+    """How several ranks share the work; ddp if absent."""
+    stages: Count | None = None
+    """Ranks in one pipeline; all of them if absent. The others are data-parallel replicas."""
+    schedule: Literal["gpipe", "1f1b", "tspipe"] | None = None
+    """If absent: tspipe for a frozen teacher, where it is exact, and 1f1b otherwise."""
+    cut: Paths | None = None
+    """The name of the first stage of each later rank; balanced by cost if absent."""
+    sync_steps: Annotated[int, Field(ge=0)] = 0
+    """First steps in which tspipe waits for the fresh teacher."""
+    strict: bool = False
+    """Make every pipeline message block, as NCCL's may at worst; for testing."""
     max_skips: Count = 5
     """Non-finite steps in a row that stop the run."""
 
@@ -220,6 +234,8 @@ class Monitor(Section):
     """Steps or time between evaluations; 0 for the end only."""
     log_every: Count = 10
     """Steps between lines of metrics.jsonl."""
+    profile: Annotated[int, Field(ge=0)] = 0
+    """Steps to record in trace.json, for Perfetto."""
     bank: Count = 50_000
     """Most training images that the kNN monitor compares with."""
     sample: Count = 512

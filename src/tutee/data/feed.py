@@ -1,9 +1,13 @@
 """The stream of batches. Each is a function of its step, so a resume needs nothing but the step."""
 
+import contextlib
 import math
+import os
 import signal
+import sys
+import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,9 +28,18 @@ def _as_is(item: Any) -> Any:
 
 
 def _start_worker(_: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach the whole group. The trainer decides when its workers end."""
+    """Ctrl-C and a scheduler's SIGTERM reach every process. A worker obeys only its parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def await_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=await_parent, daemon=True).start()
 
 
 def in_workers(
@@ -44,6 +57,8 @@ def in_workers(
             pin_memory=pin,
             worker_init_fn=_start_worker,
             prefetch_factor=ahead if workers else None,
+            # A launched rank would inherit `spawn`, and import torch again in every worker.
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             generator=torch.Generator(),  # Otherwise starting a loader draws from the global generator.
         )
         return iter(loader)
@@ -71,12 +86,17 @@ class Feed(Dataset[Batch | TrainingError]):
         except TrainingError as error:  # Raised in a worker, it would come back wrapped in a traceback.
             return error
 
-    def batches(self, steps: range, workers: int, device: torch.device) -> Iterator[Batch]:
+    def batches(
+        self, steps: range, workers: int, device: torch.device, span: Callable[[str], Any] = contextlib.nullcontext
+    ) -> Iterator[Batch]:
         order = ((step, piece) for step in steps for piece in range(len(self.pieces)))
         ahead = max(PREFETCH, math.ceil(len(self.pieces) / max(workers, 1)))  # A whole batch is ready in time.
         pieces = in_workers(self, order, workers, pin=device.type == "cuda", ahead=ahead)
         for _ in steps:
-            yield _join([next(pieces) for _ in self.pieces], device)
+            made = [next(pieces) for _ in self.pieces]
+            with span("copy"):
+                batch = _join(made, device)
+            yield batch
 
 
 def _join(pieces: list[Batch | TrainingError], device: torch.device) -> Batch:

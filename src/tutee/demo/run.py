@@ -16,7 +16,7 @@ from tutee.outputs.terminal import Terminal
 STEPS = 400
 
 
-def demo(out: Path, seed: int, terminal: Terminal) -> dict[str, Any]:
+def demo(out: Path, seed: int) -> dict[str, Any]:
     RunFolder(out).check_ours()
     # The tiles are kept, so that the other commands can be tried on them.
     tiles = Path(os.path.abspath(out)).parent / "tutee-demo-tiles"
@@ -26,7 +26,7 @@ def demo(out: Path, seed: int, terminal: Terminal) -> dict[str, Any]:
                 write_tiles(draft)
         except OSError as error:
             raise InputError(f"cannot write to {tiles.parent}: {error.strerror}") from None
-    terminal.say("Learning, without labels, to tell apart tiles of ten photographs. The labels only score the result.")
-    return pretrain(
-        Job(build_request(data=os.path.relpath(tiles), method="byol", steps=STEPS, seed=seed)), out, terminal
+    Terminal().say(
+        "Learning, without labels, to tell apart tiles of ten photographs. The labels only score the result."
     )
+    return pretrain(Job(build_request(data=os.path.relpath(tiles), method="byol", steps=STEPS, seed=seed)), out)

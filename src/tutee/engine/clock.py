@@ -2,6 +2,8 @@
 
 import time
 
+from tutee.engine.spans import Spans
+
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
@@ -24,23 +26,23 @@ class Every:
 class Pace:
     """Speed over the steps since it was last read, without the time spent evaluating or saving."""
 
-    def __init__(self, batch_size: int) -> None:
-        self.batch_size = batch_size
-        self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
+    def __init__(self, batch_size: int, spans: Spans) -> None:
+        self.batch_size, self.spans = batch_size, spans
+        self._steps, self._seconds = 0, 0.0
         self._smooth: float | None = None
 
-    def add(self, seconds: float, waiting: float) -> None:
+    def add(self, seconds: float) -> float:
         self._steps += 1
         self._seconds += seconds
-        self._waiting += waiting
+        return seconds
 
     def read(self, steps_left: int) -> dict[str, float]:
-        per_step = self._seconds / self._steps
+        per_step, phases = self._seconds / self._steps, self.spans.read(self._steps)
         self._smooth = per_step if self._smooth is None else 0.7 * self._smooth + 0.3 * per_step
-        pace = {
+        self._steps, self._seconds = 0, 0.0
+        return {
             "images_per_s": self.batch_size / per_step,
-            "data_wait": self._waiting / self._seconds,
+            "data_wait": phases["data_ms"] / 1000 / per_step,
             "seconds_left": self._smooth * steps_left,
+            **phases,
         }
-        self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
-        return pace

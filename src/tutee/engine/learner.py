@@ -1,6 +1,6 @@
 """One optimiser step, and the state that it changes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tutee.data.views import Batch
 from tutee.engine import optimizers
-from tutee.engine.plans.local import Plan
+from tutee.engine.plans.ledger import Ledger
+from tutee.engine.plans.local import Part, Plan
 from tutee.engine.precision import LossScale
 from tutee.engine.schedules import Rates, rates_at
 from tutee.errors import InputError, some
@@ -25,6 +26,8 @@ class Outcome:
     skipped: bool
     overflow: bool
     """Skipped only because fp16's loss scale was too high."""
+    wishes: list[bool]
+    """For each wish, whether any rank had it."""
 
     def metrics(self) -> dict[str, float]:
         scalars = self.terms | {name: x for name, x in self.statistics.items() if x.ndim == 0}
@@ -45,52 +48,71 @@ class Learner:
         self.settings = plan.settings
         self.loss_scale = LossScale() if plan.precision.name == "fp16" else None
         student, teacher = plan.student.weights(), plan.teacher.weights()
-        self._trained = {name: weight for name, weight in student.items() if weight.requires_grad}
-        self._followed = [plan.local(student[name]) for name in teacher if name in self._trained]
-        self._following = [plan.local(teacher[name]) for name in teacher if name in self._trained]
+        self.trained = {name: weight for name, weight in student.items() if weight.requires_grad}
+        self._followed = [plan.local(student[name]) for name in teacher if name in self.trained]
+        self._following = [plan.local(teacher[name]) for name in teacher if name in self.trained]
         self._statistics = [*plan.student.statistics().values(), *plan.teacher.statistics().values()]
         self._statistics_before = [buffer.clone() for buffer in self._statistics]
-        local = {name: plan.local(weight) for name, weight in self._trained.items()}
+        local = {name: plan.local(weight) for name, weight in self.trained.items()}
         self.optimizer = optimizers.Optimizer(self.settings.optimizer, local, plan.norms, self.settings.runtime.fast)
 
-    def step(self, step: int, batch: Batch) -> Outcome:
-        """Train on one batch. If anything is not finite, the batch is used up and nothing else changes."""
-        plan, fast = self.plan, self.settings.runtime.fast
-        rates = rates_at(step, self.settings, self.method.timeline)
-        scale = self.loss_scale.value if self.loss_scale else 1.0
+    def step(
+        self, step: int, batch: Batch, upcoming: Batch | None = None, wishes: Callable[[], Sequence[bool]] = tuple
+    ) -> Outcome:
+        """Train on one batch. If anything is not finite, the batch is used up and nothing else changes.
+
+        `wishes`, such as to stop, travel with the finite flag, so that all ranks decide together in one read.
+        """
+        plan, rates = self.plan, rates_at(step, self.settings, self.method.timeline)
         if self._statistics:
             torch._foreach_copy_(self._statistics_before, self._statistics)
-        ledger = plan.run(step, batch, scale)
-
-        gradients = {name: plan.local(w.grad) for name, w in self._trained.items() if w.grad is not None}
-        plan.student.zero_grad()
-        means, correction = ledger.means(), ledger.correction() / scale
-        held = self.method.held(step)
+        ledger, gradients, correction = self.differentiate(step, batch, upcoming)
+        means, held = ledger.means(), self.method.held(step)
         gradients = {name: gradient for name, gradient in gradients.items() if not name.startswith(held)}
-        norms = plan.norms(list(gradients.values())) * correction
-        grad_norm = torch.linalg.vector_norm(norms)
-        checks = torch.stack([grad_norm, *(mean.sum() for mean in means.values())])
-        skipped = not checks.isfinite().all().item()  # The step's one read from the device.
+        with plan.spans("optimiser"):
+            norms = plan.norms(list(gradients.values())) * correction
+            grad_norm = plan.total_norm(norms)
+            broken = ~torch.stack([torch.stack([mean.sum() for mean in means.values()]).sum(), grad_norm]).isfinite()
+            flags = torch.cat(
+                [broken.int(), torch.tensor(wishes(), dtype=torch.int).to(plan.device, non_blocking=True)]
+            )
+        with plan.spans("communication"):
+            plan.world.add(flags)
+            bad_loss, bad_gradient, *wished = map(bool, flags.tolist())  # The step's one read from the device.
         terms = {name: means.pop(name) for name in ledger.terms}
-        if skipped:
+        if bad_loss or bad_gradient:
             if self._statistics:
                 torch._foreach_copy_(self._statistics, self._statistics_before)
-            overflow = self.loss_scale is not None and bool(checks[1:].isfinite().all()) and self.loss_scale.back_off()
-            return Outcome(rates, terms, means, grad_norm, skipped, overflow)
+            plan.forget()
+            overflow = self.loss_scale is not None and not bad_loss and self.loss_scale.back_off()
+            return Outcome(rates, terms, means, grad_norm, True, overflow, wished)
 
-        factors = correction.expand_as(norms)
-        if clip := self.settings.optimizer.clip:
-            factors = factors * (clip / (norms + 1e-6)).clamp_max(1)
-        optimizers.scale(list(gradients.values()), factors, fast)
-        self.optimizer.step(gradients, rates.lr, rates.weight_decay)
-        optimizers.follow(self._following, self._followed, rates.momentum, fast)
-        self.method.update(means)
+        fast = self.settings.runtime.fast
+        with plan.spans("optimiser"):
+            factors = correction.expand_as(norms)
+            if clip := self.settings.optimizer.clip:
+                factors = factors * (clip / (norms + 1e-6)).clamp_max(1)
+            optimizers.scale(list(gradients.values()), factors, fast)
+            self.optimizer.step(gradients, rates.lr, rates.weight_decay)
+        with plan.spans("ema"):
+            optimizers.follow(self._following, self._followed, rates.momentum, fast)
+            self.method.update(means)
         if self.loss_scale:
             self.loss_scale.succeeded()
-        return Outcome(rates, terms, means, grad_norm, skipped, False)
+        return Outcome(rates, terms, means, grad_norm, False, False, wished)
 
-    def _live(self) -> Iterator[tuple[str, Tensor, Tensor | None]]:
-        """(name, this process's part, the weight that it is a part of) for all but the optimiser's state."""
+    def differentiate(
+        self, step: int, batch: Batch, upcoming: Batch | None
+    ) -> tuple[Ledger, dict[str, Tensor], Tensor]:
+        """The batch's sums, this process's gradients, and the factor that they still have to be multiplied by."""
+        scale = self.loss_scale.value if self.loss_scale else 1.0
+        ledger = self.plan.run(step, batch, scale, upcoming)
+        gradients = {name: self.plan.local(w.grad) for name, w in self.trained.items() if w.grad is not None}
+        self.plan.student.zero_grad()
+        return ledger, gradients, ledger.correction() / scale
+
+    def _live(self) -> Iterator[Part]:
+        """All but the optimiser's state."""
         for network in (self.plan.student, self.plan.teacher):
             for name, weight in network.weights().items():
                 yield f"{network.role}.{name}", self.plan.local(weight), weight
@@ -98,18 +120,24 @@ class Learner:
                 yield f"{network.role}.{name}", buffer, None
         for name, value in self.method.state.items():
             yield f"method.{name}", value, None
+        for name, value in self.plan.older.weights.items() if self.plan.older else ():
+            yield f"older.teacher.{name}", value, None
 
     def _like(self, path: str, moment: Tensor) -> Tensor | None:
-        return self._trained[path.rsplit("/", 1)[0]] if moment.ndim else None
+        return self.trained[path.rsplit("/", 1)[0]] if moment.ndim else None
 
-    def state(self, *prefixes: str) -> dict[str, Tensor]:
+    def state(self, *prefixes: str, everywhere: bool = True) -> dict[str, Tensor]:
         """Whole copies on the CPU, the same under every plan; only those under `prefixes`, if any are given."""
         moments = ((f"optimizer.{path}", x, self._like(path, x)) for path, x in self.optimizer.state().items())
-        entries = (entry for entry in (*self._live(), *moments) if entry[0].startswith(prefixes or ""))
-        return self.plan.collect(entries) | ({} if prefixes else self.plan.extra_state())
+        return self.plan.collect(
+            (part for part in (*self._live(), *moments) if part[0].startswith(prefixes or "")), everywhere
+        )
 
     def load_state(self, tensors: Mapping[str, Tensor]) -> None:
-        live = list(self._live())
+        # Only tspipe stores an older teacher. Coming from another schedule, it starts from the current one.
+        live = [
+            (name if name in tensors else name.removeprefix("older."), part, like) for name, part, like in self._live()
+        ]
         if missing := [name for name, _, _ in live if name not in tensors]:
             raise InputError(f"the stored state has no {some(missing)}")
         for name, part, like in live:
@@ -117,7 +145,7 @@ class Learner:
         moments = {}
         for name in tensors:
             path = name.removeprefix("optimizer.")
-            if path != name and path.rsplit("/", 1)[0] in self._trained:
+            if path != name and path.rsplit("/", 1)[0] in self.trained:
                 moments[path] = self.plan.part_of(tensors[name], self._like(path, tensors[name]))
         self.optimizer.load_state(moments)
-        self.plan.load_extra_state(tensors)
+        self.plan.forget()

@@ -12,15 +12,16 @@ from tutee.data.pixels import to_unit
 from tutee.data.preprocess import Preprocessing
 from tutee.engine.assemble import build_method
 from tutee.engine.setup import Setup
+from tutee.engine.world import World
 from tutee.errors import InputError, some
-from tutee.evaluate.features import CropSet, Encoder, fit_batch_norm, model_encoder, pixel_encoder
-from tutee.evaluate.knn import knn_accuracy
+from tutee.evaluation.features import CropSet, Encoder, fit_batch_norm, model_encoder, pixel_encoder
+from tutee.evaluation.knn import NEIGHBOURS, knn_hits
 from tutee.nets.stage import Context
 
 
 class Monitor:
-    def __init__(self, setup: Setup, device: torch.device, workers: int) -> None:
-        self.setup, self.device = setup, device
+    def __init__(self, setup: Setup, workers: int) -> None:
+        self.setup, self.world = setup, World(torch.device("cpu"))
         self.preprocessing = Preprocessing.of(setup.settings)
         train, val = setup.sources.train, setup.sources.val
         self.notices: list[str] = []
@@ -53,6 +54,18 @@ class Monitor:
             CropSet(val, np.flatnonzero(self.labels[1] >= 0), self.preprocessing, workers),
         )
 
+    def spread_over(self, world: World) -> None:
+        """Give this rank its share of every set. Shares may be uneven or empty; no image is in two."""
+        self.world = world
+        self.sample = self.sample.share(world.rank, world.size)
+        if self.sets:
+            self._whole_bank = self.sets[0]
+            self.sets = self.sets[0].share(world.rank, world.size), self.sets[1].share(world.rank, world.size)
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
     @property
     def unreadable(self) -> dict[str, str]:
         return {
@@ -68,14 +81,18 @@ class Monitor:
 
     def _accuracies(self, *encoders: Encoder) -> list[dict[str, float]]:
         assert self.sets
-        (bank_numbers, banks), (query_numbers, queries) = (crops.encode(*encoders) for crops in self.sets)
-        if not len(bank_numbers) or not len(query_numbers):
-            side = "validation" if len(bank_numbers) else "training"
-            raise InputError(f"no labelled {side} image can be read: {some(self.unreadable, 1)}")
-        labels, truth = torch.from_numpy(self.labels[0][bank_numbers]), torch.from_numpy(self.labels[1][query_numbers])
-        return [
-            knn_accuracy(bank, labels, query.to(self.device), truth) for bank, query in zip(banks, queries, strict=True)
-        ]
+        shares = [share for share in self.world.gather(self.sets[0].encode(*encoders)) if len(share[0])]
+        numbers, queries = self.sets[1].encode(*encoders)
+        total = sum(self.world.gather(len(numbers)))
+        if not shares or not total:
+            raise InputError(f"no labelled {'validation' if shares else 'training'} image can be read")
+        labels = torch.from_numpy(self.labels[0][np.concatenate([share[0] for share in shares])])
+        accuracies = []
+        for place, query in enumerate(queries):
+            bank, truth = torch.cat([share[1][place] for share in shares]), torch.from_numpy(self.labels[1][numbers])
+            hits = self.world.gather(knn_hits(bank, labels, query.to(self.device), truth) if len(numbers) else {})
+            accuracies.append({str(k): sum(found.get(k, 0) for found in hits) / total for k in NEIGHBOURS})
+        return accuracies
 
     def baselines(self, backbone: Mapping[str, Tensor]) -> dict[str, float]:
         """kNN at k = 20 of the starting weights and of raw pixels."""
@@ -83,7 +100,7 @@ class Monitor:
             return {}
         model = self.model(backbone)
         if not self.setup.sources.init:
-            fit_batch_norm(model, self.sets[0], self.preprocessing)
+            fit_batch_norm(model, self._whole_bank, self.preprocessing)
         untrained, pixels = self._accuracies(
             model_encoder(model, self.preprocessing), pixel_encoder(self.preprocessing)
         )
@@ -110,4 +127,7 @@ class Monitor:
                 totals.update({name: float(entry.total) for name, entry in review.sums.items()})
                 counts.update({name: float(entry.count) for name, entry in review.sums.items()})
                 pictures = pictures or review.pictures
-        return method.scores({name: totals[name] / max(counts[name], 1) for name in totals}) if totals else {}, pictures
+        ranks = self.world.gather((totals, counts))
+        names = {name: None for found, _ in ranks for name in found}
+        means = {name: sum(t[name] for t, _ in ranks) / max(sum(c[name] for _, c in ranks), 1) for name in names}
+        return method.scores(means) if means else {}, pictures

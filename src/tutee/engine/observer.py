@@ -11,9 +11,10 @@ from tutee.data.views import Batch
 from tutee.engine.checkpoints import Progress
 from tutee.engine.learner import Learner
 from tutee.engine.monitor import Monitor
+from tutee.engine.spans import trace
 from tutee.errors import TrainingError, some
 from tutee.methods.base import Method
-from tutee.outputs.atomic import replacing_folder, write_bytes
+from tutee.outputs.atomic import replacing_folder, write_bytes, write_json
 from tutee.outputs.loggers import Logger
 from tutee.outputs.pictures import contact_sheet
 from tutee.outputs.run_folder import RunFolder
@@ -28,7 +29,7 @@ class Observer:
         self, run: RunFolder, learner: Learner, monitor: Monitor, progress: Progress, terminal: Terminal
     ) -> None:
         self.run, self.learner, self.monitor, self.progress, self.terminal = run, learner, monitor, progress, terminal
-        self.setup = monitor.setup
+        self.setup, self.world = monitor.setup, monitor.world
         self.loggers: Sequence[Logger] = ()
         self.knn: dict[str, float] | None = None
         self.validation: dict[str, float] = {}
@@ -45,7 +46,12 @@ class Observer:
             self.progress.baselines = self.monitor.baselines(self.backbone())
         self.skipped(self.setup.sources.survey.unreadable | self.monitor.unreadable)
 
+    def is_news(self, unreadable: Mapping[str, str]) -> bool:
+        return any(path not in self.progress.unreadable for path in unreadable)
+
     def skipped(self, unreadable: Mapping[str, str]) -> None:
+        """Add each rank's unreadable images to the run's list."""
+        unreadable = {path: reason for found in self.world.gather(unreadable) for path, reason in found.items()}
         known = self.progress.unreadable
         new = [path for path in unreadable if path not in known]
         for path in new:
@@ -63,12 +69,20 @@ class Observer:
             )
 
     def saw(self, batch: Batch, first: bool) -> None:
-        self.skipped(batch.unreadable)
         self.terminal.advance(self.progress.step)
-        if first:
+        if first and self.loggers:
             views = batch.views(slice(8), torch.float32)
             rows = [row for name, x in views.items() for row in x.chunk(batch.pixels[name].shape[1])]
             self.picture("views", contact_sheet(rows))
+
+    def profile(self, steps_done: int | None) -> None:
+        """Trace `monitor.profile` steps, after two that warm up. None ends a trace early."""
+        spans, length = self.learner.plan.spans, self.setup.settings.monitor.profile
+        if length and steps_done == min(2, self.setup.timeline.steps - 1):
+            spans.recorded = []
+        elif spans.recorded is not None and steps_done in (None, 2 + length):
+            ranks, spans.recorded = self.world.gather(spans.recorded), None
+            self.world.on_first(lambda: write_json(self.run.trace, trace(ranks)))
 
     def picture(self, name: str, image: Tensor) -> None:
         for logger in self.loggers:
@@ -89,12 +103,13 @@ class Observer:
             self.validation, pictures = self.monitor.validate(state, self.progress.step - 1)
             if pictures:
                 self.picture("validation", contact_sheet(list(pictures.values())))
-            if method.keeps_decoder:
+            if method.keeps_decoder and self.world.first:
                 decoder = {name: state[f"student.{name}"] for name in method.student.stages[-1].state_dict()}
                 write_bytes(self.run.decoder, safetensors.torch.save(decoder, {"format": "1"}))
         self.skipped(self.monitor.unreadable)
-        with replacing_folder(self.run.backbone) as draft:
-            write_timm_folder(draft, self.setup.architecture, backbone, self.monitor.preprocessing)
+        if self.world.first:
+            with replacing_folder(self.run.backbone) as draft:
+                write_timm_folder(draft, self.setup.architecture, backbone, self.monitor.preprocessing)
         self.summarise("running")
         scores = {f"val_{name}": value for name, value in self.validation.items()}
         return scores | ({"knn": self.knn["20"]} if self.knn else {})
@@ -120,4 +135,5 @@ class Observer:
             "skipped_steps": progress.skipped_steps,
             "notices": progress.notices,
         }
-        self.run.write_summary(summary)
+        if self.world.first:
+            self.run.write_summary(summary)

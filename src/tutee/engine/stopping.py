@@ -8,12 +8,13 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """An event that the first signal sets. A second Ctrl-C ends the process at once."""
+def stop_requests(patient: bool) -> Iterator[threading.Event]:
+    """An event that the first signal sets. A second Ctrl-C ends the process at once, unless `patient`:
+    a launcher passes the first one on, so its ranks get it twice."""
     requested = threading.Event()
 
     def handle(number: int, _: Any) -> None:
-        if requested.is_set() and number == signal.SIGINT:
+        if requested.is_set() and number == signal.SIGINT and not patient:
             raise KeyboardInterrupt
         requested.set()
 

@@ -22,33 +22,42 @@ class Trainer:
         self.steps = learner.method.timeline.steps
         self._skips_in_a_row = 0
 
-    def train(self, batches: Iterator[Batch]) -> None:
+    def train(self, inputs: Iterator[tuple[Batch, Batch | None]]) -> None:
         """Run the remaining steps, ending with an evaluation and a checkpoint."""
-        settings, progress, observer = self.settings, self.progress, self.observer
-        pace = Pace(settings.train.batch_size)
+        settings, progress, observer, plan = self.settings, self.progress, self.observer, self.learner.plan
+        pace = Pace(settings.train.batch_size, plan.spans)
         saving, evaluating = Every(settings.checkpoint.every), Every(settings.monitor.eval_every)
         first = progress.step
-        with stop_requests() as stop, contextlib.closing(batches):  # type: ignore[type-var]
-            for step in range(first, self.steps):
-                began = time.perf_counter()
-                batch = next(batches)
-                waited = time.perf_counter() - began
-                outcome = self.learner.step(step, batch)
-                progress.step = done = step + 1
-                seconds = time.perf_counter() - began
-                progress.seconds += seconds
-                pace.add(seconds, waited)
+        with stop_requests(patient=plan.world.size > 1) as stop, contextlib.closing(inputs):  # type: ignore[type-var]
 
+            def wishes() -> list[bool]:
+                done = progress.step + 1
+                return [stop.is_set(), saving.due(done), evaluating.due(done), observer.is_news(batch.unreadable)]
+
+            for step in range(first, self.steps):
+                observer.profile(step - first)
+                began = time.perf_counter()
+                with plan.spans("data"):
+                    batch, upcoming = next(inputs)
+                outcome = self.learner.step(step, batch, upcoming, wishes)
+                progress.step = done = step + 1
+                progress.seconds += pace.add(time.perf_counter() - began)
+
+                stopping, save, evaluate, unreadable = outcome.wishes
+                if unreadable:
+                    observer.skipped(batch.unreadable)
                 observer.saw(batch, first=step == 0)
                 self._count_skips(outcome)
-                last, stopping = done == self.steps, stop.is_set()
-                evaluate = last or (evaluating.due(done) and not stopping)
+                last = done == self.steps
+                evaluate = last or (evaluate and not stopping)
                 if evaluate or stopping or step == first or done % settings.monitor.log_every == 0:
                     row = {"step": done, **outcome.metrics(), **pace.read(self.steps - done)}
                     observer.log(row | (observer.evaluate() if evaluate else {}))
                 if evaluate:
                     evaluating.reset()
-                if last or stopping or saving.due(done):
+                if last or stopping:
+                    observer.profile(None)
+                if last or stopping or save:
                     self.save()
                     saving.reset()
                 if stopping and not last:
@@ -72,6 +81,7 @@ class Trainer:
     def save(self) -> None:
         scale = self.learner.loss_scale
         self.progress.loss_scale = asdict(scale) if scale else None
-        checkpoints.save(
-            self.observer.run.checkpoints, self.learner.state(), self.progress, self.settings.checkpoint.keep
+        state, folder = self.learner.state(everywhere=False), self.observer.run.checkpoints
+        self.learner.plan.world.on_first(
+            lambda: checkpoints.save(folder, state, self.progress, self.settings.checkpoint.keep)
         )

@@ -96,7 +96,7 @@ class Method(ABC, Generic[Options]):
         self.state: dict[str, Tensor] = {}
         """Tensors outside the networks that `update` changes. They are checkpointed."""
         self.build(backbone)
-        if pretrained and not (self.teacher and any(stage.frozen for stage in self.teacher.stages)):
+        if pretrained and not (self.teacher and any(stage.is_frozen for stage in self.teacher.stages)):
             raise InputError(
                 f"{self.name} with these settings uses no frozen teacher; leave out --teacher, or use --init"
             )

@@ -9,7 +9,7 @@ from torch import Tensor
 from tutee.config.settings import BelowOne, Count, Positive, Section, Size
 from tutee.data.draws import ViewGroup
 from tutee.errors import InputError
-from tutee.evaluate.image_quality import neighbour_fill, psnr, ssim
+from tutee.evaluation.image_quality import neighbour_fill, psnr, ssim
 from tutee.methods import masks
 from tutee.methods.base import Loss, Method, Sum, Validation
 from tutee.nets.adaptor import Adaptor

@@ -83,7 +83,7 @@ class Bridge(Stage):
             hidden = token.to(x.dtype).expand(len(x), positions.shape[1] - self.extra, -1)
             places = flow[VISIBLE][..., None].expand(-1, -1, x.shape[2])
             x = torch.cat([x[:, : self.extra], hidden.scatter(1, places, x[:, self.extra :])], 1)
-        return dict.fromkeys(self.streams, x + positions)
+        return dict.fromkeys(self.streams, x + positions.to(token.dtype))
 
 
 class PatchOutput(Stage):

@@ -60,7 +60,7 @@ class Stage(nn.Module):
         self.name = name
         self.only = only
         """The one stream that this stage works on; all of them if None."""
-        self.frozen = False
+        self.is_frozen = False
         """Part of a teacher that was trained elsewhere: never updated, and not stored in checkpoints."""
         self.unused = False
         """Nothing reads its output, so only the plain twin runs it."""
@@ -174,11 +174,11 @@ class Network(nn.Module):
 
     def weights(self) -> dict[str, nn.Parameter]:
         """The parameters by name, without a frozen teacher's."""
-        return {name: p for stage in self.stages if not stage.frozen for name, p in stage.named_parameters()}
+        return {name: p for stage in self.stages if not stage.is_frozen for name, p in stage.named_parameters()}
 
     def statistics(self) -> dict[str, Tensor]:
         """The buffers that training changes, by name."""
-        stored = {name for stage in self.stages if not stage.frozen for name in stage.state_dict()}
+        stored = {name for stage in self.stages if not stage.is_frozen for name in stage.state_dict()}
         return {name: b for stage in self.stages for name, b in stage.named_buffers() if name in stored}
 
 

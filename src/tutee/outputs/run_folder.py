@@ -31,6 +31,7 @@ class RunFolder:
         self.backbone = self.path / "backbone"
         self.decoder = self.path / "decoder.safetensors"
         self.pictures = self.path / "pictures"
+        self.trace = self.path / "trace.json"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self._lock = self.path / ".lock"

@@ -1,5 +1,6 @@
 """What a person sees while a run trains: a live bar in a terminal, plain lines anywhere else."""
 
+import os
 import time
 from datetime import timedelta
 
@@ -14,6 +15,7 @@ _PLAIN_SECONDS = 10.0
 
 class Terminal(Logger):
     def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
+        quiet = quiet or os.environ.get("RANK", "0") != "0"  # One rank prints.
         self.console = Console(quiet=quiet, stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._steps = 0
         self._bar: tuple[Progress, TaskID] | None = None

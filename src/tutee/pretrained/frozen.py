@@ -49,7 +49,7 @@ class Frozen:
             self.stages.append(_Projection("frozen.projection", {"frozen.projection": projection}))
             self.width, self.grid_width = len(source.projection), len(source.projection) if self.grid else 0
         for stage in self.stages:
-            stage.eval().frozen, stage.only = True, FROZEN
+            stage.eval().is_frozen, stage.only = True, FROZEN
 
     @classmethod
     def near(cls, source: Pretrained, settings: Settings, size: Size | None, grid: bool) -> Self:

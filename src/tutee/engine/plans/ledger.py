@@ -15,7 +15,7 @@ class Ledger:
         self.terms: list[str] = []
         self.totals: dict[str, Tensor] = {}
         self.counts: dict[str, Tensor] = {}
-        self.nominal = 1.0
+        self.nominal: float | Tensor = 1.0
         """The first term's nominal count for the whole batch."""
 
     def add(self, loss: Loss, images: int) -> Tensor:
@@ -52,10 +52,25 @@ class Ledger:
             for name, entry in book.items():
                 book[name] = next(pieces).view(entry.shape)
 
+    def pack(self) -> dict[str, Tensor]:
+        """As tensors, for ranks that computed no loss."""
+        packed = {
+            f"{'term' if name in self.terms else 'statistic'}/{name}": total for name, total in self.totals.items()
+        }
+        packed |= {f"count/{name}": count for name, count in self.counts.items()}
+        return packed | {"nominal/": torch.zeros_like(self.counts[self.terms[0]]) + self.nominal}
+
+    def unpack(self, packed: dict[str, Tensor]) -> None:
+        self.nominal = packed.pop("nominal/")
+        for path, value in packed.items():
+            kind, name = path.split("/", 1)
+            (self.counts if kind == "count" else self.totals)[name] = value
+            self.terms += [name] * (kind == "term")
+
     def means(self) -> dict[str, Tensor]:
         """A mean over nothing is zero."""
         return {name: total / self.counts[name].clamp_min(1) for name, total in self.totals.items()}
 
     def correction(self) -> Tensor:
         """The factor that takes gradients from the first term's nominal count to its true one."""
-        return self.nominal / self.counts[self.terms[0]].clamp_min(1)
+        return torch.div(self.nominal, self.counts[self.terms[0]].clamp_min(1))

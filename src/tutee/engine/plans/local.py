@@ -1,7 +1,7 @@
 """The plan of one process, and the passes that every other plan is made of."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,17 @@ from torch import Tensor, nn
 
 from tutee.config.settings import Settings
 from tutee.data.views import Batch
+from tutee.engine.layout import Layout
 from tutee.engine.plans.ledger import Ledger
+from tutee.engine.plans.older_teacher import OlderTeacher
 from tutee.engine.precision import Precision
+from tutee.engine.spans import Spans
+from tutee.engine.world import World
 from tutee.methods.base import Method
 from tutee.nets.stage import Context, Flow, Network, Tap
+
+Part = tuple[str, Tensor, Tensor | None]
+"""A name, this process's part of a tensor, and the weight that it is split like, if any."""
 
 
 @dataclass(frozen=True)
@@ -42,34 +49,46 @@ def micro_batches(settings: Settings, replica: int = 0, replicas: int = 1) -> li
 class Plan:
     """Runs a method's forward and backward passes for one batch, and holds its tensors."""
 
-    replica, replicas = 0, 1
-    channels_last = True
-    """Whether convolution weights may take the layout that the views arrive in."""
+    loads = True
+    """Whether this process reads images."""
+    looks_ahead = False
+    """Whether `run` wants the next batch too."""
 
-    def __init__(self, method: Method[Any], settings: Settings, device: torch.device) -> None:
+    def __init__(self, method: Method[Any], world: World, layout: Layout | None = None) -> None:
         self.method = method
-        self.settings = settings
-        self.device = device
-        self.precision = Precision(settings.runtime.precision, device)
-        self.micro_batches = micro_batches(settings, self.replica, self.replicas)
-        self.student = method.student
-        self.teacher = method.teacher or Network([], "teacher")
+        self.settings = method.settings
+        self.world, self.device = world, world.device
+        self.layout = layout or Layout()
+        self.replica = world.rank // self.layout.stages
+        self.precision = Precision(self.settings.runtime.precision, self.device)
+        self.micro_batches = micro_batches(self.settings, self.replica, self.layout.replicas)
+        self.spans = Spans(self.device)
         self.tap: Tap | None = None
-        for network in (self.student, self.teacher):
-            self._place(network)
-        method.state = {name: value.to(device, self.precision.dtype) for name, value in method.state.items()}
+        method.state = {name: value.to(self.device, self.precision.dtype) for name, value in method.state.items()}
+        self.arrange()
+        weights = {name: self.local(weight) for name, weight in self.teacher.weights().items()}
+        self.older = OlderTeacher(weights) if self.layout.schedule == "tspipe" else None
+
+    def arrange(self) -> None:
+        self.student = self.place(self.method.student)
+        self.teacher = self.place(self.method.teacher or Network([], "teacher"))
         self.forward: nn.Module = self.student
 
-    def _place(self, network: Network) -> None:
+    def place(self, network: Network) -> Network:
+        """Recompute, then compile, then move or shard."""
         runtime = self.settings.runtime
-        network.to(self.precision.dtype).to(self.device)
         network.skip_unused = runtime.fast
-        if runtime.fast and self.channels_last:
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         for stage in network.stages:
             stage.recompute = runtime.recompute
             if runtime.compile:
                 stage.compile_arithmetic()
+        self.to_device(network.to(self.precision.dtype))
+        return network
+
+    def to_device(self, network: Network) -> None:
+        network.to(self.device)
+        if self.settings.runtime.fast:  # Convolutions then take the views in the layout that they arrive in.
+            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
     def positions(self) -> np.ndarray:
@@ -80,19 +99,25 @@ class Plan:
         return Context(self.settings.train.seed, step, micro.positions, self.device, self.tap)
 
     def views(self, batch: Batch, micro: MicroBatch) -> Flow:
-        return batch.views(micro.rows, self.precision.dtype)
+        with self.spans("copy"):
+            return batch.views(micro.rows, self.precision.dtype)
 
     @torch.no_grad()
     def teach(self, flow: Flow, context: Context) -> Flow:
-        with self.precision.autocast():
+        with self.spans("teacher"), self.precision.autocast():
             return self.teacher(flow, context)
+
+    def learn(self, flow: Flow, context: Context) -> Flow:
+        with self.spans("student"), self.precision.autocast():
+            return self.forward(flow, context)
 
     def guide(self, target: Flow) -> Flow:
         return self.precision.widen({name: target[name] for name in self.method.guides if name in target})
 
     def score(self, output: Flow, target: Flow, context: Context, ledger: Ledger) -> Tensor:
-        loss = self.method.loss(self.precision.widen(output), self.precision.widen(target), context)
-        return ledger.add(loss, len(context))
+        with self.spans("loss"):
+            loss = self.method.loss(self.precision.widen(output), self.precision.widen(target), context)
+            return ledger.add(loss, len(context))
 
     def whole_batch(self, targets: Sequence[Flow]) -> Flow:
         """The method's batch-wide targets, in the batch's order."""
@@ -120,25 +145,36 @@ class Plan:
         for micro, own in zip(self.micro_batches, targets, strict=True):
             yield views if len(targets) == 1 else self.views(batch, micro), own | wide
 
-    def run(self, step: int, batch: Batch, loss_scale: float) -> Ledger:
+    def run(self, step: int, batch: Batch, loss_scale: float, upcoming: Batch | None = None) -> Ledger:
         """Leave the batch's gradients, times `loss_scale`, with the student's weights."""
         ledger = Ledger(self.settings.train.batch_size)
-        for micro, (views, target) in zip(self.micro_batches, self._targets(step, batch), strict=True):
-            context = self.context(step, micro)
-            flow = self.method.student_input(views, self.guide(target), context)
-            passes = self.method.passes(flow) if self.settings.runtime.fast else [flow]
-            for part in passes:
-                with self.accumulating(last=micro is self.micro_batches[-1] and part is passes[-1]):
-                    with self.precision.autocast():
-                        output = self.forward(part, context)
-                    # Gradients are averaged over replicas, and the ledger has already divided by the whole batch.
-                    (self.score(output, target, context, ledger) * (loss_scale * self.replicas)).backward()
+        # One process can imitate tspipe's older teacher, to be its reference.
+        with self.older.in_place() if self.older and self.layout.lags(step) else contextlib.nullcontext():
+            for micro, (views, target) in zip(self.micro_batches, self._targets(step, batch), strict=True):
+                context = self.context(step, micro)
+                flow = self.method.student_input(views, self.guide(target), context)
+                passes = self.method.passes(flow) if self.settings.runtime.fast else [flow]
+                for part in passes:
+                    with self.accumulating(last=micro is self.micro_batches[-1] and part is passes[-1]):
+                        loss = self.score(self.learn(part, context), target, context, ledger)
+                        with self.spans("backward"):
+                            # Gradients get averaged over replicas, and the ledger has divided by the whole batch.
+                            (loss * (loss_scale * self.layout.replicas)).backward()
+        if self.older:
+            self.older.remember()
+        self.settle(ledger)
         return ledger
 
     # What follows is trivial in one process. It is all that the plans for several have to change.
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+    def settle(self, ledger: Ledger) -> None:
+        """Make the ledger and the gradients those of the whole batch."""
+
+    def forget(self) -> None:
+        """Drop any work done ahead for the next step: the state that it assumed is gone."""
 
     def gather_rows(self, rows: Tensor) -> Tensor:
         """All replicas' rows of one micro-batch."""
@@ -156,17 +192,17 @@ class Plan:
             return torch.stack(torch._foreach_norm(list(parts)))
         return torch.stack([torch.linalg.vector_norm(part) for part in parts])
 
-    def collect(self, parts: Iterable[tuple[str, Tensor, Tensor | None]]) -> dict[str, Tensor]:
-        """Whole tensors on the CPU, from (name, local part, the weight that it is laid out like)."""
-        return {name: part.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, part, _ in parts}
+    def total_norm(self, norms: Tensor) -> Tensor:
+        """The norm of all the student's gradients, from those of the tensors that this process holds."""
+        return torch.linalg.vector_norm(norms)
+
+    def collect(self, parts: Iterable[Part], everywhere: bool) -> dict[str, Tensor]:
+        """Whole tensors on the CPU: on every rank, or only on the first. All ranks must call it."""
+        keep = everywhere or self.world.first
+        return {
+            name: part.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, part, _ in parts if keep
+        }
 
     def part_of(self, whole: Tensor, like: Tensor | None) -> Tensor:
         """The inverse of `collect`."""
         return whole
-
-    def extra_state(self) -> dict[str, Tensor]:
-        """Whatever else an exact resume under the same plan needs."""
-        return {}
-
-    def load_extra_state(self, tensors: Mapping[str, Tensor]) -> None:
-        pass

@@ -4,8 +4,8 @@ from torch import nn
 
 from tests.support import reference
 from tutee.data.preprocess import Crops, Preprocessing
-from tutee.evaluate import knn
-from tutee.evaluate.features import fit_batch_norm
+from tutee.evaluation import knn
+from tutee.evaluation.features import fit_batch_norm
 
 
 @pytest.mark.parametrize("chunk", [knn.BANK_CHUNK, 37])
@@ -21,7 +21,7 @@ def test_predictions_equal_the_published_code(monkeypatch, chunk):
 
 
 def test_k_is_capped_at_the_bank():
-    assert knn.knn_accuracy(torch.eye(3), torch.arange(3), torch.eye(3), torch.tensor([0, 1, 1]))["200"] == 2 / 3
+    assert knn.knn_hits(torch.eye(3), torch.arange(3), torch.eye(3), torch.tensor([0, 1, 1]))[200] == 2
 
 
 def test_batch_norm_is_fitted_to_the_data():

@@ -27,6 +27,9 @@ class CropSet:
         self.unreadable: dict[str, str] = {}
         self._kept: list[Crops] | None = None
 
+    def share(self, part: int, parts: int) -> "CropSet":
+        return self if parts == 1 else CropSet(self.source, self.numbers[part::parts], self.preprocessing, self.workers)
+
     def __iter__(self) -> Iterator[Crops]:
         if self._kept is not None:
             yield from self._kept

@@ -37,6 +37,7 @@ def knn_votes(
     return {k: weights.new_zeros(len(queries), classes).scatter_add_(1, voters[:, :k], weights[:, :k]) for k in ks}
 
 
-def knn_accuracy(bank: Tensor, labels: Tensor, queries: Tensor, truth: Tensor) -> dict[str, float]:
+def knn_hits(bank: Tensor, labels: Tensor, queries: Tensor, truth: Tensor) -> dict[int, int]:
+    """For each k, how many queries are classified rightly."""
     votes = knn_votes(bank, labels, queries, int(labels.max()) + 1)
-    return {str(k): int((vote.argmax(1) == truth).sum()) / len(truth) for k, vote in votes.items()}
+    return {k: int((vote.argmax(1) == truth).sum()) for k, vote in votes.items()}

@@ -1,0 +1,100 @@
+"""Everything that can be checked before training, and the plan in words."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tutee.data.feed import Feed
+from tutee.data.pixels import PixelFormat
+from tutee.data.views import Batch, ViewMaker, input_path
+from tutee.engine.assemble import build_method, rehearse
+from tutee.engine.layout import Layout, plan_layout
+from tutee.engine.plans.local import Plan
+from tutee.engine.precision import choose_device
+from tutee.engine.setup import Setup
+from tutee.engine.world import cores, launched
+from tutee.methods.base import Method
+from tutee.outputs.messages import recipe_lines
+
+
+@dataclass
+class Prepared:
+    setup: Setup
+    method: Method[Any]
+    device: torch.device
+    layout: Layout
+    workers: int
+
+    @property
+    def needs_launch(self) -> bool:
+        return self.layout.devices > 1 and not launched()
+
+    def describe(self) -> dict[str, str]:
+        settings, sources, method = self.setup.settings, self.setup.sources, self.method
+        runtime, (height, width) = settings.runtime, sources.survey.typical_size
+        weights = sum(w.numel() for name, w in method.student.weights().items() if name.startswith("backbone."))
+        views = Counter(group.size(settings.views) for group in method.views() for _ in group.roles)
+        running = [
+            str(self.device),
+            runtime.precision,
+            f"micro-batches of {settings.micro_batch_size}",
+            f"{self.workers} workers",
+        ]
+        running += (
+            ["compiled"] * runtime.compile + ["recomputing"] * runtime.recompute + ["plain paths"] * (not runtime.fast)
+        )
+        hint = "; --precision bf16 is usually much faster" * (
+            self.device.type == "cuda" and runtime.precision == "fp32"
+        )
+        return {
+            "Data": f"{len(sources.train):,} images of about {height}x{width}, "
+            f"{settings.data.channels} x {settings.data.dtype}"
+            + (f"; {len(sources.val):,} held out" if sources.val else ""),
+            "Backbone": f"{settings.backbone.name}, {weights / 1e6:.1f}M parameters"
+            + (f", from {settings.backbone.init}" if sources.init else ""),
+            **recipe_lines(settings, self.setup.timeline, views, bool(method.teacher and method.teacher.weights())),
+            "Runs on": ", ".join(running) + hint,
+            **self.layout.describe(method),
+        }
+
+
+def prepare(setup: Setup) -> Prepared:
+    runtime = setup.settings.runtime
+    device = choose_device(runtime.device, runtime.precision)
+    method = build_method(setup)
+    rehearse(method)
+    layout = plan_layout(method, device)
+    share = cores() // (launched() or (0, layout.devices))[1]
+    workers = min(8, share // 4) if device.type == "cpu" else min(16, max(share * layout.stages - 1, 0))
+    return Prepared(setup, method, device, layout, workers if runtime.workers is None else runtime.workers)
+
+
+def make_feed(setup: Setup, plan: Plan) -> Feed:
+    settings = setup.settings
+    path = input_path(settings, plan.device)
+    maker = ViewMaker(
+        setup.sources.train,
+        plan.method.views(),
+        settings.views,
+        PixelFormat.of(settings.data),
+        settings.train.seed,
+        path,
+    )
+    return Feed(maker, settings.train.batch_size, plan.positions)
+
+
+def step_inputs(setup: Setup, plan: Plan, steps: range, workers: int) -> Iterator[tuple[Batch, Batch | None]]:
+    """Each step's batch, and the next one's where the plan works ahead."""
+    batches = (
+        make_feed(setup, plan).batches(steps, workers, plan.device, plan.spans)
+        if plan.loads
+        else (Batch() for _ in steps)
+    )
+    upcoming = next(batches, None) if plan.looks_ahead else None
+    for _ in steps:
+        batch = upcoming or next(batches)
+        upcoming = next(batches, None) if plan.looks_ahead else None
+        yield batch, upcoming
