@@ -1,16 +1,38 @@
 """The verbs of the command line, for Python."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tutee.alignment import run as alignment
 from tutee.config.request import build_request
+from tutee.data.memory import FromDataset
+from tutee.data.source import is_dataset
 from tutee.engine import pretrain as engine
 from tutee.engine.setup import Job
 from tutee.errors import InputError
+from tutee.methods.base import Method
+from tutee.outputs.loggers import Callback
 
 PathLike = str | os.PathLike[str]
+
+
+def _job(data: Any, options: Mapping[str, Any]) -> Job:
+    """Datasets and a user's own method travel beside the request, which holds only what a file can."""
+    named, own = dict(options, data=data), options.get("method")
+    handed = {
+        key: FromDataset(named.pop(key), labelled=options.get("val") is not None, name=key)
+        for key in ("data", "val")
+        if is_dataset(named.get(key))
+    }
+    if own is None or isinstance(own, str):
+        own = None
+    elif isinstance(own, type) and issubclass(own, Method) and hasattr(own, "name"):
+        named["method"] = own.name
+    else:
+        raise InputError("method must be a name, or a subclass of tutee.Method that has a `name`")
+    return Job(build_request(**named), own, handed.get("data"), handed.get("val"))
 
 
 def pretrain(
@@ -19,23 +41,56 @@ def pretrain(
     *,
     dry_run: bool = False,
     quiet: bool = False,
+    callback: Callable[[dict[str, float]], Any] | None = None,
     settings: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Train a backbone on `data` in the folder `out`, or resume the run that is there.
 
     Args:
-        data: A folder of images.
+        data: A path, a list of paths, or a torch Dataset.
         out: The run's folder.
         dry_run: Print the plan, write nothing, and return the resolved settings.
         quiet: Print nothing.
+        callback: Called with each row of metrics.jsonl.
         settings: Any settings, as {"section.key": value}.
         **options: The command line's options, such as `method`, `batch_size`, `recipe`, `config` or `fast=False`.
 
     Returns:
         The content of summary.json.
     """
-    job = Job(build_request(data=data, settings=settings, **options))
+    job = _job(data, options | {"settings": settings})
     if not out and not dry_run:
         raise InputError("give the run's folder with --out")
-    return engine.pretrain(job, Path(out) if out else None, quiet, dry_run)
+    return engine.pretrain(job, Path(out) if out else None, quiet, dry_run, [Callback(callback)] if callback else [])
+
+
+def align(
+    data: Any = None,
+    *,
+    steps: int | None = None,
+    record: PathLike | None = None,
+    against: PathLike | None = None,
+    only: str | Sequence[str] = (),
+    tolerances: Mapping[str, float] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Check that a set-up computes the same training as one plain fp64 process on the CPU.
+
+    Args:
+        data: As for `pretrain`; seeded random images if None.
+        steps: How many steps to compare; 3 if None.
+        record: Only save the set-up's tensors, in this new folder.
+        against: Take such a record as the reference.
+        only: Compare the tensors whose names contain these shell patterns.
+        tolerances: Replacements for the precision's own, by name.
+        **options: As for `pretrain`.
+
+    Returns:
+        "aligned", "first_divergence" (a tensor's name, or None) and "rows".
+    """
+    folders = (Path(folder) if folder else None for folder in (record, against))
+    patterns = [only] if isinstance(only, str) else only
+    return alignment.align(
+        _job(data, options), 3 if steps is None else steps, next(folders), next(folders), patterns, tolerances
+    )

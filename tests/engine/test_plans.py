@@ -193,7 +193,7 @@ def _against_torch_pipelining(data, settings):
         whole = learner_for(setup_for(data, settings | {"runtime.micro_batch_size": 8}))
         micro, (_, batch) = whole.plan.micro_batches[0], next(batches_for(setup, whole))
         context = whole.plan.context(3, micro)
-        flow = method.student_input(whole.plan.views(batch, micro), {}, context)
+        flow = method.student_input(whole.plan.views(batch, micro, context), {}, context)
 
         def loss(painted, target):
             return ((painted - target[:, :3]).square() * target[:, 3:]).sum() / flow["_holes"].sum()

@@ -56,7 +56,7 @@ def test_moco_heads_and_frozen_parts(images, backbone, layers):
 def test_hpm_hides_more_hard_patches_each_epoch_and_skips_an_unused_teacher(images):
     method = perturbed_method(setup_for(images, tiny("hpm", {"train.steps": 30})))
     assert [method.hard_count(step) for step in (0, 2, 3, 14, 29)] == [0, 0, 1, 3, 6]
-    assert [method.uses_teacher(step) for step in (2, 3)] == [False, True]
+    assert [method.needs_teacher(step) for step in (2, 3)] == [False, True]
     setups = [
         setup_for(images, tiny("hpm", {"train.steps": 30, "runtime.precision": "fp64", "runtime.fast": f}))
         for f in (True, False)

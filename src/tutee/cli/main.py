@@ -2,12 +2,14 @@
 
 import os
 import sys
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tutee.cli import display
 from tutee.cli.options import with_training_options
 from tutee.errors import InputError, Stopped, TrainingError, printable
 
@@ -16,6 +18,7 @@ app = typer.Typer(
 )
 
 Data = Annotated[list[str] | None, typer.Argument(help="A folder of images.", metavar="DATA", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -56,6 +59,69 @@ def pretrain(
     from tutee import api
 
     api.pretrain(data or None, out, dry_run=dry_run, **options)
+
+
+@app.command()
+@with_training_options
+def align(
+    data: Data = None,
+    *,
+    record: Annotated[
+        Path | None, typer.Option(help="Save this set-up's tensors, and compare nothing.", metavar="DIR")
+    ] = None,
+    against: Annotated[Path | None, typer.Option(help="Take a saved record as the reference.", metavar="DIR")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Compare only names that contain this pattern.", metavar="PATTERN")
+    ] = None,
+    tolerance: Annotated[
+        list[str] | None, typer.Option(help="Such as stage=1e-5; may be repeated.", metavar="KIND=VALUE")
+    ] = None,
+    names: Annotated[bool, typer.Option("--list", help="Print the names of the tensors.")] = False,
+    json: Json = False,
+    options: dict[str, Any],
+) -> None:
+    """Show that a set-up computes the same training as one plain fp64 process. --steps is how many to compare (3)."""
+    from tutee import api
+    from tutee.config.request import parse_assignments
+
+    tolerances = parse_assignments(tolerance or ())
+    options["steps"] = 1 if names else options["steps"]
+    result = api.align(data or None, record=record, against=against, only=only or (), tolerances=tolerances, **options)
+    if names:
+        _show(
+            {"names": [row["name"] for row in result.get("rows", ())]},
+            json,
+            lambda found: print(*found["names"], sep="\n"),
+        )
+        return
+    _show(result, json, display.alignment)
+    if not result.get("aligned", True):
+        raise typer.Exit(1)
+
+
+@app.command()
+@with_training_options
+def bench(
+    data: Data = None,
+    *,
+    trace: Annotated[Path | None, typer.Option(help="Also write a Perfetto trace here.", metavar="FILE.json")] = None,
+    json: Json = False,
+    options: dict[str, Any],
+) -> None:
+    """Time the input path, the step, and both, and say which is the limit. --steps is how many to time."""
+    from tutee.bench import bench
+    from tutee.config.request import build_request
+    from tutee.engine.setup import Job
+
+    steps = options.pop("steps")
+    _show(bench(Job(build_request(data=data or None, **options)), steps, trace), json, display.timings)
+
+
+def _show(result: dict[str, Any], json: bool, for_people: Callable[[dict[str, Any]], None]) -> None:
+    from tutee.outputs.atomic import strict_json
+
+    if result:  # Only the first rank has one.
+        print(strict_json(result)) if json else for_people(result)
 
 
 def run(arguments: list[str]) -> int:

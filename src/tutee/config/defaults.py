@@ -137,7 +137,7 @@ def _generic(scale: Scale) -> Table:
 def _dino(scale: Scale) -> Table:
     local_size = round_size((scale.size[0] * 96 / 224, scale.size[1] * 96 / 224), scale.multiple)
     adamw = {
-        "lr": scale.adamw_lr(6e-3, 5e-4),
+        "lr": scale.adamw_lr(3e-3, 5e-4),
         "final_lr": 1e-6,
         "weight_decay": 0.04,
         "final_weight_decay": scale.between(0.04, 0.4),
@@ -152,8 +152,11 @@ def _dino(scale: Scale) -> Table:
             "freeze_last_layer_epochs": round(min(1.0, scale.epochs / 100), 4),
         },
         "backbone": {"drop_path": 0.1 if scale.family not in ("resnet", "other") and not scale.small else 0.0},
-        "views": {"local_size": local_size}
-        | ({} if scale.small else {"area": (0.4, 1.0), "local_crops": 8 if scale.images >= 100_000 else 4}),
+        "views": {
+            "area": (0.4, 1.0),
+            "local_size": local_size,
+            "local_crops": 0 if scale.small else 8 if scale.images >= 100_000 else 4,
+        },
         "optimizer": _optimizer(scale, adamw) | {"clip": 3.0},
     }
 

@@ -108,7 +108,7 @@ def parse_assignments(assignments: Iterable[str]) -> Table:
     for assignment in assignments:
         name, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not name:
-            raise InputError(f"--set takes section.key=value, not '{assignment}'")
+            raise InputError(f"expected section.key=value, not '{assignment}'")
         try:
             spelt = text.lower() if text in ("True", "False") else text
             flat[name] = tomllib.loads(f"value = {spelt}")["value"]

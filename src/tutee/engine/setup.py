@@ -51,10 +51,7 @@ class Setup:
     method_type: type[Method[Any]]
     architecture: Architecture
     sources: Sources
-
-    @property
-    def timeline(self) -> Timeline:
-        return Timeline.of(self.settings.train, len(self.sources.train))
+    timeline: Timeline
 
     @property
     def options(self) -> Section:
@@ -147,11 +144,12 @@ def resolve(job: Job, sources: Sources, request: Table | None = None) -> Setup:
         raise InputError(f"the batch size {batch_size} is larger than the data, which has {count} images")
     length = {"train": {"batch_size": batch_size, "epochs": defaults.default_epochs(count, batch_size, size)}}
     train = validate(Train, merge(length, request)["train"], "train")
+    timeline = Timeline.of(train, count)
     scale = defaults.Scale(
         images=count,
         size=size,
         batch_size=batch_size,
-        steps=Timeline.of(train, count).steps,
+        steps=timeline.steps,
         family=adaptor.family,
         batch_norm=has_batch_norm(architecture.sketch),
         width=architecture.sketch.num_features,
@@ -168,4 +166,4 @@ def resolve(job: Job, sources: Sources, request: Table | None = None) -> Setup:
     settings = validate(Settings, table)
     if settings.views.local_crops:
         check_size(architecture, settings.views.local_size, "views.local_size")
-    return Setup(settings, method_type, fitted(architecture, size, settings.data.channels), sources)
+    return Setup(settings, method_type, fitted(architecture, size, settings.data.channels), sources, timeline)

@@ -72,6 +72,8 @@ class World:
 def joined(device: torch.device) -> Iterator[World]:
     """The job that this process was launched into, each rank on its own device."""
     size, local_size = launched() or (1, 1)
+    if device.type == "cuda":  # cuDNN would otherwise round fp32 convolutions to 10 bits, and vary between runs.
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
     if size == 1:
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)

@@ -74,6 +74,8 @@ class Method(ABC, Generic[Options]):
     batch_wide: ClassVar[tuple[str, ...]] = ()
     """Teacher outputs that the loss needs for the whole batch; `context.positions` finds its own rows."""
 
+    has_kinks: ClassVar[bool] = False
+    """Whether the loss depends on an ordering, so that rounding can make its gradient jump."""
     keeps_decoder: ClassVar[bool] = False
     """Whether the student's last stage is kept with the run."""
 
@@ -121,7 +123,7 @@ class Method(ABC, Generic[Options]):
         """By default two views that pass through the networks apart, as BatchNorm needs."""
         return [ViewGroup("first", ("first",)), ViewGroup("second", ("second",))]
 
-    def uses_teacher(self, step: int) -> bool:
+    def needs_teacher(self, step: int) -> bool:
         return self.teacher is not None
 
     def teacher_input(self, views: Flow, context: Context) -> Flow:

@@ -43,6 +43,7 @@ class Hpm(Masked[HpmOptions]):
     name = "hpm"
     options_type = HpmOptions
     decoders = ("decoder", "difficulty")
+    has_kinks = True
     guides = ("difficulty",)
 
     def averaged(self, stages: list[Stage], encoder: int) -> list[Stage]:
@@ -55,8 +56,8 @@ class Hpm(Masked[HpmOptions]):
         epoch = step // self.timeline.steps_per_epoch
         return int(self.hidden * self.options.hard_share * min(1.0, (epoch + 1) / self.timeline.epochs))
 
-    def uses_teacher(self, step: int) -> bool:
-        return self.hard_count(step) > 0 or self.options.target != "pixels" or not self.settings.runtime.fast
+    def needs_teacher(self, step: int) -> bool:
+        return self.hard_count(step) > 0 or self.options.target != "pixels"
 
     def mask(self, guide: Flow, context: Context) -> Tensor:
         if not guide:

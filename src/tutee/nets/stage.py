@@ -17,7 +17,8 @@ Flow = dict[str, Tensor]
 """What passes between stages. Each entry is a stream that the stages transform, such as the crops of one size,
 unless its name starts with an underscore: those are carried along for a later stage or the loss."""
 
-Tap = Callable[[str, Tensor], None]
+Tap = Callable[[str, Tensor, "Context"], Tensor]
+"""Sees each named result, and returns the value to go on with."""
 
 
 class Context:
@@ -43,6 +44,9 @@ class Context:
     def uniform(self, purpose: str, count: int) -> np.ndarray:
         """(images, count) random numbers in [0, 1), the same under every plan."""
         return keyed.uniform(self.keys(purpose), count)
+
+    def tapped(self, prefix: str, flow: Flow) -> Flow:
+        return {name: self.tap(f"{prefix}/{name}", x, self) for name, x in flow.items()} if self.tap else flow
 
     def tensor(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
         """Host values on the device, without waiting for it."""
@@ -167,9 +171,8 @@ class Network(nn.Module):
                 continue
             before, flow = flow, stage(flow, context)
             if context.tap and not stage.unused:
-                for name, value in flow.items():
-                    if value is not before.get(name):
-                        context.tap(f"{self.role}/{stage.name}/{name}", value)
+                written = {name: value for name, value in flow.items() if value is not before.get(name)}
+                flow = flow | context.tapped(f"{self.role}/{stage.name}", written)
         return flow
 
     def weights(self) -> dict[str, nn.Parameter]:

@@ -1,7 +1,7 @@
 """Where metrics and pictures go."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -77,3 +77,11 @@ class PictureFiles(Logger):
         self.folder.mkdir(exist_ok=True)
         with replacing_file(self.folder / f"{name}.png") as draft:
             save_image(image, draft, format="png")
+
+
+class Callback(Logger):
+    def __init__(self, function: Callable[[dict[str, float]], Any]) -> None:
+        self.function = function
+
+    def metrics(self, row: Metrics) -> None:
+        self.function(dict(row))

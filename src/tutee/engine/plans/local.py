@@ -98,9 +98,13 @@ class Plan:
     def context(self, step: int, micro: MicroBatch) -> Context:
         return Context(self.settings.train.seed, step, micro.positions, self.device, self.tap)
 
-    def views(self, batch: Batch, micro: MicroBatch) -> Flow:
+    def views(self, batch: Batch, micro: MicroBatch, context: Context) -> Flow:
         with self.spans("copy"):
-            return batch.views(micro.rows, self.precision.dtype)
+            return context.tapped("views", batch.views(micro.rows, self.precision.dtype))
+
+    def teaches(self, step: int) -> bool:
+        """The plain twin runs a teacher even while nothing uses it."""
+        return self.method.needs_teacher(step) if self.settings.runtime.fast else self.method.teacher is not None
 
     @torch.no_grad()
     def teach(self, flow: Flow, context: Context) -> Flow:
@@ -129,21 +133,21 @@ class Plan:
 
         def target(views: Flow, micro: MicroBatch) -> Flow:
             context = self.context(step, micro)
-            return self.teach(method.teacher_input(views, context), context) if method.uses_teacher(step) else {}
+            return self.teach(method.teacher_input(views, context), context) if self.teaches(step) else {}
 
         if not method.batch_wide:
             for micro in self.micro_batches:
-                views = self.views(batch, micro)
+                views = self.views(batch, micro, self.context(step, micro))
                 yield views, target(views, micro)
             return
         # Views are finished twice rather than kept: a whole batch of floats is what micro-batches avoid.
         targets = []
         for micro in self.micro_batches:
-            views = self.views(batch, micro)
+            views = self.views(batch, micro, self.context(step, micro))
             targets.append(target(views, micro))
         wide = self.whole_batch(targets)
         for micro, own in zip(self.micro_batches, targets, strict=True):
-            yield views if len(targets) == 1 else self.views(batch, micro), own | wide
+            yield views if len(targets) == 1 else self.views(batch, micro, self.context(step, micro)), own | wide
 
     def run(self, step: int, batch: Batch, loss_scale: float, upcoming: Batch | None = None) -> Ledger:
         """Leave the batch's gradients, times `loss_scale`, with the student's weights."""

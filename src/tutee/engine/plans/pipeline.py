@@ -58,14 +58,14 @@ class Pipeline(Replicated):
 
     def run(self, step: int, batch: Batch, loss_scale: float, upcoming: Batch | None = None) -> Ledger:
         method, ledger = self.method, Ledger(self.settings.train.batch_size)
-        ahead = upcoming is not None and self.layout.lags(step + 1) and method.uses_teacher(step + 1)
+        ahead = upcoming is not None and self.layout.lags(step + 1) and self.teaches(step + 1)
         work = replace(self.layout.work(method, len(self.micro_batches)), teach=False, ahead=ahead)
         lesson, self._next = self._next, None
         if lesson and lesson.step == step:
             for name, buffer in self.teacher.statistics().items():
                 buffer.copy_(lesson.statistics[name])
         else:
-            lesson = _Lesson(step, batch, method.uses_teacher(step))
+            lesson = _Lesson(step, batch, self.teaches(step))
             if lesson.taught and (ahead or self.layout.lags(step)):  # Nothing was prepared: the start, or a resume.
                 with self.older.in_place() if self.older and self.layout.lags(step) else contextlib.nullcontext():
                     self._follow(replace(work, teach=True, ahead=False, student=False), lesson, ledger, loss_scale)
@@ -124,7 +124,7 @@ class Pipeline(Replicated):
                 if self.is_first:
                     with self.spans("communication"):
                         guide = self.guide(about.guides[task.micro]()) if task.micro in about.guides else {}
-                    inputs = self.method.student_input(self.views(about.batch, micro), guide, context)
+                    inputs = self.method.student_input(self.views(about.batch, micro, context), guide, context)
                 else:
                     inputs = arrived(task)
                 made = self.learn(inputs, context)
@@ -137,7 +137,7 @@ class Pipeline(Replicated):
                 waiting[task.micro] = inputs, made
             else:
                 flow = (
-                    self.method.teacher_input(self.views(about.batch, micro), context)
+                    self.method.teacher_input(self.views(about.batch, micro, context), context)
                     if self.is_first
                     else arrived(task)
                 )

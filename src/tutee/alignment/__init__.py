@@ -1,0 +1,1 @@
+"""Showing that a set-up computes the same training as a plain reference: record, replay, compare."""

@@ -1,0 +1,87 @@
+"""Results as a person reads them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tutee.errors import printable
+
+Result = Mapping[str, Any]
+
+
+def _table(rows: Iterable[Sequence[str]], left: int = 1) -> None:
+    """The first `left` columns are text, the others numbers."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(
+            "  ".join(
+                c.ljust(w) if n < left else c.rjust(w) for n, (c, w) in enumerate(zip(row, widths, strict=True))
+            ).rstrip()
+        )
+
+
+def _excess(row: Result) -> float:
+    return row["relative"] / row["tolerance"] if row["tolerance"] > 0 else 0 if row["ok"] else math.inf
+
+
+def alignment(result: Result) -> None:
+    if "record" in result:
+        print(f"Recorded in {result['record']}. Replay it anywhere with: tutee align --against {result['record']}")
+        return
+    rows = result["rows"]
+    steps, failed = sorted({row["step"] for row in rows}), [row for row in rows if not row["ok"]]
+    _table(
+        [
+            ("Set-up", f"{result['setup']}, steps {steps[0]} to {steps[-1]}"),
+            ("Candidate", result["candidate"]),
+            ("Reference", result["reference"]),
+        ],
+        2,
+    )
+    if failed:
+        note = f" ({failed[0]['note']})" if failed[0]["note"] else ""
+        print(f"\nNOT ALIGNED: {len(failed):,} of {len(rows):,} tensors differ.")
+        print(f"First to diverge: {failed[0]['name']}, at step {failed[0]['step']}{note}.\n")
+    else:
+        print(f"\nALIGNED: all {len(rows):,} tensors agree.\n")
+    shown = {row["name"]: row for row in failed[:1]}
+    for row in sorted(failed or rows, key=_excess, reverse=True):
+        if len(shown) < 6:
+            shown.setdefault(row["name"], row)
+    _table(
+        [("tensor" if failed else "nearest to its tolerance", "step", "absolute", "relative", "tolerance", "cosine")]
+        + [
+            (
+                name,
+                str(row["step"]),
+                *(f"{row[key]:.1e}" for key in ("absolute", "relative", "tolerance")),
+                f"{row['cosine']:.6f}",
+            )
+            for name, row in shown.items()
+        ]
+    )
+    print("", *result["notes"], sep="\n")
+
+
+def timings(result: Result) -> None:
+    _table(result["setup"].items(), 2)
+    print()
+    _table(
+        [
+            ("Input alone", f"{result['input_images_per_s']:,.1f} images/s"),
+            ("Step alone", f"{result['step_images_per_s']:,.1f} images/s"),
+            ("Together", f"{result['images_per_s']:,.1f} images/s"),
+        ]
+    )
+    memory = f" Peak memory: {result['peak_memory_mb']:,.0f} MB." if result["peak_memory_mb"] else ""
+    print(f"\nAn image costs {result['input_cpu_ms_per_image']:.2f} ms of host CPU.{memory}")
+    print("A step, in ms:", ", ".join(f"{name} {ms:,.1f}" for name, ms in result["phases_ms"].items()))
+    limits = {
+        "input": "The input path is the limit.",
+        "step": "The step is the limit.",
+        "both": "Input and step compete.",
+    }
+    print(limits[result["limit"]], result["advice"])
+    if "trace" in result:
+        print(f"Open {result['trace']} in Perfetto for the timeline.")
