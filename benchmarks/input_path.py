@@ -21,7 +21,7 @@ from tutee.data.draws import ViewGroup
 from tutee.data.locate import open_source
 from tutee.data.pixels import PixelFormat
 from tutee.data.views import ViewMaker
-from tutee.engine.allocator import keep_freed_memory
+from tutee.engine.memory import keep_freed_memory
 
 
 def main():

@@ -10,6 +10,11 @@ from tests.ranks import Ranks
 from tests.support import write_images
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["TUTEE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """24 small pictures in three class folders."""

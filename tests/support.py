@@ -37,7 +37,11 @@ VIT = {
     "backbone.args": {"embed_dim": 16, "depth": 2, "num_heads": 2},
     "backbone.drop_path": 0.3,
 }
-RESNET = {"backbone.name": "resnet_mini", "backbone.args": {"channels": [8, 8, 16, 16]}, "backbone.drop_path": 0.0}
+RESNET = {
+    "backbone.name": "resnet_mini",
+    "backbone.args": {"channels": [8, 8, 16, 16], "layers": [1, 1, 1, 0], "stem_width": 8, "block_reduce_first": 1},
+    "backbone.drop_path": 0.0,
+}
 MIT = {
     "backbone.name": "mit_b0",
     "backbone.args": {"embed_dims": [8, 8, 16, 16], "depths": [1, 1, 1, 1], "num_heads": [1, 1, 2, 2]},

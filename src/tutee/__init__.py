@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tutee.api import align, pretrain
+    from tutee.api import align, check, pretrain
     from tutee.data.decode import read_image
     from tutee.errors import InputError, TrainingError
     from tutee.model import load
 
-__all__ = ["InputError", "TrainingError", "align", "load", "pretrain", "read_image"]
+__all__ = ["InputError", "TrainingError", "align", "check", "load", "pretrain", "read_image"]
 
 _HOMES = {"InputError": "errors", "TrainingError": "errors", "load": "model", "read_image": "data.decode"}
 

@@ -7,13 +7,17 @@ from typing import Any
 
 from tutee.alignment import run as alignment
 from tutee.config.request import build_request
+from tutee.data import check as checks
+from tutee.data.locate import open_split
 from tutee.data.memory import FromDataset
 from tutee.data.source import is_dataset
 from tutee.engine import pretrain as engine
 from tutee.engine.setup import Job
+from tutee.engine.world import cores
 from tutee.errors import InputError
 from tutee.methods.base import Method
 from tutee.outputs.loggers import Callback
+from tutee.outputs.terminal import Terminal
 
 PathLike = str | os.PathLike[str]
 
@@ -94,3 +98,19 @@ def align(
     return alignment.align(
         _job(data, options), 3 if steps is None else steps, next(folders), next(folders), patterns, tolerances
     )
+
+
+def check(
+    data: Any,
+    *,
+    val: Any = None,
+    workers: int | None = None,
+    quiet: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Read every image of `data` (and `val`), and report counts, sizes, values and problems."""
+    job = _job(data, {"val": val, "workers": workers, "settings": settings})
+    given = job.request.get("data", {})
+    split = open_split(given, job.train, job.val)
+    with Terminal(quiet, stderr=True).counting("Reading", len(split.train) + len(split.val or ())) as advance:
+        return checks.check(split, given, min(16, cores()) if workers is None else workers, advance)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from tutee.data.views import Batch
-from tutee.engine.allocator import keep_freed_memory
 from tutee.engine.launch import launch
 from tutee.engine.learner import Learner
+from tutee.engine.memory import keep_freed_memory
 from tutee.engine.plans.choose import make_plan
 from tutee.engine.prepare import Prepared, make_feed, prepare, step_inputs
 from tutee.engine.setup import Job

@@ -40,8 +40,8 @@ def record_steps(job: Job, record: Record, count: int) -> bool:
     source, contents = setup.sources.train, []
     for number in source.spread(count * setup.settings.train.batch_size):
         try:
-            contents.append(source.content(number))
-        except (OSError, UnreadableImage):
+            contents.append(source.read_content(number))
+        except UnreadableImage:
             contents.append(b"")
     setup.sources.train = Encoded(contents)  # Only these images are used, so the record can hold them all.
     prepared = prepare(setup)

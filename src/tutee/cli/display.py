@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tutee.errors import printable
+from tutee.errors import printable, some
 
 Result = Mapping[str, Any]
 
@@ -85,3 +85,38 @@ def timings(result: Result) -> None:
     print(limits[result["limit"]], result["advice"])
     if "trace" in result:
         print(f"Open {result['trace']} in Perfetto for the timeline.")
+
+
+def _listed(title: str, lines: Sequence[str]) -> None:
+    if lines:
+        more = [f"and {len(lines) - 10:,} more; --json lists all"] * (len(lines) > 10)
+        print(f"\n{title}: {len(lines):,}", *(f"  {printable(line)}" for line in [*lines[:10], *more]), sep="\n")
+
+
+def contents(result: Result) -> None:
+    parts = [result, *filter(None, [result["val"]])]
+    for part in parts:
+        rows = [
+            ("Held out" if part is not result else "Data", part["location"]),
+            ("Images", f"{part['images']:,} ({part['readable']:,} readable)"),
+        ]
+        if classes := part["classes"]:
+            sizes = f"{min(classes.values()):,} to {max(classes.values()):,} images each"
+            rows.append(("Classes", f"{len(classes):,} ({some(classes)}), {sizes}; {part['unlabelled']:,} unlabelled"))
+        if part["range"]:
+            rows += [
+                ("Sizes", ", ".join(f"{name} {height}x{width}" for name, (height, width) in part["sizes"].items())),
+                ("Channels", ", ".join(f"{count} in {images:,} images" for count, images in part["channels"].items())),
+                ("Values", f"{part['range'][0]:g} to {part['range'][1]:g}, as {' and '.join(part['dtypes'])}"),
+            ]
+        _table(rows, 2)
+    problems = {
+        "Unreadable": [f"{path}: {reason}" for part in parts for path, reason in part["unreadable"].items()],
+        "Blank": [path for part in parts for path in part["blank"]],
+        "Groups of duplicates": [some(group) for part in parts for group in part["duplicates"]],
+        "Held-out images that are also training images": [" = ".join(pair) for pair in result["leaks"]],
+    }
+    for title, lines in (problems | {"Notes": result["warnings"]}).items():
+        _listed(title, lines)
+    if not any(problems.values()):
+        print("\nNo unreadable, blank or duplicate images.")

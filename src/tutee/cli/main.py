@@ -17,7 +17,12 @@ app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
 
-Data = Annotated[list[str] | None, typer.Argument(help="A folder of images.", metavar="DATA", show_default=False)]
+Data = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="Folders, tar or zip archives, Parquet files, or a CSV or text list.", metavar="DATA", show_default=False
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
@@ -59,6 +64,24 @@ def pretrain(
     from tutee import api
 
     api.pretrain(data or None, out, dry_run=dry_run, **options)
+
+
+@app.command()
+def check(
+    data: Data = None,
+    val: Annotated[list[str] | None, typer.Option(help="Held-out images.", metavar="DATA")] = None,
+    workers: Annotated[int | None, typer.Option(help="Reading processes.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", help="A data setting.", metavar="data.KEY=VALUE")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Read every image, and report counts, sizes and values, and unreadable, blank and duplicate images."""
+    from tutee import api
+    from tutee.config.request import parse_assignments
+
+    found = api.check(data or None, val=val or None, workers=workers, settings=parse_assignments(settings or ()))
+    _show(found, json, display.contents)
 
 
 @app.command()

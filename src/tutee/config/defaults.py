@@ -100,8 +100,8 @@ def default_batch_size(images: int, size: tuple[int, int]) -> int:
 
 
 def default_epochs(images: int, batch_size: int, size: tuple[int, int]) -> int:
-    """20 epochs of small images and 100 of large ones, and more where that would be under 2,000 steps."""
-    return min(1000, max(20 if is_small(size) else 100, math.ceil(2000 / (images // batch_size))))
+    """16 epochs of small images and 100 of large ones, and more where that would be under 2,000 steps."""
+    return min(1000, max(16 if is_small(size) else 100, math.ceil(2000 / (images // batch_size))))
 
 
 def fixed_moments(method: str, channels: int) -> Table:

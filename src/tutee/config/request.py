@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
+from tutee.config.presets import PRESETS
 from tutee.config.recipes import recipe as named_recipe
 from tutee.config.settings import FORMAT, Section, Settings
 from tutee.errors import InputError, unknown
@@ -166,6 +167,8 @@ def _checked(layer: Mapping[str, Any]) -> Table:
                     raise _invalid(f"{section}.{name}", error) from None
             if value is not None:
                 checked[section][name] = value
+    if "preset" in checked.get("views", ()):
+        checked["views"] = PRESETS[checked["views"]["preset"]] | checked["views"]
     if {"epochs", "steps"} <= set(checked.get("train", ())):
         raise InputError("give the run's length as epochs or as steps, not both")
     return {section: values for section, values in checked.items() if values}

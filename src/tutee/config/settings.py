@@ -98,6 +98,8 @@ class Data(Section):
     """Mean of each channel, on the scale from black (0) to white (1)."""
     std: tuple[Positive, ...]
     """Deviation of each channel, on the same scale."""
+    tile: Size | None = None
+    """Cut each image into tiles of this size, and train on those."""
     max_pixels: Count = 200_000_000
     """Images with more pixels are refused from their header."""
     max_unreadable: Share = 0.2
@@ -115,6 +117,8 @@ class Data(Section):
 class Views(Section):
     size: Size
     """Height and width of the main views."""
+    preset: Literal["natural", "microscopy", "satellite", "industrial"] = "natural"
+    """Fills in the flips, turns and colour changes that suit this kind of image."""
     area: Area = (0.08, 1.0)
     """Share of the image that a main view covers."""
     aspect: Span = (3 / 4, 4 / 3)

@@ -86,12 +86,20 @@ class Feed(Dataset[Batch | TrainingError]):
         except TrainingError as error:  # Raised in a worker, it would come back wrapped in a traceback.
             return error
 
+    def _ahead(self, workers: int) -> int:
+        """Pieces that each worker makes in advance: enough for a whole batch to be ready in time."""
+        return max(PREFETCH, math.ceil(len(self.pieces) / max(workers, 1)))
+
+    def shared_bytes(self, workers: int) -> int:
+        """The most that is in flight between the workers and this process."""
+        pieces = workers * self._ahead(workers) + 2 * len(self.pieces) if workers else 0
+        return pieces * len(self.pieces[0]) * self.image_bytes
+
     def batches(
         self, steps: range, workers: int, device: torch.device, span: Callable[[str], Any] = contextlib.nullcontext
     ) -> Iterator[Batch]:
         order = ((step, piece) for step in steps for piece in range(len(self.pieces)))
-        ahead = max(PREFETCH, math.ceil(len(self.pieces) / max(workers, 1)))  # A whole batch is ready in time.
-        pieces = in_workers(self, order, workers, pin=device.type == "cuda", ahead=ahead)
+        pieces = in_workers(self, order, workers, pin=device.type == "cuda", ahead=self._ahead(workers))
         for _ in steps:
             made = [next(pieces) for _ in self.pieces]
             with span("copy"):

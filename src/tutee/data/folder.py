@@ -1,17 +1,27 @@
 """Images in a folder: flat, nested, or with one folder for each class."""
 
+import contextlib
+import json
 import os
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from tutee.data.cache import cache_file, store
 from tutee.data.decode import sniff
 from tutee.data.source import Index, Source
 from tutee.errors import InputError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif")
 # Never worth opening to look for an image, and often as many as the images.
-_OTHER_SUFFIXES = (".txt", ".json", ".xml", ".csv", ".md", ".yaml", ".yml", ".cls", ".db", ".ini")
+OTHER_SUFFIXES = (".txt", ".json", ".xml", ".csv", ".md", ".yaml", ".yml", ".cls", ".db", ".ini")
+_SHARD_SUFFIXES = (".tar", ".zip", ".parquet")
+_BUFFERS = ("text", "ends", "sizes", "labels")
 _CLUTTER = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "lost+found"}
+REMEMBER_FROM = 50_000
+"""Smaller folders are listed afresh each time, which also notices files that were rewritten in place."""
 
 
 def is_clutter(name: str) -> bool:
@@ -23,7 +33,7 @@ def _is_image(path: str) -> bool:
     lowered = path.lower()
     if lowered.endswith(IMAGE_SUFFIXES):
         return True
-    if lowered.endswith(_OTHER_SUFFIXES) or not os.path.isfile(path):
+    if lowered.endswith(OTHER_SUFFIXES) or not os.path.isfile(path):
         return False
     try:
         with open(path, "rb") as file:
@@ -32,21 +42,34 @@ def _is_image(path: str) -> bool:
         return False
 
 
-def walk(root: str, prefix: str = "", above: tuple[tuple[int, int], ...] = ()) -> Iterator[str]:
-    """Relative paths in sorted order. Links are followed, except back to a folder that is being walked."""
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link to itself.
+        return False
+
+
+def _walk(
+    root: str, stamps: dict[str, int], prefix: str = "", above: tuple[tuple[int, int], ...] = ()
+) -> Iterator[str]:
+    """Relative paths in sorted order. Links are followed, except back to a folder that is being walked.
+
+    `stamps` gains each folder's time of change.
+    """
     folder = os.path.join(root, prefix)
     try:
         status = os.stat(folder)
         if (identity := (status.st_dev, status.st_ino)) in above:
             return
+        stamps[prefix] = status.st_mtime_ns
         with os.scandir(folder) as entries:
-            names = [e.name + "/" if e.is_dir() else e.name for e in entries if not is_clutter(e.name)]
+            names = [e.name + "/" if _is_folder(e) else e.name for e in entries if not is_clutter(e.name)]
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}") from None
     names.sort()
     for name in names:
         if name.endswith("/"):
-            yield from walk(root, prefix + name, (*above, identity))
+            yield from _walk(root, stamps, prefix + name, (*above, identity))
         else:
             yield prefix + name
 
@@ -62,12 +85,45 @@ class Folder(Source):
     """An image's label is the top-level folder that it lies in."""
 
     def __init__(self, root: str) -> None:
-        index = Index()
-        for name in walk(root):
-            if _is_image(path := os.path.join(root, name)):
+        super().__init__(root, Index())
+        self.shards: list[str] = []
+        """The archives and Parquet files in it."""
+        remembered = cache_file("index-1", os.fsencode(os.path.realpath(root)), ".npz")
+        if self._recall(remembered):
+            return
+        stamps: dict[str, int] = {}
+        for name in _walk(root, stamps):
+            if name.lower().endswith(_SHARD_SUFFIXES):
+                self.shards.append(name)
+            elif _is_image(path := os.path.join(root, name)):
                 top, slash, _ = name.partition("/")
-                index.add(name, file_size(path), top if slash else None)
-        super().__init__(root, index)
+                self.index.add(name, file_size(path), top if slash else None)
+        if len(self) >= REMEMBER_FROM:
+            about = json.dumps([stamps, self.index.classes, self.shards]).encode()
+            buffers = {name: np.frombuffer(getattr(self.index, name), np.uint8) for name in _BUFFERS}
+            with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
+                store(
+                    remembered,
+                    lambda draft: np.savez(draft, about=np.frombuffer(about, np.uint8), allow_pickle=False, **buffers),
+                )
+
+    def _recall(self, remembered: Path) -> bool:
+        """Take the stored index if no folder has gained, lost or renamed an entry since."""
+        index = Index()
+        try:
+            with np.load(remembered, allow_pickle=False) as stored:
+                stamps, index.classes, shards = json.loads(stored["about"].tobytes())
+                if any(
+                    os.stat(os.path.join(self.location, name)).st_mtime_ns != stamp for name, stamp in stamps.items()
+                ):
+                    return False
+                index.text = bytearray(stored["text"])
+                for name in _BUFFERS[1:]:
+                    getattr(index, name).frombytes(stored[name].tobytes())
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return False
+        self.index, self.shards = index, shards
+        return True
 
     def content(self, number: int) -> bytes:
         return Path(self.path(number)).read_bytes()

@@ -1,41 +1,128 @@
 """From what the user names to sources, and from a data set's own layout to its held-out part."""
 
+import glob
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from tutee.data.archives import Archive, Tar, Zip
+from tutee.data.decode import MAX_PIXELS
+from tutee.data.derived import Joined, Tiled
 from tutee.data.folder import Folder
+from tutee.data.listing import LIST_SUFFIXES, Listing
+from tutee.data.parquet import Parquet
 from tutee.data.source import Source
-from tutee.errors import InputError
+from tutee.errors import InputError, some
 
 _HELD_OUT = ("val", "valid", "validation", "test")
+_ARCHIVES: dict[str, type[Archive]] = {".tar": Tar, ".zip": Zip}
+_COMPRESSED = (".tgz", ".tar.gz", ".tar.xz", ".tar.bz2", ".tar.zst")
+
+
+def _expand(path: str) -> list[str]:
+    """Shards may be named as WebDataset does, shard-{000..127}.tar, or by a shell pattern."""
+    if os.path.exists(path):
+        return [path]
+    if span := re.search(r"\{(\d+)\.\.(\d+)\}", path):
+        numbers = (str(number).zfill(len(span[1])) for number in range(int(span[1]), int(span[2]) + 1))
+        return [found for number in numbers for found in _expand(path.replace(span[0], number, 1))] or [path]
+    return sorted(glob.glob(path)) or [path]
+
+
+def _open(path: str) -> list[Source]:
+    if os.path.isdir(path):
+        folder = Folder(path)
+        if folder.shards and not len(folder):
+            return [part for shard in folder.shards for part in _open(os.path.join(path, shard))]
+        if folder.shards:
+            folder.notices.append(f"{path} holds images, so the archives in it are not read: {some(folder.shards, 2)}.")
+        return [folder]
+    # A path may go on inside an archive: data.zip/train.
+    file = next((p for p in (Path(path), *Path(path).parents) if p.is_file()), None)
+    if file and file.suffix.lower() in _ARCHIVES:
+        inside = Path(path).relative_to(file).as_posix()
+        return [_ARCHIVES[file.suffix.lower()](str(file), "" if inside == "." else inside)]
+    if file != Path(path):
+        raise InputError(f"{path} does not exist")
+    if path.lower().endswith(".parquet"):
+        return [Parquet(path)]
+    if path.lower().endswith(LIST_SUFFIXES):
+        return [Listing(path)]
+    if path.lower().endswith(_COMPRESSED):
+        raise InputError(f"{path} is compressed, so it cannot be read in shuffled order; decompress it to a .tar")
+    raise InputError(f"{path} is not a folder, a .tar, .zip or .parquet file, or a .csv or .txt list of paths")
 
 
 def open_source(paths: Sequence[str]) -> Source:
-    (path,) = paths
-    if not os.path.isdir(path):
-        raise InputError(f"{path} is not a folder" if os.path.exists(path) else f"{path} does not exist")
-    source = Folder(path)
-    if not len(source):
-        raise InputError(f"{path} holds no images")
-    return source
+    parts = []
+    for path in paths:
+        found = [part for each in _expand(path) for part in _open(each) if len(part)]
+        if not found:
+            raise InputError(f"{path} holds no images")
+        parts += found
+    return parts[0] if len(parts) == 1 else Joined(parts)
 
 
-def find_split(path: str) -> tuple[str, str] | None:
-    """The training and held-out folders, if `path` holds train/ beside val/ or test/."""
-    try:
-        folders = {entry.name.lower(): str(entry) for entry in sorted(Path(path).iterdir()) if entry.is_dir()}
-    except OSError:
-        return None
-    held_out = next((folders[name] for name in _HELD_OUT if name in folders), None)
-    return (folders["train"], held_out) if "train" in folders and held_out else None
+def _split_name(name: str) -> str:
+    """ "train" for the folder train/ and for the shard train-00000-of-00004.parquet."""
+    shard = re.fullmatch(r"([a-z]+)([-_][-_\dof]*)?\.(tar|zip|parquet)", name.lower())
+    return shard[1] if shard else name.lower()
 
 
-def check_apart(train: Sequence[str], val: Sequence[str]) -> None:
-    """Refuse held-out images that lie inside the training data, where they would be trained on."""
-    for held_out in val:
-        for trained in train:
-            if Path(held_out).resolve().is_relative_to(Path(trained).resolve()):
-                raise InputError(
-                    f"the validation images {held_out} lie inside the training data {trained}; move them out"
-                )
+def _find_split(path: str) -> tuple[list[str], list[str]] | None:
+    """The training and held-out parts, if `path` holds train beside val or test."""
+    if os.path.isfile(path) and (kind := _ARCHIVES.get(Path(path).suffix.lower())):
+        archive = kind(path)
+        path, names = archive.location, archive.classes
+    else:
+        try:
+            names = sorted(name for name in os.listdir(path) if not name.startswith("."))
+        except OSError:
+            return None
+        if "data" in names and glob.glob(os.path.join(glob.escape(path), "data", "train-*.parquet")):
+            return _find_split(os.path.join(path, "data"))  # A data set repository of the Hugging Face hub.
+    parts = {
+        split: [os.path.join(path, n) for n in names if n[:1] in "tTvV" and _split_name(n) == split]
+        for split in ("train", *_HELD_OUT)
+    }
+    held_out = next((parts[split] for split in _HELD_OUT if parts[split]), None)
+    return (parts["train"], held_out) if parts["train"] and held_out else None
+
+
+class Split(NamedTuple):
+    train: Source
+    val: Source | None
+    paths: dict[str, list[str]]
+    """`data.train` and `data.val`, as absolute paths."""
+    notices: list[str]
+
+
+def open_split(given: Mapping[str, Any], train: Source | None = None, val: Source | None = None) -> Split:
+    """The training and held-out images that the `data` settings name, unless they were handed over."""
+    paths: dict[str, list[str]] = {"train": [], "val": list(given.get("val", ()))}
+    notices = []
+    for path in given.get("train", ()):
+        trained, held_out = _find_split(path) or ([path], [])
+        paths["train"] += trained
+        if held_out:
+            notices.append(f"Training on {some(trained, 1)} only; {some(held_out, 1)} is held out.")
+            paths["val"] += [] if given.get("val") or val else held_out
+    if not paths["train"] and train is None:
+        raise InputError("no training images: name a folder")
+    for outer in paths["train"]:
+        for inner in paths["val"]:
+            if Path(inner).resolve().is_relative_to(Path(outer).resolve()) and not inner.lower().endswith(
+                LIST_SUFFIXES
+            ):
+                raise InputError(f"the validation images {inner} lie inside the training data {outer}; move them out")
+    train = train or open_source(paths["train"])
+    val = val or (open_source(paths["val"]) if paths["val"] else None)
+    if tile := given.get("tile"):
+        limit = given.get("max_pixels", MAX_PIXELS)
+        train, val = Tiled(train, tile, limit), Tiled(val, tile, limit) if val else None
+    notices += [*train.notices, *(val.notices if val else ())]
+    return Split(
+        train, val, {name: [os.path.abspath(path) for path in listed] for name, listed in paths.items()}, notices
+    )

@@ -21,8 +21,8 @@ def _lines(source: Source) -> Iterator[str]:
     checked = set(source.spread(max(16, min(affordable, _CHECKED_FILES))))
     for number in range(len(source)):
         try:
-            checksum = zlib.crc32(source.content(number)) if number in checked else None
-        except (OSError, UnreadableImage):
+            checksum = zlib.crc32(source.read_content(number)) if number in checked else None
+        except UnreadableImage:
             checksum = None
         yield json.dumps([source.index.name(number), source.index.sizes[number], checksum]) + "\n"
 

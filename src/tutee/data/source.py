@@ -25,6 +25,7 @@ class Index:
         self.sizes = array("q")
         self.labels = array("i")
         self.classes: dict[str, int] = {}
+        self._names: list[str] = []
 
     def add(self, name: str, size: int, label: str | None) -> None:
         self.text += os.fsencode(name)
@@ -34,6 +35,11 @@ class Index:
 
     def __len__(self) -> int:
         return len(self.ends)
+
+    def label(self, number: int) -> str | None:
+        if len(self._names) != len(self.classes):
+            self._names = list(self.classes)
+        return None if self.labels[number] < 0 else self._names[self.labels[number]]
 
     def name(self, number: int) -> str:
         return os.fsdecode(bytes(self.text[self.ends[number - 1] if number else 0 : self.ends[number]]))
@@ -45,6 +51,8 @@ class Source(ABC):
     def __init__(self, location: str, index: Index) -> None:
         self.location = location
         self.index = index
+        self.notices: list[str] = []
+        """What the user should know about how the data was read."""
 
     def __len__(self) -> int:
         return len(self.index)
@@ -57,12 +65,14 @@ class Source(ABC):
         """The name that a user finds the image by."""
         return os.path.join(self.location, self.index.name(number))
 
-    def read(self, number: int, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
+    def read_content(self, number: int) -> bytes:
         try:
-            content = self.content(number)
+            return self.content(number)
         except OSError as error:
             raise UnreadableImage(error.strerror or str(error)) from None
-        return decode(content, limit, reduction)
+
+    def read(self, number: int, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
+        return decode(self.read_content(number), limit, reduction)
 
     @property
     def classes(self) -> list[str]:

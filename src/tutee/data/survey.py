@@ -1,5 +1,7 @@
 """What a sample of the images says about all of them: size, channels, depth, range, mean and deviation."""
 
+import contextlib
+import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,13 +9,39 @@ from typing import Any
 
 import numpy as np
 
+from tutee.config.settings import Data
 from tutee.data.decode import MAX_PIXELS, Pixels, full_scale
 from tutee.data.pixels import PixelFormat, select_bands
 from tutee.data.source import Source
-from tutee.errors import InputError, UnreadableImage
+from tutee.errors import InputError, UnreadableImage, some
 
 SAMPLE = 256
 _THUMBNAIL = 64
+_LOOKALIKES = 32
+
+
+def is_blank(pixels: Pixels) -> bool:
+    """One colour throughout."""
+    return bool(((pixels == pixels[0, 0]) | (pixels != pixels)).all())
+
+
+def fingerprint(pixels: Pixels) -> bytes:
+    """Equal for images with the same pixels, whatever their file format."""
+    digest = hashlib.sha256(f"{pixels.shape}{pixels.dtype}".encode())
+    digest.update(np.ascontiguousarray(pixels).data)
+    return digest.digest()[:16]
+
+
+def _leaks(train: Source, val: Source) -> list[str]:
+    """Sampled held-out files that are also training files. Only files of the same size need comparing."""
+    sizes, found = np.frombuffer(train.index.sizes, np.int64), []
+    for number in val.spread(SAMPLE):
+        with contextlib.suppress(UnreadableImage):
+            alike = np.flatnonzero(sizes == val.index.sizes[number]).tolist()
+            content = val.read_content(number) if 0 < len(alike) <= _LOOKALIKES else None
+            if content and any(train.read_content(other) == content for other in alike):
+                found.append(val.path(number))
+    return found
 
 
 @dataclass
@@ -23,11 +51,13 @@ class Survey:
     sizes: list[tuple[int, int]] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    blank: list[str] = field(default_factory=list)
+    repeated: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, source: Source, given: Mapping[str, Any]) -> "Survey":
         """Look at a sample of `source`, under the user's own `data` settings."""
-        survey = cls()
+        survey, seen = cls(), set()
         for number in source.spread(SAMPLE):
             try:
                 picture = source.read(number, given.get("max_pixels", MAX_PIXELS), lambda h, w: min(h, w) / 224)
@@ -38,10 +68,37 @@ class Survey:
                 continue
             survey.thumbnails[source.path(number)] = thumbnail
             survey.sizes.append(picture.size)
+            if is_blank(picture.pixels):
+                survey.blank.append(source.path(number))
+            elif (mark := fingerprint(picture.pixels)) in seen:
+                survey.repeated.append(source.path(number))
+            else:
+                seen.add(mark)
         if not survey.sizes:
             path, reason = next(iter(survey.unreadable.items()))
             raise InputError(f"no image of {source.location} that was tried could be read; {path}: {reason}")
+        tried = len(survey.sizes) + len(survey.unreadable)
+        if len(survey.unreadable) > given.get("max_unreadable", Data.model_fields["max_unreadable"].default) * tried:
+            path, reason = next(iter(survey.unreadable.items()))
+            raise InputError(
+                f"{len(survey.unreadable)} of {tried} sampled images are unreadable ({path}: {reason}); "
+                "mend them, or raise data.max_unreadable"
+            )
         return survey
+
+    def concerns(self, train: Source, val: Source | None) -> list[str]:
+        """What a quick look finds of the things that `tutee check` looks for."""
+        found = {
+            "images are blank": self.blank,
+            "images repeat another": self.repeated,
+            "held-out images are also training images": _leaks(train, val) if val else [],
+        }
+        lines = [
+            f"{len(paths)} sampled {what} ({some(paths, 1)}); `tutee check` lists all."
+            for what, paths in found.items()
+            if paths
+        ]
+        return [*dict.fromkeys(self.warnings), *lines]
 
     @property
     def typical_size(self) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from tutee.engine.checkpoints import Progress
 from tutee.engine.learner import Learner
 from tutee.engine.monitor import Monitor
 from tutee.engine.spans import trace
-from tutee.errors import TrainingError, some
+from tutee.errors import TrainingError, first_line, some
 from tutee.methods.base import Method
 from tutee.outputs.atomic import replacing_folder, write_bytes, write_json
 from tutee.outputs.loggers import Logger
@@ -108,8 +108,11 @@ class Observer:
                 write_bytes(self.run.decoder, safetensors.torch.save(decoder, {"format": "1"}))
         self.skipped(self.monitor.unreadable)
         if self.world.first:
-            with replacing_folder(self.run.backbone) as draft:
-                write_timm_folder(draft, self.setup.architecture, backbone, self.monitor.preprocessing)
+            try:
+                with replacing_folder(self.run.backbone) as draft:
+                    write_timm_folder(draft, self.setup.architecture, backbone, self.monitor.preprocessing)
+            except safetensors.SafetensorError as error:
+                raise TrainingError(f"cannot write {self.run.backbone}: {first_line(error)}") from None
         self.summarise("running")
         scores = {f"val_{name}": value for name, value in self.validation.items()}
         return scores | ({"knn": self.knn["20"]} if self.knn else {})

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from tutee.data.feed import Feed
@@ -12,6 +13,7 @@ from tutee.data.pixels import PixelFormat
 from tutee.data.views import Batch, ViewMaker, input_path
 from tutee.engine.assemble import build_method, rehearse
 from tutee.engine.layout import Layout, plan_layout
+from tutee.engine.memory import check_shared_memory
 from tutee.engine.plans.local import Plan
 from tutee.engine.precision import choose_device
 from tutee.engine.setup import Setup
@@ -69,21 +71,29 @@ def prepare(setup: Setup) -> Prepared:
     layout = plan_layout(method, device)
     share = cores() // (launched() or (0, layout.devices))[1]
     workers = min(8, share // 4) if device.type == "cpu" else min(16, max(share * layout.stages - 1, 0))
-    return Prepared(setup, method, device, layout, workers if runtime.workers is None else runtime.workers)
+    workers = workers if runtime.workers is None else runtime.workers
+    loaders = max(1, (launched() or (0, layout.devices))[1] // layout.stages)
+    feed = _feed(setup, method, device, np.arange(setup.settings.train.batch_size // layout.replicas))
+    check_shared_memory(loaders * feed.shared_bytes(workers))
+    return Prepared(setup, method, device, layout, workers)
 
 
 def make_feed(setup: Setup, plan: Plan) -> Feed:
+    return _feed(setup, plan.method, plan.device, plan.positions)
+
+
+def _feed(setup: Setup, method: Method[Any], device: torch.device, positions: np.ndarray) -> Feed:
     settings = setup.settings
-    path = input_path(settings, plan.device)
+    path = input_path(settings, device)
     maker = ViewMaker(
         setup.sources.train,
-        plan.method.views(),
+        method.views(),
         settings.views,
         PixelFormat.of(settings.data),
         settings.train.seed,
         path,
     )
-    return Feed(maker, settings.train.batch_size, plan.positions)
+    return Feed(maker, settings.train.batch_size, positions)
 
 
 def step_inputs(setup: Setup, plan: Plan, steps: range, workers: int) -> Iterator[tuple[Batch, Batch | None]]:

@@ -10,10 +10,10 @@ from typing import Any
 from tutee.data.manifest import manifest_bytes
 from tutee.data.preprocess import Preprocessing
 from tutee.engine import checkpoints
-from tutee.engine.allocator import keep_freed_memory
 from tutee.engine.checkpoints import Progress
 from tutee.engine.launch import launch
 from tutee.engine.learner import Learner
+from tutee.engine.memory import explaining_exhaustion, keep_freed_memory
 from tutee.engine.monitor import Monitor
 from tutee.engine.observer import Observer
 from tutee.engine.plans.choose import make_plan
@@ -55,7 +55,7 @@ def pretrain(
         return launch(devices, pretrain, job, out, quiet, False, loggers)
     for notice in (*sources.notices, *monitor.notices):
         terminal.say(notice)
-    for warning in sources.survey.warnings:
+    for warning in sources.survey.concerns(sources.train, sources.val):
         terminal.warn(warning)
     terminal.fields(prepared.describe())
     if dry_run:
@@ -132,7 +132,10 @@ def _train(prepared: Prepared, observer: Observer, loggers: Sequence[Logger]) ->
     observer.summarise("running")
     observer.terminal.begin(steps.start, steps.stop)
     try:
-        Trainer(learner, observer, progress).train(step_inputs(prepared.setup, learner.plan, steps, prepared.workers))
+        with explaining_exhaustion(learner.settings, prepared.layout.replicas):
+            Trainer(learner, observer, progress).train(
+                step_inputs(prepared.setup, learner.plan, steps, prepared.workers)
+            )
         if not steps:  # Killed between the last checkpoint and the summary.
             observer.evaluate()
         observer.summarise("finished")

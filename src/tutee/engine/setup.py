@@ -1,13 +1,12 @@
 """From a request to a run that is known to be possible: data opened, defaults chosen, every setting checked."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 from tutee.config import defaults
 from tutee.config.request import Table, merge, validate
 from tutee.config.settings import Section, Settings, Timeline, Train
-from tutee.data.locate import check_apart, find_split, open_source
+from tutee.data.locate import open_split
 from tutee.data.source import Source
 from tutee.data.survey import Survey
 from tutee.errors import InputError, unknown
@@ -71,26 +70,15 @@ def method_type_of(job: Job) -> type[Method[Any]]:
 
 def open_sources(job: Job) -> Sources:
     given = job.request.get("data", {})
-    train, val, notices = list(given.get("train", ())), list(given.get("val", ())), []
-    if not train and job.train is None:
-        raise InputError("no training images: name a folder")
-    for number, path in enumerate(train):
-        if split := find_split(path):
-            train[number] = split[0]
-            notices.append(f"Training on {split[0]} only; {split[1]} is held out.")
-            val += [] if given.get("val") else [split[1]]
-    check_apart(train, val)
-    source = open_source(train) if job.train is None else job.train
-    held_out = open_source(val) if val and job.val is None else job.val
-    paths: Table = {"train": [os.path.abspath(path) for path in train], "val": [os.path.abspath(path) for path in val]}
+    split = open_split(given, job.train, job.val)
     names = job.request.get("backbone", {}).get("init"), job.request.get("teacher", {}).get("model")
     init, teacher = (open_pretrained(name) if name else None for name in names)
     paths = {
-        "data": paths,
+        "data": split.paths,
         "backbone": {"init": lasting_name(init.name)} if init else {},
         "teacher": {"model": lasting_name(teacher.name)} if teacher else {},
     }
-    return Sources(source, held_out, Survey.of(source, given), paths, notices, init, teacher)
+    return Sources(split.train, split.val, Survey.of(split.train, given), paths, split.notices, init, teacher)
 
 
 def _base_architecture(method_type: type[Method[Any]], backbone: Table, init: Pretrained | None) -> Architecture:

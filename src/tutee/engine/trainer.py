@@ -57,7 +57,8 @@ class Trainer:
                     evaluating.reset()
                 if last or stopping:
                     observer.profile(None)
-                if last or stopping or save:
+                # Weights that give no finite loss must not push the last good checkpoint out.
+                if last or stopping or (save and not self._skips_in_a_row):
                     self.save()
                     saving.reset()
                 if stopping and not last:

@@ -11,7 +11,14 @@ import torch
 
 from tutee.errors import InputError, first_line, unknown
 
-_MINI_RESNET = {"layers": [1, 1, 1, 0], "channels": [32, 64, 128, 128], "stem_type": "deep", "stem_width": 8}
+_MINI_RESNET = {
+    "layers": [0, 1, 1, 0],
+    "channels": [32, 128, 256, 256],
+    "stem_type": "deep",
+    "stem_width": 16,
+    "down_kernel_size": 3,
+    "block_reduce_first": 32,
+}
 
 _MIT_DEPTHS = [[2, 2, 2, 2], [2, 2, 2, 2], [3, 4, 6, 3], [3, 4, 18, 3], [3, 8, 27, 3], [3, 6, 40, 3]]
 

@@ -1,7 +1,10 @@
 """What a person sees while a run trains: a live bar in a terminal, plain lines anywhere else."""
 
+import contextlib
+import functools
 import os
 import time
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 from rich.console import Console
@@ -30,6 +33,12 @@ class Terminal(Logger):
     def fields(self, rows: dict[str, str]) -> None:
         for name, text in rows.items():
             self.say(f"{name:10}{text}")
+
+    @contextlib.contextmanager
+    def counting(self, what: str, total: int) -> Iterator[Callable[[int], None]]:
+        """A bar that goes away when the work is done."""
+        with Progress(console=self.console, transient=True, disable=not self.console.is_terminal) as bar:
+            yield functools.partial(bar.advance, bar.add_task(what, total=total))
 
     def begin(self, step: int, steps: int) -> None:
         self._steps = steps

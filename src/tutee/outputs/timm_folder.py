@@ -1,5 +1,6 @@
 """A backbone in a folder that timm loads by itself."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tutee.data.decode import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.nets.architecture import Architecture
 from tutee.outputs.atomic import write_json
@@ -49,13 +51,28 @@ def write_timm_folder(
 
 
 def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:
-    """Python that turns image.png into a feature vector without tutee."""
+    """Python that turns an image file into a feature vector without tutee."""
     pixel_format = preprocessing.pixel_format
-    mode = "RGB" if pixel_format.channels == 3 else "L"
+    model = f"model = timm.create_model({f'local-dir:{folder.as_posix()}'!r}, pretrained=True).eval()"
+    if pixel_format.dtype == "uint8" and pixel_format.channels in (1, 3) and not pixel_format.bands:
+        mode = "RGB" if pixel_format.channels == 3 else "L"
+        return (
+            f"import timm\nfrom PIL import Image\n{model}\n"
+            "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))\n"
+            f"features = model(transform(Image.open('image.png').convert('{mode}'))[None])"
+        )
+    # Pillow, and so timm's transform, cannot hold these images.
+    size = list(preprocessing.size)
+    resized = [math.floor(side / preprocessing.crop_pct) for side in size]
+    bands = f"[..., {list(pixel_format.bands)}]" if pixel_format.bands else ""
     return (
-        "import timm\n"
-        "from PIL import Image\n"
-        f"model = timm.create_model({f'local-dir:{folder.as_posix()}'!r}, pretrained=True).eval()\n"
-        "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))\n"
-        f"features = model(transform(Image.open('image.png').convert('{mode}'))[None])"
+        f"import imagecodecs, numpy as np, timm, torch\n"
+        f"from torchvision.transforms.v2 import InterpolationMode, functional as T\n{model}\n"
+        f"pixels = np.atleast_3d(imagecodecs.imread('image.tif')){bands}  # height x width x bands\n"
+        "x = torch.from_numpy(pixels.astype('float32'))"
+        f".div({full_scale(pixel_format.dtype):.0f}).permute(2, 0, 1)\n"
+        f"zoom = max({resized[0]} / x.shape[1], {resized[1]} / x.shape[2])\n"
+        "x = T.resize(x, [int(zoom * side + 1e-6) for side in x.shape[1:]], InterpolationMode.BICUBIC)\n"
+        f"x = T.center_crop(x, {size})\n"
+        "features = model(T.normalize(x, model.pretrained_cfg['mean'], model.pretrained_cfg['std'])[None])"
     )

@@ -1,0 +1,125 @@
+"""Two ranks of one thread each: layer-wise model parallelism, gpipe, 1f1b, tspipe and ddp side by side.
+
+python benchmarks/pipeline.py [--rounds 7]
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import torch
+
+from tutee.config.request import build_request
+from tutee.data.preprocess import Preprocessing
+from tutee.engine.launch import launch
+from tutee.engine.learner import Learner
+from tutee.engine.memory import keep_freed_memory
+from tutee.engine.plans.choose import make_plan
+from tutee.engine.plans.table import Work, table
+from tutee.engine.prepare import make_feed, prepare
+from tutee.engine.setup import Job
+from tutee.engine.trial import perturb, trial_setup
+from tutee.engine.world import joined
+from tutee.nets.architecture import Architecture
+from tutee.nets.backbone import fitted
+from tutee.outputs.timm_folder import write_timm_folder
+
+BATCH, MICRO, SIZE = 32, 8, 96
+CASES = {
+    "layer-wise": {"schedule": "gpipe", "micro_batch_size": BATCH},
+    "gpipe": {"schedule": "gpipe", "micro_batch_size": MICRO},
+    "1f1b": {"schedule": "1f1b", "micro_batch_size": MICRO},
+    "tspipe": {"schedule": "tspipe", "micro_batch_size": MICRO},
+    "ddp": {"plan": "ddp", "micro_batch_size": 2 * MICRO},
+}
+
+
+def peak_tensor_mb(step):
+    """The most that one step allocates on top of what was live before it."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    live = peak = 0
+    for event in sorted(events, key=lambda e: e.start_ns()):
+        live += event.nbytes()
+        peak = max(peak, live)
+    return peak / 2**20
+
+
+def compare(world, options, rounds):
+    steps, forecasts, memory = {}, {}, {}
+    for name, case in CASES.items():
+        request = build_request(backbone="vit_tiny_patch16_224", image_size=SIZE, batch_size=BATCH, **options, **case)
+        prepared = prepare(trial_setup(Job(request)))
+        perturb(prepared.method)
+        learner, layout = Learner(make_plan(prepared.method, world, prepared.layout)), prepared.layout
+        batch, numbers = (
+            next(make_feed(prepared.setup, learner.plan).batches(range(1), 0, world.device)),
+            iter(range(500, 999)),
+        )
+        steps[name] = lambda learner=learner, batch=batch, numbers=numbers: learner.step(next(numbers), batch, batch)
+        steps[name]()
+        held = sum(w.nbytes for network in (learner.plan.student, learner.plan.teacher) for w in network.parameters())
+        held += sum(x.nbytes for x in learner.optimizer.state().values())
+        memory[name] = world.gather(round(held / 2**20 + peak_tensor_mb(steps[name])))
+        if layout.cut:
+            work = layout.work(prepared.method, len(learner.plan.micro_batches))
+            forecasts[name] = table(layout.schedule, work).step_time * case["micro_batch_size"]
+    times = {name: [] for name in CASES}
+    for _ in range(rounds):  # In turn, so that a slow spell of the machine hits all alike.
+        for name, step in steps.items():
+            world.gather(None)
+            start = time.perf_counter()
+            step()
+            times[name].append(max(world.gather(time.perf_counter() - start)))
+    if world.first:
+        # The simulator counts operations. The layer-wise case turns them into seconds.
+        unit = statistics.median(times["layer-wise"]) / forecasts["layer-wise"]
+        print(f"\n{options['method']:11} s a step  x layer-wise  x gpipe  simulated s  tensor MB by rank")
+        for name, measured in times.items():
+            ratios = [
+                statistics.median(b / a for a, b in zip(measured, times[base], strict=True))
+                for base in ("layer-wise", "gpipe")
+            ]
+            simulated = f"{forecasts[name] * unit:.3f}" if name in forecasts else ""
+            print(
+                f"{name:11}{statistics.median(measured):9.3f}{ratios[0]:14.2f}{ratios[1]:9.2f}"
+                f"{simulated:>13}  {memory[name]}",
+                flush=True,
+            )
+
+
+def on_ranks(teacher, rounds):
+    keep_freed_memory()
+    with joined(torch.device("cpu")) as world:
+        compare(world, {"method": "byol"}, rounds)
+        compare(world, {"method": "distill", "teacher": teacher}, rounds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    rounds = parser.parse_args().rounds
+    with tempfile.TemporaryDirectory() as teacher:  # A ViT-S; its speed does not depend on its weights.
+        architecture = fitted(Architecture("vit_small_patch16_224"), (SIZE, SIZE), 3)
+        preprocessing = Preprocessing((SIZE, SIZE), (0.5,) * 3, (0.5,) * 3)
+        write_timm_folder(Path(teacher), architecture, architecture.create().state_dict(), preprocessing)
+        launch(2, on_ranks, teacher, rounds)
+    print("\nSimulated, with teacher : forward : backward = 2 : 3 : 6 on equal stages (time, idle, activations)")
+    for stages in (4, 8, 16):
+        costs = (2.0,) * stages, (3.0,) * stages, (6.0,) * stages
+        tables = {
+            s: table(s, Work(2 * stages, *costs, teach=s != "tspipe", ahead=s == "tspipe"))
+            for s in ("gpipe", "1f1b", "tspipe")
+        }
+        cells = (f"{name} {t.step_time:.0f}, {t.idle_share:.0%}, {t.peak_activations}" for name, t in tables.items())
+        print(f"{stages:2} stages, {2 * stages} micro-batches:", " | ".join(cells))
+
+
+if __name__ == "__main__":
+    main()
