@@ -141,7 +141,7 @@ def bench(job: Job, count: int | None = None, trace_file: Path | None = None) ->
             both()
         plan.spans.read(1)
         seconds, timed = _seconds_each(world, both, count)
-        result = {
+        result: dict[str, Any] = {
             "input_cpu_ms_per_image": cpu_ms,
             "input_images_per_s": batch_size / input_seconds,
             "step_images_per_s": batch_size / step_seconds,

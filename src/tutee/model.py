@@ -68,7 +68,7 @@ class Model(nn.Module):
         """
         if self._painter is None:
             raise InputError(f"{self._name} cannot inpaint: only a run of --method inpaint keeps a decoder")
-        pixels, hidden = _pixels(image), _pixels(mask).any(2)
+        pixels, hidden = _pixels(image), _pixels(mask).astype(bool).max(2)
         pixel_format, size = self._preprocessing.pixel_format, self._preprocessing.size
         if hidden.shape != pixels.shape[:2]:
             raise InputError(

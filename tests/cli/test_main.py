@@ -67,7 +67,7 @@ def test_bad_input_gets_one_line_and_exit_2(images, tmp_path, capsys, arguments,
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(images, tmp_path, capsys):
     assert run(["pretrain", str(images), "--out", str(tmp_path / "run"), "--dry-run"]) == 0
-    assert "conv_mini" in capsys.readouterr().out
+    assert "resnet_mini" in capsys.readouterr().out
     assert not (tmp_path / "run").exists()
 
 

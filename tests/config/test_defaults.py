@@ -37,4 +37,4 @@ def test_every_recipe_resolves(images, name):
 
 def test_small_images_get_a_small_backbone_and_larger_sizes_a_larger_one(images):
     small, large = (setup_for(images, settings).settings for settings in ({}, {"views.size": 128}))
-    assert (small.backbone.name, small.views.size, large.backbone.name) == ("conv_mini", (24, 24), "resnet18")
+    assert (small.backbone.name, small.views.size, large.backbone.name) == ("resnet_mini", (24, 24), "resnet18")

@@ -7,6 +7,7 @@ import pickle
 import random
 import shutil
 import signal
+import subprocess
 import time
 from types import SimpleNamespace
 
@@ -42,12 +43,17 @@ def signal_at(step, number):
 def _interrupted(images, run, number):
     """The signal goes to the whole group, workers included, as a terminal's or a scheduler's does."""
     os.setsid()
+
+    def send(row):
+        if row["step"] == 2:
+            subprocess.run(["sh", "-c", f"kill -{int(number)} 0"], check=False)
+
     with pytest.raises(tutee.TrainingError, match="Stopped at step 3 of 8"):
         pretrain(
             images,
             run,
             SETTINGS | {"runtime.workers": 1},
-            callback=lambda row: row["step"] == 2 and os.killpg(0, number),
+            callback=send,
         )
 
 

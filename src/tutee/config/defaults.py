@@ -85,9 +85,9 @@ def default_backbone(method: str, images: int, size: tuple[int, int]) -> str:
     if method in ("mae", "hpm"):
         return "vit_mini" if is_small(size) else "vit_small_patch16_224" if images < 500_000 else "vit_base_patch16_224"
     if method == "inpaint":
-        return "vit_mini" if is_small(size) else "mit_b0" if images < 100_000 else "mit_b3"
+        return "vit_mini" if min(size) < 32 else "mit_b0" if images < 100_000 or is_small(size) else "mit_b3"
     if is_small(size):
-        return "conv_mini"
+        return "resnet_mini"
     if images < 100_000:
         return "resnet18"
     return "resnet50" if method == "byol" else "vit_small_patch16_224"

@@ -40,4 +40,4 @@ def perturb(method: Method[Any]) -> None:
     for network in filter(None, (method.student, method.teacher)):
         for _, weight in sorted(network.weights().items()):
             spread = float(weight.std(correction=0))
-            weight += (0.25 * spread or 0.05) * torch.randn(weight.shape, generator=generator)
+            weight.add_(torch.randn(weight.shape, generator=generator), alpha=0.25 * spread or 0.05)

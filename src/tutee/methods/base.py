@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from torch import Tensor
 
@@ -18,7 +18,8 @@ from tutee.pretrained.weights import Pretrained
 Options = TypeVar("Options", bound=Section)
 
 
-class Sum(NamedTuple):
+@dataclass(frozen=True)
+class Sum:
     """A mean that is not yet divided, so that micro-batches and ranks can be added exactly."""
 
     total: Tensor

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tutee.config.settings import Count, NonNegative, Positive, Section, Share
-from tutee.data.draws import ViewGroup
+from tutee.data.draws import Role, ViewGroup
 from tutee.methods.base import Loss, Method, Sum
 from tutee.nets.adaptor import Adaptor
 from tutee.nets.heads import DinoHead
@@ -52,10 +52,8 @@ class Dino(Method[DinoOptions]):
         self.state["center"] = torch.zeros(o.out_dim)
 
     def views(self) -> Sequence[ViewGroup]:
-        groups = [
-            ViewGroup("global", ("first", "second")),
-            ViewGroup("local", ("local",) * self.settings.views.local_crops),
-        ]
+        local: tuple[Role, ...] = ("local",)
+        groups = ViewGroup("global", ("first", "second")), ViewGroup("local", local * self.settings.views.local_crops)
         return [group for group in groups if group.roles]
 
     def teacher_input(self, views: Flow, context: Context) -> Flow:

@@ -25,7 +25,6 @@ _MIT_DEPTHS = [[2, 2, 2, 2], [2, 2, 2, 2], [3, 4, 6, 3], [3, 4, 18, 3], [3, 8, 2
 # Backbones that timm can build but has no name for.
 ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet_mini": ("resnet18", _MINI_RESNET),
-    "conv_mini": ("levit_conv_128s", {"embed_dim": [256], "depth": [0], "num_heads": [4], "act_layer": "relu"}),
     "vit_mini": ("vit_tiny_patch16_224", {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4}),
     **{
         f"mit_b{n}": (f"pvt_v2_b{n}", {"depths": depths, "mlp_ratios": [4] * 4}) for n, depths in enumerate(_MIT_DEPTHS)

@@ -64,6 +64,7 @@ def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:
     # Pillow, and so timm's transform, cannot hold these images.
     size = list(preprocessing.size)
     resized = [math.floor(side / preprocessing.crop_pct) for side in size]
+    whole = "int" if size[0] == size[1] else "round"  # As timm rounds in each case.
     bands = f"[..., {list(pixel_format.bands)}]" if pixel_format.bands else ""
     return (
         f"import imagecodecs, numpy as np, timm, torch\n"
@@ -72,7 +73,7 @@ def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:
         "x = torch.from_numpy(pixels.astype('float32'))"
         f".div({full_scale(pixel_format.dtype):.0f}).permute(2, 0, 1)\n"
         f"zoom = max({resized[0]} / x.shape[1], {resized[1]} / x.shape[2])\n"
-        "x = T.resize(x, [int(zoom * side + 1e-6) for side in x.shape[1:]], InterpolationMode.BICUBIC)\n"
+        f"x = T.resize(x, [{whole}(zoom * side + 1e-6) for side in x.shape[1:]], InterpolationMode.BICUBIC)\n"
         f"x = T.center_crop(x, {size})\n"
         "features = model(T.normalize(x, model.pretrained_cfg['mean'], model.pretrained_cfg['std'])[None])"
     )

@@ -44,7 +44,7 @@ class Frozen:
         self.width, self.grid_width = adaptor.width, shape[2] if shape and grid else 0
         self.stages = adaptor.stages(grid=bool(self.grid))
         if source.projection is not None:
-            projection = nn.Linear(*source.projection.shape[::-1], bias=False).requires_grad_(False)
+            projection = nn.Linear(source.projection.shape[1], len(source.projection), bias=False).requires_grad_(False)
             projection.weight.copy_(source.projection)
             self.stages.append(_Projection("frozen.projection", {"frozen.projection": projection}))
             self.width, self.grid_width = len(source.projection), len(source.projection) if self.grid else 0

@@ -22,6 +22,10 @@ def _download_failed(name: str, error: Exception) -> InputError:
     )
 
 
+def _local(folder: Path) -> Fetch:
+    return lambda file: folder / file if (folder / file).is_file() else None
+
+
 def _hub(name: str) -> Fetch:
     def fetch(file: str) -> Path | None:
         try:
@@ -57,11 +61,7 @@ def open_pretrained(model: str | os.PathLike[str]) -> Pretrained:
     name = os.fspath(model)
     folder, short = Path(name.removeprefix("local-dir:")).expanduser(), name.removeprefix("timm/")
     if folder.is_dir():
-        folder = folder / "backbone" if (folder / "backbone").is_dir() else folder
-
-        def fetch(file: str) -> Path | None:
-            return folder / file if (folder / file).is_file() else None
-
+        fetch = _local(folder / "backbone" if (folder / "backbone").is_dir() else folder)
     elif folder.exists():
         raise InputError(f"{name} is a file; give the folder that holds config.json and model.safetensors")
     elif "/" not in short and timm.is_model(short):

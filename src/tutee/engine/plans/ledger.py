@@ -42,7 +42,7 @@ class Ledger:
         self.totals[name] = self.totals[name] + total if name in self.totals else total
         self.counts[name] = self.counts[name] + count if name in self.counts else count
 
-    def reduce(self, add_over_ranks: Callable[[Tensor], None]) -> None:
+    def reduce(self, add_over_ranks: Callable[[Tensor], object]) -> None:
         """Add up all ranks' entries, in one message."""
         entries = [*self.totals.values(), *self.counts.values()]
         flat = torch.cat([entry.flatten() for entry in entries])

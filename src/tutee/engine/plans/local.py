@@ -88,7 +88,7 @@ class Plan:
     def to_device(self, network: Network) -> None:
         network.to(self.device)
         if self.settings.runtime.fast:  # Convolutions then take the views in the layout that they arrive in.
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.to(memory_format=torch.channels_last)
 
     @property
     def positions(self) -> np.ndarray:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import cast
 
 import safetensors.torch
 import torch
@@ -40,7 +40,7 @@ class Pipeline(Replicated):
         self.is_first, self.is_last = self.stage == 0, self.stage == stages - 1
         self.loads, self.looks_ahead = self.is_first, self.layout.schedule == "tspipe"
         ranks = torch.arange(self.world.size).view(replicas, stages)
-        self._pipe: Any = dist.new_subgroups_by_enumeration(ranks.tolist())[0]
+        self._pipe = cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(ranks.tolist())[0])
         self.replica_group = dist.new_subgroups_by_enumeration(ranks.T.tolist())[0]
         dist.all_reduce(torch.zeros(1, device=self.device), group=self._pipe)  # NCCL sets a group up on a collective.
         self._wire = Wire(self._pipe, self.device, self.settings.runtime.strict, in_flight=2 * stages)

@@ -65,8 +65,9 @@ class Fsdp(Replicated):
             fully_shard(network, mesh=self._mesh)
 
     def local(self, tensor: Tensor) -> Tensor:
-        assert isinstance(tensor, DTensor)
-        return tensor.detach().to_local()
+        sharded = tensor.detach()
+        assert isinstance(sharded, DTensor)
+        return sharded.to_local()
 
     def norms(self, parts: Sequence[Tensor]) -> Tensor:
         squares = super().norms(parts).square()
