@@ -95,9 +95,10 @@ def align(
     """
     folders = (Path(folder) if folder else None for folder in (record, against))
     patterns = [only] if isinstance(only, str) else only
-    return alignment.align(
-        _job(data, options), 3 if steps is None else steps, next(folders), next(folders), patterns, tolerances
-    )
+    job = _job(data, options)
+    if options.get("batch_size") is None and "train.batch_size" not in (options.get("settings") or {}):
+        job.request.get("train", {}).pop("batch_size", None)  # A recipe's would take the reference hours.
+    return alignment.align(job, steps, next(folders), next(folders), patterns, tolerances)
 
 
 def check(

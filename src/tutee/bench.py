@@ -109,6 +109,8 @@ def bench(job: Job, count: int | None = None, trace_file: Path | None = None) ->
     """The timings. Empty on all ranks but the first."""
     if count is not None and count < 1:
         raise InputError(f"--steps must be at least 1, not {count}")
+    if trace_file and not trace_file.parent.is_dir():
+        raise InputError(f"{trace_file.parent} does not exist")
     prepared = prepare(trial_setup(job))
     if prepared.needs_launch:
         return launch(prepared.layout.devices, bench, job, count, trace_file)

@@ -105,4 +105,4 @@ class Model(nn.Module):
 
 def load(model: str | os.PathLike[str]) -> Model:
     """A run, a timm name, a Hugging Face id or a model folder as an `nn.Module` in evaluation mode."""
-    return Model(open_pretrained(model), RunFolder(Path(model)))
+    return Model(open_pretrained(model), RunFolder(Path(model).expanduser()))

@@ -181,3 +181,11 @@ def test_names_and_tolerances_from_the_command_line(capsys):
     assert run(["align", "--steps", "1", "--tolerance", "stage=1e-12", *flags(tiny("dino"))]) == 1
     assert "First to diverge: teacher/backbone.embed/global" in capsys.readouterr().out
     assert run(["align", "--tolerance", "stag=1"]) == 2
+
+
+def test_a_missing_blur_is_named():
+    with mock.patch("cv2.GaussianBlur"):
+        assert (
+            first_divergence(tiny("byol", {"views.size": 96, "views.blur": 1.0, "backbone.args.patch_size": 16}))
+            == "views/first/sharpness"
+        )

@@ -22,7 +22,9 @@ def test_assignments_take_toml_or_text():
 
 
 def test_defaults_meet_the_published_recipe_at_imagenet_scale():
-    scale = defaults.Scale(1_281_167, (224, 224), 512, 250_200, "vit", False, 384, (16, 16), False, None, None, False)
+    scale = defaults.Scale(
+        1_281_167, (224, 224), 512, 250_200, "vit", False, 384, (16, 16), False, False, None, None, False
+    )
     sized, published = flatten(defaults.sized_recipe("dino", scale)), flatten(RECIPES["dino-vit-small"]())
     shared = sized.keys() & published.keys()
     assert len(shared) > 12

@@ -125,3 +125,41 @@ def test_images_are_found_by_content_and_links_do_not_loop(images, tmp_path):
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "self").symlink_to("self")
     assert len(open_source([str(tmp_path)])) == 1 + 8
+
+
+@pytest.mark.parametrize("bands", [2, 5])
+def test_a_bare_array_with_its_bands_last_is_not_transposed(tmp_path, bands):
+    tifffile.imwrite(tmp_path / "a.tif", pixels := random_array(np.random.default_rng(0), "uint16", (32, 48, bands)))
+    np.testing.assert_array_equal(tutee.read_image(tmp_path / "a.tif"), pixels)
+
+
+@pytest.mark.parametrize("style", [{"imagej": True}, {"ome": True}, None], ids=["ImageJ", "OME", "Pillow"])
+def test_a_truncated_tiff_does_not_pass_for_one_with_fewer_bands(style):
+    planes, buffer = random_array(np.random.default_rng(0), "uint16", (5, 32, 48)), io.BytesIO()
+    if style:
+        tifffile.imwrite(buffer, planes, metadata={"axes": "CYX"}, **style)
+    else:
+        Image.fromarray(planes[0]).save(
+            buffer, "TIFF", save_all=True, append_images=list(map(Image.fromarray, planes[1:]))
+        )
+    content = buffer.getvalue()
+    assert decode(content).pixels.shape == (32, 48, 5)
+    for share in (0.3, 0.6):
+        with pytest.raises(tutee.InputError):
+            decode(content[: int(share * len(content))])
+
+
+def test_a_thumbnail_is_passed_over_and_other_colour_models_are_refused(tmp_path):
+    for side in (8, 64):
+        tifffile.imwrite(tmp_path / "a.tif", np.zeros((side, side), np.uint8), append=True)
+    assert tutee.read_image(tmp_path / "a.tif").shape == (64, 64, 1)
+    Image.new("YCbCr", (8, 8)).save(tmp_path / "b.tif")
+    with pytest.raises(tutee.InputError, match="YCBCR"):
+        tutee.read_image(tmp_path / "b.tif")
+
+
+def test_a_half_downloaded_jpeg_is_unreadable_but_a_padded_whole_one_is_not():
+    content = (AWKWARD / "readable/baseline.jpg").read_bytes()
+    np.testing.assert_allclose(decode(content + bytes(500)).pixels, decode(content).pixels, atol=2)
+    with pytest.raises(tutee.InputError, match="truncated"):
+        decode(content[: len(content) // 2].ljust(len(content), b"\0"))

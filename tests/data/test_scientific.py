@@ -8,6 +8,7 @@ from PIL import Image
 
 import tutee
 from tests.support import batches_for, learner_for, pretrain, setup_for, teacher_folder, tiny
+from tutee.data.pixels import PixelFormat
 
 
 def write_bands(folder, bands=5, dtype="uint16", top=4095, count=16):
@@ -35,7 +36,7 @@ def test_bands_and_depth_carry_through_to_timm(tmp_path, capsys, monkeypatch, me
     monkeypatch.chdir(tmp_path)
     (tmp_path / "image.tif").write_bytes(next(data.iterdir()).read_bytes())
     said, scope = capsys.readouterr().out, {}
-    exec(said[said.index("import imagecodecs") :], scope)
+    exec(said[said.index("import numpy") :], scope)
     assert scope["model"].patch_embed.proj.in_channels == len(more.get("data.bands", range(bands)))
     model = tutee.load(tmp_path / "run")
     torch.testing.assert_close(scope["features"], model(model.preprocess("image.tif")[None]), rtol=1e-3, atol=1e-4)
@@ -85,3 +86,25 @@ def test_presets_turn_and_flip_but_keep_colour_and_stay_adjustable(images, prese
         (0, 0, 0),
         0.1,
     )
+
+
+def test_a_no_data_marker_does_not_flatten_the_images(tmp_path):
+    for path in write_bands(tmp_path, 1, "float32", 1.0).iterdir():
+        tifffile.imwrite(path, np.pad(tifffile.imread(path), 2, constant_values=-9999))
+    data = setup_for(tmp_path, tiny("mae")).settings.data
+    assert data.range == pytest.approx((0.1, 1.0), abs=0.02)
+    assert PixelFormat.of(data).conform(tutee.read_image(path)).min() == 0
+
+
+def test_twelve_bit_images_beside_an_eight_bit_run_are_reported(images, tmp_path):
+    summary = pretrain(images, tmp_path / "run", tiny("mae"), val=write_bands(tmp_path / "val", 1, count=2), steps=1)
+    assert ["nearly black" in reason for reason in summary["skip_reasons"].values()] == [True, True]
+
+
+def test_init_from_a_run_reads_the_images_as_that_run_did(images, tmp_path):
+    data, short = write_bands(tmp_path / "data"), {"method.name": "byol", "train.steps": 1}
+    pretrain(data, tmp_path / "deep", short | {"data.range": [0, 20000], "data.bands": [3, 1]})
+    settings = setup_for(data, {"backbone.init": str(tmp_path / "deep")}).settings
+    assert (settings.data.range, settings.data.bands, settings.backbone.name) == ((0, 20000), (3, 1), "resnet_mini")
+    pretrain(images, tmp_path / "rgb", short)
+    assert pretrain(data, tmp_path / "spread", short, init=tmp_path / "rgb")["status"] == "finished"

@@ -101,7 +101,7 @@ def test_several_folders_and_a_dataset_train_to_the_same_bits(images, split, fro
 def test_held_out_parts_are_found_in_archives_and_among_shards(split, tmp_path):
     (tmp_path / "hub/data").mkdir(parents=True)
     as_parquet(split / "train", tmp_path / "hub/data", "train-00000-of-00001.parquet")
-    as_parquet(split / "val", tmp_path / "hub/data", "test-00000-of-00001.parquet")
+    as_parquet(split / "val", tmp_path / "hub/data", "test-00000-of-00001-a1b2c3d4e5f60718.parquet")
     for data in (as_zip(split, tmp_path), tmp_path / "hub"):
         found = open_split({"train": [str(data)]})
         assert (len(found.train), len(found.val), found.val.classes) == (24, 9, list("abc"))
@@ -140,6 +140,7 @@ def test_lists_as_spreadsheets_save_them(tmp_path, variant):
     [
         ("a.csv", b"path,label\ngone.png,cat\n", "start from its own folder"),
         ("a.csv", b"", "is empty"),
+        ("a.csv", b'a.csv,"cat\na.csv,dog\n', "quote is not closed"),
         ("a.tar", b"text" * 200, "not an uncompressed tar"),
         ("a.tar.gz", b"", "decompress it"),
         ("a.zip", b"text", "not a zip"),
@@ -214,3 +215,33 @@ def test_check_finds_blanks_duplicates_and_leaks_and_pretrain_warns(split, tmp_p
 def test_a_dataset_of_tensors_is_read_as_images():
     report = tutee.check(torch.utils.data.TensorDataset(torch.rand(3, 5, 8, 9)), workers=0)
     assert (report["channels"], report["sizes"]["median"]) == ({"5": 3}, [8, 9])
+
+
+def test_a_damaged_tar_header_does_not_hide_the_rest_of_the_shard(images, tmp_path):
+    write_tar(tmp_path / "a.tar", [("0.png", b"x"), ("1.png", b"x")])
+    content = bytearray((tmp_path / "a.tar").read_bytes())
+    content[1024] ^= 1
+    (tmp_path / "a.tar").write_bytes(content)
+    with pytest.raises(tutee.InputError, match="no clean end marker at byte 1,024"):
+        open_source([str(tmp_path / "a.tar")])
+
+
+def test_one_archive_for_each_class_keeps_the_labels(images, tmp_path):
+    for name in "abc":
+        shutil.make_archive(tmp_path / name, "tar", images, name)
+    assert contents(open_source([str(tmp_path)])) == contents(open_source([str(images)]))
+
+
+@pytest.mark.parametrize(
+    ("text", "label"),
+    [(",img\n0,a.png\n", None), ("img,split\na.png,train\n", None), ("a.png two words\n", "two words")],
+)
+def test_only_labels_are_taken_for_labels(tmp_path, text, label):
+    (tmp_path / "a.png").write_bytes(b"1")
+    (tmp_path / "list.csv").write_text(text)
+    assert contents(open_source([str(tmp_path / "list.csv")])) == [(b"1", label)]
+
+
+def test_a_run_among_the_data_is_not_data(images, tmp_path):
+    data = shutil.copytree(images, tmp_path / "data")
+    assert pretrain(data, data / "run", tiny("byol"), steps=1) == pretrain(data, data / "run", tiny("byol"), steps=1)

@@ -123,8 +123,10 @@ def test_non_finite_steps_are_named_and_counted_and_several_stop_the_run(images,
     assert "Step 2 was skipped: prediction_loss is not finite" in capsys.readouterr().out
     assert read_metrics(tmp_path / "a/metrics.jsonl")[1]["loss"] is None
     with pytest.raises(tutee.TrainingError, match="prediction_loss was not finite in 3 steps in a row"):
-        pretrain(images, tmp_path / "b", SETTINGS | {"runtime.max_skips": 3})
-    assert saved_steps(tmp_path / "b") == [4]
+        pretrain(images, tmp_path / "b", SETTINGS | {"runtime.max_skips": 3, "checkpoint.every": 1})
+    assert saved_steps(tmp_path / "b") == [3]  # No finite step followed step 4, so that one is set aside.
+    with pytest.raises(tutee.TrainingError, match="2 steps in a row"):
+        pretrain(images, tmp_path / "ends badly", SETTINGS | {"train.steps": 6})
 
 
 def test_fp16_back_offs_do_not_stop_the_run(images, tmp_path):

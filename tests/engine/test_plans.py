@@ -63,8 +63,8 @@ def _alone(data, settings, stale_from, poison):
     for step, batch in batches_for(setup, learner):
         if step == poison:
             batch.pixels = {name: pixels * torch.nan for name, pixels in batch.pixels.items()}
-        learner.step(step, batch)
-        history.append({name: weight.clone() for name, weight in teacher.items()})
+        if not learner.step(step, batch).skipped:
+            history.append({name: weight.clone() for name, weight in teacher.items()})
     return learner.state()
 
 

@@ -165,3 +165,15 @@ def test_any_timm_model_trains_as_one_stage(images, tmp_path, backbone):
     pretrain(images, tmp_path, settings)
     model = timm.create_model(f"local-dir:{tmp_path}/backbone", pretrained=True)
     assert_same(model.state_dict(), under("teacher.backbone.", final_state(tmp_path)))
+
+
+@pytest.mark.parametrize("backbone", ["repvgg_a0", "ghostnet_050", "pit_ti_224"])
+def test_models_with_a_fragile_stem_their_own_dropout_or_one_size_train_with_defaults(images, tmp_path, backbone):
+    assert pretrain(images, tmp_path, {}, backbone=backbone, image_size=96, batch_size=4, steps=1)["loss"] > 0
+
+
+def test_baselines_follow_the_held_out_images_on_resume(split, tmp_path, monkeypatch):
+    settings = tiny("byol", {"checkpoint.every": 2})
+    crash_at(monkeypatch, 3, split, tmp_path / "run", settings)
+    shutil.copytree(split / "val/a", tmp_path / "mislabelled/b")
+    assert pretrain(split, tmp_path / "run", settings, val=tmp_path / "mislabelled")["baselines"]["pixels"] == 0

@@ -182,3 +182,11 @@ def test_training_from_the_real_dinov2(images, tmp_path, method):
     with skip_without_hub():
         summary = pretrain(images, tmp_path, settings | {"train.steps": 2, "monitor.sample": 4})
     assert 0 < summary["loss"] < 5
+
+
+def test_a_run_knows_its_init_by_content(images, tmp_path):
+    settings = {"method.name": "byol", "train.steps": 1}
+    pretrain(images, tmp_path / "run", settings, init=teacher_folder("vit"))
+    assert pretrain(images, tmp_path / "run", settings, init=shutil.copytree(teacher_folder("vit"), tmp_path / "moved"))
+    with pytest.raises(tutee.InputError, match="other weights for --init"):
+        pretrain(images, tmp_path / "run", settings, init=teacher_folder("convnext"))

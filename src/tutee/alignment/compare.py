@@ -69,7 +69,15 @@ class Comparer:
                 )
             else:
                 rows.append(self._row(step, name, ours.double(), theirs.double(), before, whole_gradient))
+                if name.startswith("views/"):
+                    rows.append(self._sharpness(step, name, ours, theirs))
         return rows
+
+    def _sharpness(self, step: int, name: str, ours: Tensor, theirs: Tensor) -> Row:
+        """A missing blur or filter barely moves the pixels, but it does move the differences between neighbours."""
+        found, expected = (float(views.diff().square().mean().sqrt()) for views in (ours, theirs))
+        error, tolerance = abs(found - expected) / max(expected, 0.01), self.tolerances.sharpness
+        return Row(step, f"{name}/sharpness", error <= tolerance, abs(found - expected), error, 1.0, tolerance)
 
     def _row(
         self, step: int, name: str, ours: Tensor, theirs: Tensor, before: Mapping[str, Tensor], whole_gradient: float
@@ -85,9 +93,9 @@ class Comparer:
             if kind == "statistic" and not theirs.ndim:
                 tolerance = max(tolerance, limits.kinked_gradient if self.kinked else 0)  # Ranks and matches jump.
         elif kind == "gradient":  # Some are zero but for rounding, such as that of a bias before BatchNorm.
-            tolerance, scale = (
+            tolerance, rounding = (
                 limits.kinked_gradient if self.kinked else limits.gradient,
-                max(scale, whole_gradient / 100),
+                limits.gradient * whole_gradient / 100,
             )
         elif "running_" in rest:  # BatchNorm's statistics come from the forward pass, in its precision.
             tolerance, scale = limits.rough_stage, max(scale, 0.01 * math.sqrt(theirs.numel()))

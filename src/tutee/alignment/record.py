@@ -24,6 +24,7 @@ from tutee.outputs.atomic import write_json
 from tutee.pretrained.locate import open_pretrained
 
 FORMAT = 1
+_FIELDS = {"settings", "architecture", "timeline", "steps", "older_teacher_from", "teacher_crc32", "ran_on"}
 
 
 class Record:
@@ -67,6 +68,8 @@ class Record:
         try:
             description = json.loads((self.folder / "record.json").read_text())
             newer = description["format"] > FORMAT
+            if not newer and _FIELDS - description.keys():
+                raise KeyError
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(f"{self.folder} is not a complete record; make one with tutee align --record") from None
         if newer:

@@ -26,6 +26,7 @@ from tutee.engine.setup import Job
 from tutee.engine.trial import middle_steps, perturb, trial_setup
 from tutee.engine.world import World, joined, launched
 from tutee.errors import InputError, UnreadableImage, some
+from tutee.nets.backbone import has_batch_norm
 
 _BATCH = 8  # The reference is slow, and a fault shows in a few images.
 _CPU = torch.device("cpu")
@@ -118,9 +119,18 @@ def check_against(job: Job, record: Record, overrides: Mapping[str, float]) -> d
     recorded = description["settings"]["runtime"]
     inherited = {name: recorded.get(name) for name in ("micro_batch_size", "precision", "fast", "sync_steps")}
     prepared = prepare(record.setup(job, inherited | job.request.get("runtime", {})))
+    method, settings = prepared.method, prepared.setup.settings
+    averaged = bool(method.teacher and method.teacher.weights())
+    if job.request.get("method", {}).get("name", method.name) != method.name:
+        raise InputError(f"the record is of {method.name}; leave out --method")
+    recorded_micro = min(recorded.get("micro_batch_size") or math.inf, settings.train.batch_size)
+    if has_batch_norm(method.student) and settings.micro_batch_size != recorded_micro:
+        raise InputError(
+            f"BatchNorm must see the record's micro-batches of {recorded_micro}; leave out --micro-batch-size"
+        )
     if prepared.layout.devices == 1:
         prepared.layout = _one_process(description)
-    elif (prepared.layout.schedule == "tspipe") != (description["older_teacher_from"] is not None):
+    elif averaged and (prepared.layout.schedule == "tspipe") != (description["older_teacher_from"] is not None):
         raise InputError(
             "tspipe learns from an older teacher, so both sides must use it or neither; or replay on one device"
         )
@@ -147,6 +157,10 @@ def _findings(prepared: Prepared, rows: list[Row], limits: Tolerances, precision
         notes.append(f"BatchNorm sees micro-batches of {settings.micro_batch_size}, as in the candidate.")
     if any(row.name.startswith("updated/older.") for row in rows):
         notes.append("Both sides learn from a teacher that is one step old, as tspipe does.")
+    if small := {row.name for row in rows if row.name.startswith("gradient/") and row.tolerance >= 1}:
+        notes.append(f"{len(small)} gradients are too small beside the others to be checked in {precision}.")
+    if prepared.layout.schedule == "tspipe" and prepared.layout.devices > 1:
+        notes.append("A replay does not work ahead as tspipe does; align without --against checks that.")
     setting = f"{settings.method['name']} on {settings.backbone.name}, batches of {settings.train.batch_size}"
     return {"setup": setting, "notes": list(filter(None, notes)), "tolerances": asdict(limits), "rows": rows}
 
@@ -163,7 +177,7 @@ def verdict(findings: Mapping[str, Any], only: Sequence[str] = ()) -> dict[str, 
 
 def align(
     job: Job,
-    steps: int,
+    steps: int | None,
     record: Path | None = None,
     against: Path | None = None,
     only: Sequence[str] = (),
@@ -172,6 +186,9 @@ def align(
     """The verdict and its rows. Empty on all ranks but the first."""
     if record and against:
         raise InputError("give --record or --against, not both")
+    if against and steps is not None:
+        raise InputError("--against replays the record's own steps; leave out --steps")
+    steps = 3 if steps is None else steps
     if steps < 1:
         raise InputError(f"--steps must be at least 1, not {steps}")
     tolerances = tolerances or {}

@@ -22,6 +22,7 @@ class Tolerances:
     storage: float
     """The rounding of a stored weight, allowed on top of `update`."""
     views: float = 0.03
+    sharpness: float = 0.15
 
 
 _FP32 = Tolerances(

@@ -108,7 +108,9 @@ def align(
     from tutee.config.request import parse_assignments
 
     tolerances = parse_assignments(tolerance or ())
-    options["steps"] = 1 if names else options["steps"]
+    if names and record:
+        raise InputError("give --list or --record, not both")
+    options["steps"] = 1 if names and not against else options["steps"]
     result = api.align(data or None, record=record, against=against, only=only or (), tolerances=tolerances, **options)
     if names:
         _show(

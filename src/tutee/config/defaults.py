@@ -29,6 +29,8 @@ class Scale:
     width: int
     multiple: tuple[int, int]
     """A view's sides must be multiples of these."""
+    one_size: bool
+    """Whether the backbone takes only the size that it was built for."""
     pretrained: bool
     mask: str | None
     """The kind of mask that the user chose, if any."""
@@ -100,8 +102,8 @@ def default_batch_size(images: int, size: tuple[int, int]) -> int:
 
 
 def default_epochs(images: int, batch_size: int, size: tuple[int, int]) -> int:
-    """16 epochs of small images and 100 of large ones, and more where that would be under 2,000 steps."""
-    return min(1000, max(16 if is_small(size) else 100, math.ceil(2000 / (images // batch_size))))
+    """14 epochs of small images and 100 of large ones, and more where that would be under 2,000 steps."""
+    return min(1000, max(14 if is_small(size) else 100, math.ceil(2000 / (images // batch_size))))
 
 
 def fixed_moments(method: str, channels: int) -> Table:
@@ -155,7 +157,7 @@ def _dino(scale: Scale) -> Table:
         "views": {
             "area": (0.4, 1.0),
             "local_size": local_size,
-            "local_crops": 0 if scale.small else 8 if scale.images >= 100_000 else 4,
+            "local_crops": 0 if scale.small or scale.one_size else 8 if scale.images >= 100_000 else 4,
         },
         "optimizer": _optimizer(scale, adamw) | {"clip": 3.0},
     }

@@ -85,6 +85,9 @@ def merge(*layers: Mapping[str, Any]) -> Table:
     for layer in layers:
         if {"epochs", "steps"} & set(layer.get("train", ())):
             merged["train"] = {k: v for k, v in merged.get("train", {}).items() if k not in ("epochs", "steps")}
+        method = merged.get("method", {}).get("name")
+        if method and layer.get("method", {}).get("name", method) != method:
+            del merged["method"]  # Those were another method's options.
         merged = _overlay(merged, layer)
     return merged
 

@@ -36,6 +36,12 @@ def _rising(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _apart(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] >= pair[1]:
+        raise ValueError("black must be below white")
+    return pair
+
+
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -88,13 +94,15 @@ class Data(Section):
     """Held-out images."""
     channels: Count
     """Channels that the network takes. Grey and colour images are converted to fit."""
-    bands: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    bands: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)] | None = None
     """The bands to keep of each image, counted from 0."""
-    dtype: str = "uint8"
+    dtype: Literal[
+        "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
+    ] = "uint8"
     """The sample type of the files, which sets the unit of the exported mean and deviation."""
-    range: Annotated[tuple[float, float], AfterValidator(_rising)] | None = None
+    range: Annotated[tuple[float, float], AfterValidator(_apart)] | None = None
     """The values that count as black and white in files deeper than 8 bits; the type's full range if absent."""
-    mean: tuple[float, ...]
+    mean: tuple[Share, ...]
     """Mean of each channel, on the scale from black (0) to white (1)."""
     std: tuple[Positive, ...]
     """Deviation of each channel, on the same scale."""
@@ -109,8 +117,6 @@ class Data(Section):
     def _consistent(self) -> Self:
         if not len(self.mean) == len(self.std) == self.channels:
             raise ValueError(f"mean and std need one value for each of the {self.channels} channels")
-        if self.range and self.range[0] == self.range[1]:
-            raise ValueError("range needs two different values")
         return self
 
 

@@ -44,10 +44,13 @@ class Archive(Source):
         shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))
         self.root = "/".join(names[0] for names in shared)
         index, self._places = Index(), array("q", (member.place for member in members))
+        lone = (
+            posixpath.basename(self.root) if len(folders) == 1 and not inside else None
+        )  # One archive for each class.
         for name, size, _ in members:
             below = name[len(self.root) :].lstrip("/")
             top, slash, _ = below.partition("/")
-            index.add(below, size, classes.get(_sample(name), top if slash else None))
+            index.add(below, size, classes.get(_sample(name), top if slash else lone or None))
         super().__init__(f"{file}/{self.root}".rstrip("/"), index)
 
     def _is_image(self, name: str, size: int, place: int) -> bool:
@@ -86,10 +89,14 @@ class Tar(Archive):
                     if data and data.isfile():
                         files[member.name] = data
                         yield Member(member.name, data.size, data.offset_data)
-                if tar.offset + tarfile.BLOCKSIZE > os.path.getsize(self.file):
-                    raise tarfile.ReadError("it ends without tar's end marker")
+                # tarfile stops without a word at a damaged header, and at the end of the first of several tars.
+                end = self.fetch(tar.offset, 2**20)
+                if len(end) < tarfile.BLOCKSIZE or end.strip(b"\0"):
+                    raise tarfile.ReadError(f"no clean end marker at byte {tar.offset:,}")
         except (tarfile.TarError, OSError) as error:
-            raise InputError(f"{self.file} is cut short, or is not an uncompressed tar ({first_line(error)})") from None
+            raise InputError(
+                f"{self.file} is cut short, damaged, or not an uncompressed tar ({first_line(error)})"
+            ) from None
 
     def fetch(self, place: int, size: int) -> bytes:
         with open(self.file, "rb") as file:

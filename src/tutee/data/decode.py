@@ -1,8 +1,6 @@
 """The one decoder: bytes to an upright height x width x channels array, chosen by content and never by name."""
 
 import io
-import logging
-import math
 import os
 import warnings
 from collections.abc import Callable
@@ -12,10 +10,10 @@ from typing import Any, NamedTuple
 import cv2
 import imagecodecs
 import numpy as np
-import tifffile
 from numpy.typing import NDArray
 from PIL import AvifImagePlugin, BmpImagePlugin, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
+from tutee.data.tiff import ORIENTATION, read_tiff
 from tutee.errors import UnreadableImage, first_line
 
 Pixels = NDArray[Any]
@@ -23,10 +21,7 @@ Reduction = Callable[[int, int], float]
 """Given an image's height and width, the factor by which it may be shrunk without loss to its user."""
 
 MAX_PIXELS = 200_000_000
-_ORIENTATION = 274
 
-# The caller reports a broken file once, by name.
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 # Images are decoded side by side in processes, where OpenCV's own threads only compete.
 cv2.setNumThreads(0)
 
@@ -112,7 +107,7 @@ def _orientation(image: Image.Image) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Damaged camera metadata is common, and the pixels are still good.
         try:
-            return int(image.getexif().get(_ORIENTATION, 1))
+            return int(image.getexif().get(ORIENTATION, 1))
         except (ValueError, TypeError, SyntaxError, OSError):
             return 1
 
@@ -122,6 +117,8 @@ def _decode_common(data: bytes, kind: str, limit: int, reduction: Reduction | No
     _check_size(image.height, image.width, limit)
     orientation = _orientation(image)
     size = (image.width, image.height) if orientation in (5, 6, 7, 8) else (image.height, image.width)
+    if kind == "JPEG" and data.endswith(bytes(16)) and data.rfind(b"\xff\xd9") < data.rstrip(b"\0").rfind(b"\xff\xda"):
+        raise UnreadableImage("truncated JPEG, padded with zeros")  # As an interrupted download leaves it.
     pixels = None
     # OpenCV is quicker, but may fill a truncated file with grey: it only gets files that end properly.
     if kind == "JPEG" and image.mode in ("RGB", "L") and data.endswith(b"\xff\xd9"):
@@ -139,40 +136,7 @@ def _decode_common(data: bytes, kind: str, limit: int, reduction: Reduction | No
 
 
 def _decode_tiff(data: bytes, limit: int) -> Picture:
-    with tifffile.TiffFile(io.BytesIO(data)) as file:
-        series = file.series[0]
-        page = series.keyframe
-        _check_size(page.imagelength, page.imagewidth, limit)
-        sizes = dict(zip(series.axes, series.shape, strict=True))
-        others = {axis: size for axis, size in sizes.items() if axis not in "YX" and size > 1}
-        if len(others) > 1 or others.keys() & set("ZT"):
-            raise UnreadableImage(
-                f"a stack with axes {series.axes} {series.shape}, not one image; save its planes apart"
-            )
-        if math.prod(series.shape) > 16 * limit:
-            raise UnreadableImage(f"{series.shape} is over 16 bands' worth of the limit of {limit:,} (data.max_pixels)")
-        if any(at + size > len(data) for at, size in zip(page.dataoffsets, page.databytecounts, strict=False)):
-            raise UnreadableImage("truncated TIFF")
-        pixels = np.moveaxis(series.asarray(), (series.axes.index("Y"), series.axes.index("X")), (0, 1))
-        pixels = pixels.reshape(*pixels.shape[:2], -1)
-        if pixels.dtype == bool:
-            pixels = pixels.astype(np.uint8) * 255
-        elif page.bitspersample < 8 and page.photometric != tifffile.PHOTOMETRIC.PALETTE:
-            pixels = pixels * np.uint8(255 // (2**page.bitspersample - 1))
-        white = full_scale(pixels.dtype)
-        if page.photometric == tifffile.PHOTOMETRIC.PALETTE:
-            palette = page.colormap.T
-            pixels = (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)[pixels[..., 0]]
-        elif page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
-            pixels = (white - pixels).astype(pixels.dtype)
-        elif page.photometric == tifffile.PHOTOMETRIC.SEPARATED:
-            pixels = ((white - pixels[..., :3]) * (1 - pixels[..., 3:4] / white)).astype(pixels.dtype)
-        elif tuple(page.extrasamples) in ((1,), (2,)) and pixels[..., -1].min() == white:
-            # Writers mark any fourth band as alpha, so it goes only when it holds nothing.
-            pixels = pixels[..., :-1]
-        if np.issubdtype(pixels.dtype, np.complexfloating):
-            raise UnreadableImage("complex samples; save the magnitude, or the two parts as bands")
-        pixels = _upright(pixels, int(page.tags.valueof(_ORIENTATION, 1)))
+    pixels = _upright(*read_tiff(data, lambda height, width: _check_size(height, width, limit)))
     return Picture(pixels, (pixels.shape[0], pixels.shape[1]))
 
 

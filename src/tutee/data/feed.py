@@ -29,7 +29,8 @@ def _as_is(item: Any) -> Any:
 
 def _start_worker(_: int) -> None:
     """Ctrl-C and a scheduler's SIGTERM reach every process. A worker obeys only its parent."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for name in {"SIGINT", "SIGHUP"} & set(dir(signal)):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):
         return
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

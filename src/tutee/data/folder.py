@@ -66,6 +66,8 @@ def _walk(
             names = [e.name + "/" if _is_folder(e) else e.name for e in entries if not is_clutter(e.name)]
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}") from None
+    if "run.json" in names and "config.toml" in names:  # A run that was put among the data, with its pictures.
+        return
     names.sort()
     for name in names:
         if name.endswith("/"):

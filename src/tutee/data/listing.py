@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ LABEL_COLUMNS = ("label", "labels", "class", "class_name", "classname", "categor
 _PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path", "image", "image_path")
 # None is one path on each line, and a space is ImageNet's "path label".
 _DELIMITERS = (",", ";", "\t", "|", None, " ")
+_AFTER_PATH = re.compile(f"({'|'.join(map(re.escape, IMAGE_SUFFIXES))}) +", re.IGNORECASE)
 _LOOK_AT = 60
 
 
@@ -38,7 +40,10 @@ def _text(file: str) -> str:
 def _rows(text: str, delimiter: str | None) -> Iterator[list[str]]:
     lines = io.StringIO(text, newline=None)
     if delimiter in (None, " "):
-        rows = (line.strip().rsplit(maxsplit=1) if delimiter else [line.strip().strip('"')] for line in lines)
+        rows = (
+            _AFTER_PATH.sub("\\1\0", line.strip(), count=1).split("\0") if delimiter else [line.strip().strip('"')]
+            for line in lines
+        )
     else:
         rows = (row for row in csv.reader(lines, delimiter=delimiter or ",", skipinitialspace=delimiter != "\t"))
     stripped = ([cell.strip() for cell in row] for row in rows)
@@ -53,13 +58,15 @@ class Listing(Source):
     """Relative paths start from the list's own folder."""
 
     def __init__(self, file: str) -> None:
-        super().__init__(os.path.dirname(file), Index())
+        super().__init__(os.path.dirname(file) or ".", Index())
         text = _text(file)
         try:
             delimiter, start, column, label_column = self._layout(file, text)
             passed_over = []
             for row in itertools.islice(_rows(text, delimiter), start, None):
                 name, label = (row[c] if c is not None and c < len(row) else "" for c in (column, label_column))
+                if "\n" in name + label:
+                    raise csv.Error(f"a quote is not closed in the row of '{name.splitlines()[0]}'")
                 if name.lower().endswith(IMAGE_SUFFIXES) or self._exists(name):
                     self.index.add(
                         self._spelt(name), file_size(os.path.join(self.location, self._spelt(name))), label or None
@@ -105,9 +112,9 @@ class Listing(Source):
                 if "split" in header:
                     self.notices.append(f"{file}: the split column is not read, so every row is used.")
                 return delimiter, start, column, header.index(wanted)
-        if len(others) == 1 and not any(
-            header[column : column + 1] and header[column] in _PATH_COLUMNS for header in headers
-        ):
+        # Without a header, the only other column is the label. Under one it is something else, such as a row number.
+        headed = start > 0 and any(rows[start - 1][1:])
+        if len(others) == 1 and not headed:
             return delimiter, start, column, others[0]
         if others:
             self.notices.append(f"{file} has no column headed 'label' or 'class', so its images have no labels.")

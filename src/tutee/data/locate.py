@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tutee.data.archives import Archive, Tar, Zip
 from tutee.data.decode import MAX_PIXELS
 from tutee.data.derived import Joined, Tiled
-from tutee.data.folder import Folder
+from tutee.data.folder import IMAGE_SUFFIXES, Folder
 from tutee.data.listing import LIST_SUFFIXES, Listing
 from tutee.data.parquet import Parquet
 from tutee.data.source import Source
@@ -67,7 +67,7 @@ def open_source(paths: Sequence[str]) -> Source:
 
 def _split_name(name: str) -> str:
     """ "train" for the folder train/ and for the shard train-00000-of-00004.parquet."""
-    shard = re.fullmatch(r"([a-z]+)([-_][-_\dof]*)?\.(tar|zip|parquet)", name.lower())
+    shard = re.fullmatch(r"([a-z]+)([-_][-_0-9a-fo]*)?\.(tar|zip|parquet)", name.lower())
     return shard[1] if shard else name.lower()
 
 
@@ -81,8 +81,13 @@ def _find_split(path: str) -> tuple[list[str], list[str]] | None:
             names = sorted(name for name in os.listdir(path) if not name.startswith("."))
         except OSError:
             return None
-        if "data" in names and glob.glob(os.path.join(glob.escape(path), "data", "train-*.parquet")):
-            return _find_split(os.path.join(path, "data"))  # A data set repository of the Hugging Face hub.
+        holders = [
+            name for name in names if name.lower().endswith(tuple(_ARCHIVES)) or os.path.isdir(os.path.join(path, name))
+        ]
+        if len(holders) == 1 and not any(name.lower().endswith(IMAGE_SUFFIXES) for name in names):
+            inner = os.path.join(path, holders[0])  # A wrapping folder, as in a data set repository of the hub.
+            if not os.path.islink(inner) and (split := _find_split(inner)):
+                return split
     parts = {
         split: [os.path.join(path, n) for n in names if n[:1] in "tTvV" and _split_name(n) == split]
         for split in ("train", *_HELD_OUT)
@@ -119,6 +124,11 @@ def open_split(given: Mapping[str, Any], train: Source | None = None, val: Sourc
                 raise InputError(f"the validation images {inner} lie inside the training data {outer}; move them out")
     train = train or open_source(paths["train"])
     val = val or (open_source(paths["val"]) if paths["val"] else None)
+    shards = [os.path.basename(part.location) for part in train.parts] if isinstance(train, Joined) else []
+    if suspects := [name for name in (*train.classes, *shards) if _split_name(name) in _HELD_OUT]:
+        notices.append(
+            f"The training data includes {some(suspects, 2)}; name the training part alone to hold that out."
+        )
     if tile := given.get("tile"):
         limit = given.get("max_pixels", MAX_PIXELS)
         train, val = Tiled(train, tile, limit), Tiled(val, tile, limit) if val else None

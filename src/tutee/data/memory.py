@@ -53,8 +53,8 @@ class Noise(Source):
 
     def content(self, number: int) -> bytes:
         random = np.random.default_rng([self.seed, number])
-        planes = [cv2.resize(random.uniform(0, 240, (5, 5)), self.size[::-1]) for _ in range(self.channels)]
-        return as_tiff((np.stack(planes, 2) + random.uniform(0, 15, (*self.size, 1))).astype(np.uint8))
+        planes = [cv2.resize(random.uniform(0, 215, (5, 5)), self.size[::-1]) for _ in range(self.channels)]
+        return as_tiff((np.stack(planes, 2) + random.uniform(0, 40, (*self.size, 1))).astype(np.uint8))
 
 
 class FromDataset(Source):

@@ -33,7 +33,7 @@ class PixelFormat:
         if pixels.dtype != np.uint8:
             pixels = self._unit(pixels)
             if self.dtype == "uint8":
-                pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
+                pixels = np.rint(pixels * 255).astype(np.uint8)
         elif self.dtype != "uint8":
             pixels = pixels.astype(np.float32) / 255
         match pixels.shape[2], self.channels:
@@ -47,12 +47,15 @@ class PixelFormat:
 
     def _unit(self, pixels: Pixels) -> Pixels:
         black, white = self.range or (0.0, full_scale(pixels.dtype))
-        unit = (pixels.astype(np.float32) - np.float32(black)) / np.float32(white - black)
+        with np.errstate(over="ignore"):  # No-data markers are as large as their type allows.
+            unit = (pixels.astype(np.float32) - np.float32(black)) / np.float32(white - black)
         if pixels.dtype.kind == "f":
             unit = np.nan_to_num(unit, copy=False, nan=0.0, posinf=1.0, neginf=0.0)  # NaN marks missing data.
         if self.range is None and (unit.min() < -0.5 or unit.max() > 1.5):
             raise UnreadableImage(f"has values from {pixels.min():g} to {pixels.max():g}; set data.range")
-        return unit
+        if self.range is None and self.dtype == "uint8" and pixels.dtype.kind != "f" and 0 < unit.max() < 1 / 16:
+            raise UnreadableImage(f"is {pixels.dtype} up to {pixels.max()}, which is nearly black beside 8-bit images")
+        return unit.clip(0, 1, out=unit)
 
 
 def select_bands(pixels: Pixels, bands: tuple[int, ...] | None) -> Pixels:

@@ -32,6 +32,15 @@ def fingerprint(pixels: Pixels) -> bytes:
     return digest.digest()[:16]
 
 
+def _without_markers(values: np.ndarray) -> np.ndarray:
+    """Drop an extreme value that lies far from all the others, as -9999 does where it marks missing data."""
+    for extreme in (np.min, np.max) if values.size else ():
+        rest = values[values != extreme(values)]
+        if rest.size and 0 < 10 * np.ptp(rest) < abs(extreme(rest) - extreme(values)):
+            values = rest
+    return values
+
+
 def _leaks(train: Source, val: Source) -> list[str]:
     """Sampled held-out files that are also training files. Only files of the same size need comparing."""
     sizes, found = np.frombuffer(train.index.sizes, np.int64), []
@@ -125,7 +134,7 @@ class Survey:
             return dtype, given_range
         if len(types) == 1:
             values = np.concatenate([pixels.ravel() for pixels in deep.values()]).astype(np.float64)
-            values = values[np.isfinite(values)]
+            values = _without_markers(values[np.isfinite(values)])
             # Not the extremes: one hot pixel would cost every image its contrast.
             black, white = np.percentile(values, [0.05, 99.95]) if values.size else (0.0, 0.0)
             if black == white:
@@ -160,5 +169,10 @@ class Survey:
             raise InputError(f"{path} {self.unreadable[path]}, and no other sampled image fits either")
         mean, square = np.mean(moments, axis=0)
         std = np.sqrt((square - mean**2).clip(1e-6))
+        if dtype != "uint8" and (flat := np.flatnonzero(std < 0.01).tolist()):
+            self.warnings.append(
+                f"Bands {flat} fill almost none of the range that all bands share; rescale them, "
+                "set data.range, or leave them out with data.bands."
+            )
         measured = {"channels": channels, "dtype": dtype, "mean": mean.round(4).tolist(), "std": std.round(4).tolist()}
         return measured | ({"range": value_range} if value_range else {})

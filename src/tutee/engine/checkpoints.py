@@ -29,8 +29,8 @@ class Progress:
     unreadable: dict[str, str] = field(default_factory=dict)
     baselines: dict[str, float] = field(default_factory=dict)
     loss_scale: dict[str, Any] | None = None
-    teacher_crc32: int | None = None
-    """Of a frozen teacher, whose weights are not stored."""
+    baselines_for: int | None = None
+    """A checksum of the images that they were measured on."""
     notices: list[str] = field(default_factory=list)
 
 
@@ -62,6 +62,15 @@ def save(folder: Path, tensors: dict[str, Tensor], progress: Progress, keep: int
         raise TrainingError(f"cannot write {target} ({first_line(error)}); the earlier checkpoints are whole") from None
     for old in [path for path in saved(folder) if path <= target][:-keep]:
         remove_folder(old)
+
+
+def set_aside(folder: Path, step: int) -> None:
+    """No finite step followed the checkpoint of `step`, so a resume should take the one before, if there is one."""
+    *earlier, suspect = saved(folder) or [folder]
+    if earlier and suspect.name == f"step-{step:09d}":
+        if (target := folder / f"suspect-{suspect.name}").exists():
+            remove_folder(target)
+        suspect.rename(target)
 
 
 def _verified(path: Path) -> Progress | None:

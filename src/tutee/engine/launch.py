@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from tutee.engine.stopping import stop_signals
 from tutee.errors import InputError, Stopped, TrainingError, first_line
 
 Result = TypeVar("Result")
@@ -51,14 +53,14 @@ def _explain(reports: Path, failure: ChildFailedError | SignalException) -> Exce
     if told and told[0]["kind"] in _OURS:
         return _OURS[told[0]["kind"]](told[0]["message"])
     if isinstance(failure, SignalException):
-        return Stopped("Stopped. The same command resumes from the last checkpoint.")
+        return Stopped("Stopped.")
     exits = {rank: process.exitcode for rank, process in failure.failures.items()}
     silent = {rank: code for rank, code in exits.items() if rank not in {report["rank"] for report in told}}
     if silent:
         rank, code = min(silent.items(), key=lambda item: item[1] == -signal.SIGTERM)
         if code != -signal.SIGTERM or not told:
             cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            return TrainingError(f"rank {rank} {cause}; the same command resumes from the last checkpoint")
+            return TrainingError(f"rank {rank} {cause}")
     print(told[0]["trace"], file=sys.stderr)
     return TrainingError(f"rank {told[0]['rank']} failed: {told[0]['kind']}: {told[0]['message']}")
 
@@ -81,6 +83,12 @@ def _leaving_no_trace() -> Iterator[None]:
 
 def launch(ranks: int, work: Callable[..., Result], *arguments: Any) -> Result:
     """Call `work(*arguments)` in `ranks` new processes, and return the first one's result."""
+    try:
+        pickle.dumps(arguments)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"with several devices, the dataset and callback must be picklable: {first_line(error)}"
+        ) from None
     with tempfile.TemporaryDirectory(prefix="tutee-") as folder, _leaving_no_trace():
         config = LaunchConfig(
             min_nodes=1,
@@ -95,6 +103,7 @@ def launch(ranks: int, work: Callable[..., Result], *arguments: Any) -> Result:
             start_method="spawn",
             logs_specs=DefaultLogsSpecs(log_dir=folder),
         )
+        config.signals_to_handle = ",".join(number.name for number in stop_signals())
         try:
             return elastic_launch(config, _rank_main)(Path(folder), work, arguments)[0]
         except (ChildFailedError, SignalException) as failure:

@@ -77,8 +77,8 @@ def plan_layout(method: Method[Any], device: torch.device) -> Layout:
     if piped and plan != "pipeline":
         raise InputError(f"runtime.{piped[0]} is for --plan pipeline, not {plan}")
     if devices == 1:
-        if plan == "pipeline":
-            raise InputError("a pipeline needs two devices or more; give --devices")
+        if runtime.plan or piped:
+            raise InputError(f"--plan {plan} needs two devices or more; give --devices, or leave the plan out")
         return Layout()
     if device.type == "mps" or device.index is not None:
         raise InputError(f"several ranks need --device cpu or cuda, not {device}; CUDA_VISIBLE_DEVICES picks the GPUs")

@@ -95,6 +95,8 @@ class Learner:
             optimizers.scale(list(gradients.values()), factors, fast)
             self.optimizer.step(gradients, rates.lr, rates.weight_decay)
         with plan.spans("ema"):
+            if plan.older:
+                plan.older.remember()
             optimizers.follow(self._following, self._followed, rates.momentum, fast)
             self.method.update(means)
         if self.loss_scale:

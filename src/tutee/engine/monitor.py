@@ -1,5 +1,6 @@
 """Evaluation during a run. It works on copies of the weights, so it cannot change the training."""
 
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 
@@ -61,6 +62,12 @@ class Monitor:
         if self.sets:
             self._whole_bank = self.sets[0]
             self.sets = self.sets[0].share(world.rank, world.size), self.sets[1].share(world.rank, world.size)
+
+    @property
+    def identity(self) -> int | None:
+        """Changes when the kNN monitor's images do."""
+        val = self.setup.sources.val
+        return zlib.crc32(val.index.text + val.index.sizes.tobytes(), self.setup.settings.monitor.bank) if val else None
 
     @property
     def device(self) -> torch.device:

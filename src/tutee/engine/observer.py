@@ -15,7 +15,7 @@ from tutee.engine.spans import trace
 from tutee.errors import TrainingError, first_line, some
 from tutee.methods.base import Method
 from tutee.outputs.atomic import replacing_folder, write_bytes, write_json
-from tutee.outputs.loggers import Logger
+from tutee.outputs.loggers import JsonLines, Logger
 from tutee.outputs.pictures import contact_sheet
 from tutee.outputs.run_folder import RunFolder
 from tutee.outputs.terminal import Terminal
@@ -42,8 +42,11 @@ class Observer:
 
     def measure_baselines(self) -> None:
         """Call while the weights are still the starting ones."""
-        if not self.progress.baselines:
-            self.progress.baselines = self.monitor.baselines(self.backbone())
+        progress, identity = self.progress, self.monitor.identity
+        if progress.baselines_for != identity:
+            if progress.baselines:
+                progress.notices.append(f"At step {progress.step}, the kNN monitor's images changed.")
+            progress.baselines, progress.baselines_for = self.monitor.baselines(self.backbone()), identity
         self.skipped(self.setup.sources.survey.unreadable | self.monitor.unreadable)
 
     def is_news(self, unreadable: Mapping[str, str]) -> bool:
@@ -88,10 +91,12 @@ class Observer:
         for logger in self.loggers:
             logger.picture(name, image, self.progress.step)
 
-    def log(self, row: Mapping[str, float]) -> None:
+    def log(self, row: Mapping[str, float], provisional: bool = False) -> None:
+        """A `provisional` row only goes to metrics.jsonl, where the full row of the same step replaces it."""
         self.loss = row["loss"]
         for logger in self.loggers:
-            logger.metrics(row)
+            if not provisional or isinstance(logger, JsonLines):
+                logger.metrics(row)
 
     def evaluate(self) -> dict[str, float]:
         """Refresh the backbone and the summary, and return the new metrics."""

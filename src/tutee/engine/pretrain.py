@@ -97,10 +97,6 @@ def _start(
     setup, world = prepared.setup, monitor.world
     learner = Learner(make_plan(prepared.method, world, prepared.layout))
     path, progress = world.on_first(lambda: checkpoints.newest(run.checkpoints, terminal.warn)) or (None, Progress())
-    frozen = setup.sources.teacher.checksum() if setup.sources.teacher else None
-    if path and progress.teacher_crc32 != frozen:
-        raise InputError(f"the teacher {setup.settings.teacher.model} has other weights than when {run.path} began")
-    progress.teacher_crc32 = frozen
     observer = Observer(run, learner, monitor, progress, terminal)
     observer.measure_baselines()
     if path:
@@ -112,7 +108,11 @@ def _start(
             progress.notices.append(f"At step {progress.step}, {change}.")
             terminal.say(progress.notices[-1])
     if changes is None:
-        world.on_first(lambda: run.start(job.request, setup.settings, manifest_bytes(setup.sources.train)))
+        world.on_first(
+            lambda: run.start(
+                job.request, setup.sources.checksums(), setup.settings, manifest_bytes(setup.sources.train)
+            )
+        )
     else:
         world.on_first(lambda: run.write_settings(setup.settings))
     return observer

@@ -10,8 +10,8 @@ from tutee.engine.setup import Job, Setup, Sources, resolve
 from tutee.errors import InputError, some
 from tutee.outputs.run_folder import RunFolder
 
-# Data is compared by content, so it may move. The limits only decide when a run gives up.
-_FREE = ("data.train", "data.val", "data.max_unreadable")
+# Data and trained models are compared by content, so they may move. The limit only decides when a run gives up.
+_FREE = ("data.train", "data.val", "data.max_unreadable", "backbone.init", "teacher.model")
 
 
 def _recipe(table: Table) -> dict[str, Any]:
@@ -26,9 +26,13 @@ def resumed_setup(job: Job, sources: Sources, run: RunFolder) -> tuple[Setup, li
     """
     if difference := manifest_difference(run.manifest, sources.train):
         raise InputError(f"{run.path} was trained on other images: {difference}; give a new --out")
+    for option, checksum in sources.checksums().items():
+        if checksum != run.read_origin()["checksums"][option]:
+            began = "other weights" if checksum else "a model"
+            raise InputError(f"{run.path} began with {began} for {option}; repeat it, or give a new --out")
     stored = run.read_settings()
     old, new = _recipe(stored), _recipe(resolve(job, sources).settings.table())
-    asked = _recipe(job.request).keys() | _recipe(run.read_request()).keys() | {"method.name"}
+    asked = _recipe(job.request).keys() | _recipe(run.read_origin()["request"]).keys() | {"method.name"}
     if changed := [name for name in sorted(asked) if old.get(name) != new.get(name)]:
         listed = (f"{name} was {old.get(name, 'not set')} and is now {new.get(name, 'not set')}" for name in changed)
         raise InputError(f"{run.path} has another recipe: {some(listed)}; repeat its settings, or give a new --out")

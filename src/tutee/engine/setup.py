@@ -17,6 +17,8 @@ from tutee.nets.backbone import EXAMPLES, adaptor_for, check_size, fitted, has_b
 from tutee.pretrained.locate import lasting_name, open_pretrained
 from tutee.pretrained.weights import Pretrained
 
+_AS_INIT = "as-init"  # The name of a backbone that only its starting weights describe.
+
 
 @dataclass
 class Job:
@@ -43,6 +45,13 @@ class Sources:
     init: Pretrained | None
     teacher: Pretrained | None
 
+    def checksums(self) -> dict[str, int | None]:
+        """Of the trained models that a run depends on but does not store."""
+        return {
+            "--init": self.init.checksum() if self.init else None,
+            "--teacher": self.teacher.checksum() if self.teacher else None,
+        }
+
 
 @dataclass
 class Setup:
@@ -62,9 +71,9 @@ def method_options(method_type: type[Method[Any]], table: Table) -> Section:
 
 
 def method_type_of(job: Job) -> type[Method[Any]]:
-    name = job.request.get("method", {}).get("name", "dino")
+    name = str(job.request.get("method", {}).get("name", "dino"))
     if job.method_type is None and name not in METHODS:
-        raise unknown("method", str(name), METHODS)
+        raise unknown("method", name, METHODS)
     return job.method_type or METHODS[name]
 
 
@@ -78,13 +87,17 @@ def open_sources(job: Job) -> Sources:
         "backbone": {"init": lasting_name(init.name)} if init else {},
         "teacher": {"model": lasting_name(teacher.name)} if teacher else {},
     }
+    if init and init.preprocessing.pixel_format.bands:
+        given = {"bands": init.preprocessing.pixel_format.bands} | given
     return Sources(split.train, split.val, Survey.of(split.train, given), paths, split.notices, init, teacher)
 
 
 def _base_architecture(method_type: type[Method[Any]], backbone: Table, init: Pretrained | None) -> Architecture:
-    own = init and backbone["name"] == init.architecture.name
+    own = init and backbone["name"] in (init.architecture.label, _AS_INIT)
     architecture = init.architecture if init and own else Architecture.named(backbone["name"])
     from_scratch = {} if init else method_type.backbone_args(adaptor_for(architecture.sketch).family)
+    if getattr(architecture.sketch, "drop_rate", 0):  # A classifier's dropout, which some models have by default.
+        from_scratch = from_scratch | {"drop_rate": 0.0}
     architecture = architecture.with_args(from_scratch | backbone.get("args", {}))
     family = adaptor_for(architecture.sketch).family
     if method_type.families and family not in method_type.families:
@@ -98,9 +111,15 @@ def _base_architecture(method_type: type[Method[Any]], backbone: Table, init: Pr
 def _data(method_type: type[Method[Any]], sources: Sources, request: Table) -> Table:
     """Measured on the images, except that trained weights keep the input they know wherever it fits."""
     given, init = request.get("data", {}), sources.init
-    if init and "channels" not in given and {sources.survey.channels(), init.channels} <= {1, 3}:
-        given = given | {"channels": init.channels}
-    data = sources.survey.measure(given)
+    if init:
+        known = init.preprocessing.pixel_format
+        same_type = known.range and known.dtype == sources.survey.depth(given.get("range"))[0]
+        given = ({"range": known.range} if same_type else {}) | ({"bands": known.bands} if known.bands else {}) | given
+        if "channels" not in given and {sources.survey.channels(), init.channels} <= {1, 3}:
+            given["channels"] = init.channels
+            if init.channels < sources.survey.channels():
+                sources.survey.warnings.append(f"{init.name} takes one channel, so the images are read as grey.")
+    data = sources.survey.measure(given) | ({"bands": given["bands"]} if "bands" in given else {})
     if init and data["channels"] == init.channels:
         return data | {"mean": init.preprocessing.mean, "std": init.preprocessing.std}
     return data | defaults.fixed_moments(method_type.name, data["channels"])
@@ -119,7 +138,7 @@ def resolve(job: Job, sources: Sources, request: Table | None = None) -> Setup:
     size = asked("views", "size") or (
         init.preprocessing.size if init else defaults.default_size(sources.survey.typical_size)
     )
-    name = init.architecture.name if init else defaults.default_backbone(method_type.name, count, size)
+    name = (init.architecture.label or _AS_INIT) if init else defaults.default_backbone(method_type.name, count, size)
     backbone = {"name": name} | request.get("backbone", {})
     architecture = _base_architecture(method_type, backbone, init)
     adaptor = adaptor_for(architecture.sketch)
@@ -142,6 +161,7 @@ def resolve(job: Job, sources: Sources, request: Table | None = None) -> Setup:
         batch_norm=has_batch_norm(architecture.sketch),
         width=architecture.sketch.num_features,
         multiple=multiple,
+        one_size=adaptor.size_args(architecture.sketch, size).keys() == {"img_size"},
         pretrained=bool(init),
         mask=asked("method", "mask"),
         optimizer=asked("optimizer", "name"),

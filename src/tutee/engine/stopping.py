@@ -7,6 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 
+def stop_signals() -> list[signal.Signals]:
+    """A hang-up counts too, unless nohup has said to ignore it."""
+    hang_up = [signal.SIGHUP] if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
 @contextlib.contextmanager
 def stop_requests(patient: bool) -> Iterator[threading.Event]:
     """An event that the first signal sets. A second Ctrl-C ends the process at once, unless `patient`:
@@ -19,7 +25,7 @@ def stop_requests(patient: bool) -> Iterator[threading.Event]:
         requested.set()
 
     main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if main}
+    previous = {number: signal.signal(number, handle) for number in stop_signals() if main}
     try:
         yield requested
     finally:

@@ -50,17 +50,20 @@ class Trainer:
                 self._count_skips(outcome)
                 last = done == self.steps
                 evaluate = last or (evaluate and not stopping)
+                row = None
                 if evaluate or stopping or step == first or done % settings.monitor.log_every == 0:
                     row = {"step": done, **outcome.metrics(), **pace.read(self.steps - done)}
-                    observer.log(row | (observer.evaluate() if evaluate else {}))
-                if evaluate:
-                    evaluating.reset()
+                    observer.log(row, provisional=evaluate)
                 if last or stopping:
                     observer.profile(None)
-                # Weights that give no finite loss must not push the last good checkpoint out.
-                if last or stopping or (save and not self._skips_in_a_row):
+                # Weights that give no finite loss must not push the last good checkpoint out. An evaluation is long
+                # and may fail, so the save comes first.
+                if last or stopping or ((save or evaluate) and not self._skips_in_a_row):
                     self.save()
                     saving.reset()
+                if row and evaluate:
+                    observer.log(row | observer.evaluate())
+                    evaluating.reset()
                 if stopping and not last:
                     raise Stopped(f"Stopped at step {done:,} of {self.steps:,}. The same command resumes from here.")
 
@@ -73,7 +76,10 @@ class Trainer:
             return
         self._skips_in_a_row += 1
         self.observer.terminal.warn(f"Step {self.progress.step} was skipped: {outcome.culprit()} is not finite.")
-        if self._skips_in_a_row >= self.settings.runtime.max_skips:
+        limit = self.settings.runtime.max_skips
+        if self._skips_in_a_row >= (min(limit, 2) if self.progress.step == self.steps else limit):
+            began, folder = self.progress.step - self._skips_in_a_row, self.observer.run.checkpoints
+            self.learner.plan.world.on_first(lambda: checkpoints.set_aside(folder, began))
             raise TrainingError(
                 f"{outcome.culprit()} was not finite in {self._skips_in_a_row} steps in a row; the last good "
                 "checkpoint is kept. Try a lower --lr in a new run, or resume with --precision bf16 or fp32"
@@ -82,7 +88,6 @@ class Trainer:
     def save(self) -> None:
         scale = self.learner.loss_scale
         self.progress.loss_scale = asdict(scale) if scale else None
+        keep = self.settings.checkpoint.keep + bool(self._skips_in_a_row)
         state, folder = self.learner.state(everywhere=False), self.observer.run.checkpoints
-        self.learner.plan.world.on_first(
-            lambda: checkpoints.save(folder, state, self.progress, self.settings.checkpoint.keep)
-        )
+        self.learner.plan.world.on_first(lambda: checkpoints.save(folder, state, self.progress, keep))

@@ -10,6 +10,7 @@ import timm
 import torch
 
 from tutee.errors import InputError, first_line, unknown
+from tutee.nets.layouts import guard_fragile_convolutions
 
 _MINI_RESNET = {
     "layers": [0, 1, 1, 0],
@@ -21,6 +22,8 @@ _MINI_RESNET = {
 }
 
 _MIT_DEPTHS = [[2, 2, 2, 2], [2, 2, 2, 2], [3, 4, 6, 3], [3, 4, 18, 3], [3, 8, 27, 3], [3, 6, 40, 3]]
+
+_INPUT_ARGS = ("img_size", "dynamic_img_size", "strict_img_size", "in_chans")
 
 # Backbones that timm can build but has no name for.
 ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -42,6 +45,8 @@ class Architecture:
         if name in ALIASES:
             return cls(*ALIASES[name])
         architecture, _, tag = name.removeprefix("timm/").partition(".")
+        if "/" in architecture:
+            raise InputError(f"'{name}' is not an architecture; start from trained weights with --init")
         if not timm.is_model(architecture):
             raise unknown("backbone", name, [*ALIASES, *timm.list_models()])
         if tag:
@@ -54,9 +59,22 @@ class Architecture:
     def create(self, **training_args: Any) -> Any:
         """The model without a classifier. `training_args` do not change its weights' shapes."""
         try:
-            return timm.create_model(self.name, **{**training_args, **self.args, "num_classes": 0})
+            model = timm.create_model(self.name, **{**training_args, **self.args, "num_classes": 0})
         except Exception as error:  # timm checks few arguments, so a bad one can fail in any way.
             raise InputError(f"timm cannot build {self.name} with {dict(self.args)}: {first_line(error)}") from None
+
+        if not hasattr(model, "forward_features"):
+            raise InputError(f"{self.name} with {dict(self.args)} is not a whole backbone; leave out features_only")
+        guard_fragile_convolutions(model)
+        return model
+
+    @property
+    def label(self) -> str | None:
+        """The name that `named` would rebuild it from, if there is one."""
+        shape = {key: value for key, value in self.args.items() if key not in _INPUT_ARGS}
+        return next(
+            (alias for alias, known in ALIASES.items() if known == (self.name, shape)), None if shape else self.name
+        )
 
     @functools.cached_property
     def sketch(self) -> Any:

@@ -14,7 +14,7 @@ from tutee.nets.swin import SwinAdaptor
 from tutee.nets.vit import ViTAdaptor
 
 ADAPTORS: tuple[type[Adaptor], ...] = (ViTAdaptor, ResNetAdaptor, SwinAdaptor, MiTAdaptor, ConvNeXtAdaptor, Adaptor)
-EXAMPLES = {"vit": "ViTs (vit_mini, vit_small_patch16_224, ...)", "mit": "MiT (mit_b0 to mit_b5)"}
+EXAMPLES = {"vit": "plain ViTs (vit_mini, vit_small_patch16_224, ...)", "mit": "MiT (mit_b0 to mit_b5)"}
 
 
 def adaptor_for(model: Any) -> type[Adaptor]:

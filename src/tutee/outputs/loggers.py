@@ -43,10 +43,16 @@ class JsonLines(Logger):
         kept = (strict_json(row) + "\n" for row in read_metrics(path) if row["step"] <= step)
         write_bytes(path, "".join(kept).encode())
         self.path = path
+        self._last: tuple[float, int] | None = None
+        """The last row's step, and where it starts."""
 
     def metrics(self, row: Metrics) -> None:
-        with self.path.open("a") as file:
-            file.write(strict_json(dict(row)) + "\n")
+        with self.path.open("ab") as file:
+            if self._last and self._last[0] == row["step"]:
+                file.truncate(self._last[1])
+            else:
+                self._last = row["step"], file.tell()
+            file.write(f"{strict_json(dict(row))}\n".encode())
 
 
 class TensorBoard(Logger):

@@ -66,9 +66,9 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(self, request: Table, settings: Settings, manifest: bytes) -> None:
+    def start(self, request: Table, checksums: Table, settings: Settings, manifest: bytes) -> None:
         """The marker comes first and the settings last, so a kill in between leaves a run that starts again."""
-        write_json(self.marker, {"tutee": "run", "format": FORMAT, "request": request})
+        write_json(self.marker, {"tutee": "run", "format": FORMAT, "request": request, "checksums": checksums})
         write_bytes(self.manifest, manifest)
         self.write_settings(settings)
 
@@ -78,9 +78,9 @@ class RunFolder:
     def read_settings(self) -> Table:
         return read_toml(self.config)
 
-    def read_request(self) -> Table:
-        """What the first command asked for, as opposed to what was chosen for it."""
-        return self._read(self.marker)["request"]
+    def read_origin(self) -> Table:
+        """What the first command asked for, as opposed to what was chosen for it, and the models that it named."""
+        return self._read(self.marker)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.summary, {"format": FORMAT} | summary)

@@ -66,12 +66,13 @@ def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:
     resized = [math.floor(side / preprocessing.crop_pct) for side in size]
     whole = "int" if size[0] == size[1] else "round"  # As timm rounds in each case.
     bands = f"[..., {list(pixel_format.bands)}]" if pixel_format.bands else ""
+    black, white = pixel_format.range or (0, full_scale(pixel_format.dtype))
     return (
-        f"import imagecodecs, numpy as np, timm, torch\n"
+        "import numpy as np, timm, torch, tutee\n"
         f"from torchvision.transforms.v2 import InterpolationMode, functional as T\n{model}\n"
-        f"pixels = np.atleast_3d(imagecodecs.imread('image.tif')){bands}  # height x width x bands\n"
-        "x = torch.from_numpy(pixels.astype('float32'))"
-        f".div({full_scale(pixel_format.dtype):.0f}).permute(2, 0, 1)\n"
+        f"pixels = tutee.read_image('image.tif'){bands}.astype('float32')  # or any height x width x bands array\n"
+        f"pixels = np.nan_to_num(pixels, nan={black}).clip({black}, {white}) / {full_scale(pixel_format.dtype):.0f}\n"
+        "x = torch.from_numpy(pixels).permute(2, 0, 1)\n"
         f"zoom = max({resized[0]} / x.shape[1], {resized[1]} / x.shape[2])\n"
         f"x = T.resize(x, [{whole}(zoom * side + 1e-6) for side in x.shape[1:]], InterpolationMode.BICUBIC)\n"
         f"x = T.center_crop(x, {size})\n"

@@ -49,7 +49,7 @@ class Pretrained:
         """Adapt positions to the model's size and the first layer to its channels; refuse any other difference."""
         state, wanted = dict(self.state), model.state_dict()
         grids = [getattr(getattr(m, "patch_embed", None), "grid_size", None) for m in (self.architecture.sketch, model)]
-        first_layer = f"{model.pretrained_cfg.get('first_conv')}.weight"
+        first_layer = next((key for key, x in wanted.items() if x.ndim == 4 and key.endswith("weight")), None)
         for key in state.keys() & wanted.keys():
             have, want = state[key], wanted[key]
             if key == "pos_embed" and all(grids) and have.ndim == 3:

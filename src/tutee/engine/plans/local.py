@@ -18,6 +18,7 @@ from tutee.engine.precision import Precision
 from tutee.engine.spans import Spans
 from tutee.engine.world import World
 from tutee.methods.base import Method
+from tutee.nets.layouts import use_channels_last
 from tutee.nets.stage import Context, Flow, Network, Tap
 
 Part = tuple[str, Tensor, Tensor | None]
@@ -87,8 +88,8 @@ class Plan:
 
     def to_device(self, network: Network) -> None:
         network.to(self.device)
-        if self.settings.runtime.fast:  # Convolutions then take the views in the layout that they arrive in.
-            network.to(memory_format=torch.channels_last)
+        if self.settings.runtime.fast:
+            use_channels_last(network)
 
     @property
     def positions(self) -> np.ndarray:
@@ -164,8 +165,6 @@ class Plan:
                         with self.spans("backward"):
                             # Gradients get averaged over replicas, and the ledger has divided by the whole batch.
                             (loss * (loss_scale * self.layout.replicas)).backward()
-        if self.older:
-            self.older.remember()
         self.settle(ledger)
         return ledger
 

@@ -77,8 +77,6 @@ class Pipeline(Replicated):
             self._follow(work, lesson, ledger, loss_scale)
             if self._next:
                 self._next.statistics = self.teacher.statistics()
-        if self.older:
-            self.older.remember()
         self.settle(ledger)
         return ledger
 

@@ -1,6 +1,7 @@
 """Data parallelism: every rank takes its part of each micro-batch through the whole networks."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -52,6 +53,8 @@ class Fsdp(Replicated):
     """Weights, gradients and optimiser state are split along their first axis, and gathered one stage at a time."""
 
     def arrange(self) -> None:
+        # It warns that a later in-place change to a stage's output would lose its hook. No stage makes one.
+        warnings.filterwarnings("ignore", message=".*FSDP2-wrapped module .* returned a view")
         self._mesh = init_device_mesh(self.device.type, (self.world.size,))
         super().arrange()
 
