@@ -5,9 +5,13 @@ python benchmarks/calibrate_align.py [--seeds 10] [--only WORD]
 
 import argparse
 import os
+import tempfile
 from collections import defaultdict
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import torch
+from torch.utils.data import TensorDataset
 
 import tutee
 from tutee.engine.launch import launch
@@ -20,7 +24,7 @@ SMALL = {
 }
 EXTRA = {
     "dino": {"views.local_crops": 2, "views.local_size": 8, "method.hidden_dim": 64, "method.out_dim": 256},
-    "inpaint": {},
+    "distill": {"method.teacher_size": 16},
 }
 ALONE = {
     "fp32": {},
@@ -35,7 +39,7 @@ SPREAD |= {name: {"schedule": name, "micro_batch_size": 4} for name in ("gpipe",
 
 def sweep(cases, seeds):
     for method, name, options in cases:
-        worst, alarms = defaultdict(lambda: (0, 0, 0)), []
+        worst, alarms = defaultdict(lambda: (0, 0)), []
         for seed in range(seeds):
             result = tutee.align(method=method, seed=seed, steps=2, settings=SMALL | EXTRA.get(method, {}), **options)
             alarms += [result["first_divergence"]] if result and not result["aligned"] else []
@@ -47,16 +51,14 @@ def sweep(cases, seeds):
                     .replace("student", "stage")
                     .replace("statistic", "loss")
                 )
-                worst[kind] = max(worst[kind], (row["relative"] / row["tolerance"], row["relative"], row["tolerance"]))
+                worst[kind] = max(worst[kind], (row["relative"] / row["tolerance"], row["relative"]))
         if worst:
-            cells = (f"{kind} {error:.0e} ({share:.0%})" for kind, (share, error, _) in worst.items())
+            cells = (f"{kind} {error:.0e} ({share:.0%})" for kind, (share, error) in worst.items())
             print(f"{method:8}{name:13}{len(alarms)} alarms in {seeds}:", ", ".join(cells), *alarms[:1], flush=True)
 
 
 def spread_sweep(cases, seeds):
-    from torch import distributed
-
-    distributed.init_process_group("gloo")  # Once, rather than for each seed.
+    torch.distributed.init_process_group("gloo")  # Once, rather than for each seed.
     sweep(cases, seeds)
 
 
@@ -76,7 +78,12 @@ def main():
 
     others = [(method, "fp32", {}) for method in ("byol", "moco", "mae", "inpaint") if "fp32" in args.only]
     print("In brackets: the share of its tolerance that the worst row used.")
-    sweep(others + cases(ALONE), args.seeds)
+    with tempfile.TemporaryDirectory() as scratch:
+        if others:  # Any model serves as the teacher.
+            noise = TensorDataset(torch.rand(8, 3, 16, 16))
+            tutee.pretrain(noise, scratch, method="mae", steps=1, settings=SMALL, quiet=True)
+            others.append(("distill", "fp32", {"teacher": scratch}))
+        sweep(others + cases(ALONE), args.seeds)
     if cases(SPREAD):
         launch(2, spread_sweep, cases(SPREAD), args.seeds)
 

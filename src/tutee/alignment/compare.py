@@ -95,7 +95,7 @@ class Comparer:
         elif kind == "gradient":  # Some are zero but for rounding, such as that of a bias before BatchNorm.
             tolerance, rounding = (
                 limits.kinked_gradient if self.kinked else limits.gradient,
-                limits.gradient * whole_gradient / 100,
+                limits.gradient_noise * whole_gradient,
             )
         elif "running_" in rest:  # BatchNorm's statistics come from the forward pass, in its precision.
             tolerance, scale = limits.rough_stage, max(scale, 0.01 * math.sqrt(theirs.numel()))

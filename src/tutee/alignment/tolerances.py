@@ -18,6 +18,8 @@ class Tolerances:
     gradient: float
     kinked_gradient: float
     """Where rounding can tip a ReLU, a maximum or an ordering, the gradient jumps."""
+    gradient_noise: float
+    """The share of the whole gradient that any tensor may be off by on top."""
     update: float
     storage: float
     """The rounding of a stored weight, allowed on top of `update`."""
@@ -26,13 +28,20 @@ class Tolerances:
 
 
 _FP32 = Tolerances(
-    stage=3e-6, rough_stage=2e-4, loss=2e-5, gradient=1e-4, kinked_gradient=3e-2, update=1e-4, storage=3e-7
+    stage=3e-6,
+    rough_stage=2e-4,
+    loss=2e-5,
+    gradient=1e-4,
+    kinked_gradient=3e-2,
+    gradient_noise=5e-6,
+    update=1e-4,
+    storage=3e-7,
 )
 _BY_PRECISION = {
-    "fp64": Tolerances(1e-12, 1e-10, 1e-11, 1e-9, 1e-9, 1e-9, 1e-15),
+    "fp64": Tolerances(1e-12, 1e-10, 1e-11, 1e-9, 1e-9, 1e-11, 1e-9, 1e-15),
     "fp32": _FP32,
-    "fp16": replace(_FP32, stage=4e-3, rough_stage=5e-2, gradient=2e-2, kinked_gradient=0.2),
-    "bf16": replace(_FP32, stage=3e-2, rough_stage=0.2, gradient=0.1, kinked_gradient=0.4),
+    "fp16": replace(_FP32, stage=4e-3, rough_stage=5e-2, gradient=2e-2, kinked_gradient=0.2, gradient_noise=2e-4),
+    "bf16": replace(_FP32, stage=3e-2, rough_stage=0.2, gradient=0.1, kinked_gradient=0.4, gradient_noise=1e-3),
 }
 BLIND_SPOTS = {
     "fp64": "",

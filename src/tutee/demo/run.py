@@ -14,6 +14,8 @@ from tutee.outputs.run_folder import RunFolder
 from tutee.outputs.terminal import Terminal
 
 STEPS = 400
+# Grey textures are told apart by their tone and direction, which the usual augmentation teaches a network to ignore.
+_TEXTURES = {"views.brightness": 0.15, "views.contrast": 0.15, "views.flip": 0.0}
 
 
 def demo(out: Path, seed: int) -> dict[str, Any]:
@@ -29,4 +31,6 @@ def demo(out: Path, seed: int) -> dict[str, Any]:
     Terminal().say(
         "Learning, without labels, to tell apart tiles of ten photographs. The labels only score the result."
     )
-    return pretrain(Job(build_request(data=os.path.relpath(tiles), method="byol", steps=STEPS, seed=seed)), out)
+    return pretrain(
+        Job(build_request(data=os.path.relpath(tiles), method="moco", steps=STEPS, seed=seed, settings=_TEXTURES)), out
+    )

@@ -24,7 +24,7 @@ from tutee.engine.setup import Job, Setup, method_type_of, open_sources, resolve
 from tutee.engine.trainer import Trainer
 from tutee.engine.world import World, joined
 from tutee.errors import InputError, Stopped
-from tutee.outputs.loggers import JsonLines, Logger, PictureFiles, TensorBoard
+from tutee.outputs.loggers import JsonLines, Logger, PictureFiles, TensorBoard, read_metrics
 from tutee.outputs.messages import result_lines
 from tutee.outputs.run_folder import RunFolder
 from tutee.outputs.terminal import Terminal
@@ -137,6 +137,7 @@ def _train(prepared: Prepared, observer: Observer, loggers: Sequence[Logger]) ->
                 step_inputs(prepared.setup, learner.plan, steps, prepared.workers)
             )
         if not steps:  # Killed between the last checkpoint and the summary.
+            observer.loss = (read_metrics(run.metrics) or [{}])[-1].get("loss")
             observer.evaluate()
         observer.summarise("finished")
     except BaseException as error:

@@ -1,0 +1,50 @@
+"""What users stored with a release must open in every later one. The samples are never rewritten."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+import tutee
+from tests.support import FIXTURES, assert_same, final_state, pretrain
+
+STORED = FIXTURES / "stored" / "format-1"
+
+
+@pytest.fixture
+def copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+
+
+def test_a_stopped_run_resumes_to_the_weights_that_it_was_heading_for(copy):
+    request = json.loads((STORED / "stopped/run.json").read_text())["request"]
+    settings = {f"{section}.{name}": value for section, values in request.items() for name, value in values.items()}
+    assert pretrain(None, "stopped", settings)["status"] == "finished"
+    assert_same(final_state("stopped"), final_state("finished"), 1e-3)  # OpenCV's rounding may vary with the CPU.
+
+
+def test_a_finished_run_its_settings_and_its_backbone_open(copy):
+    assert pretrain("images", "finished", None, config="finished/config.toml")["steps"] == 4
+    model, inputs = tutee.load("finished"), torch.linspace(-1, 1, 3 * 8 * 8).view(1, 3, 8, 8)
+    torch.testing.assert_close(model(inputs), torch.tensor(json.loads((STORED / "features.json").read_text())))
+    torch.testing.assert_close(timm.create_model("local-dir:finished/backbone", pretrained=True)(inputs), model(inputs))
+
+
+def test_an_inpainting_run_still_paints(copy):
+    filled = tutee.load("inpaint").inpaint("images/a/000.png", np.eye(10))
+    np.testing.assert_allclose(filled, tutee.read_image("filled.png"), atol=1)
+
+
+def test_a_record_replays():
+    assert tutee.align(against=STORED / "record")["aligned"]
+
+
+@pytest.mark.parametrize(("file", "old"), [("run.json", '"format": 1'), ("summary.json", '"format": 1'), ("config.toml", "format = 1")])
+def test_a_newer_format_is_refused_with_the_remedy(copy, tmp_path, file, old):
+    path = tmp_path / "stored/finished" / file
+    path.write_text(path.read_text().replace(old, old.replace("1", "2"), 1))
+    with pytest.raises(tutee.InputError, match="upgrade tutee"):
+        pretrain("images", "finished", None, config="finished/config.toml")
