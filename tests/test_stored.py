@@ -42,7 +42,9 @@ def test_a_record_replays():
     assert tutee.align(against=STORED / "record")["aligned"]
 
 
-@pytest.mark.parametrize(("file", "old"), [("run.json", '"format": 1'), ("summary.json", '"format": 1'), ("config.toml", "format = 1")])
+@pytest.mark.parametrize(
+    ("file", "old"), [("run.json", '"format": 1'), ("summary.json", '"format": 1'), ("config.toml", "format = 1")]
+)
 def test_a_newer_format_is_refused_with_the_remedy(copy, tmp_path, file, old):
     path = tmp_path / "stored/finished" / file
     path.write_text(path.read_text().replace(old, old.replace("1", "2"), 1))

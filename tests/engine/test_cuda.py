@@ -23,6 +23,8 @@ def test_workers_leave_the_bits_alone(split, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("plan", [{"plan": "ddp"}, {"plan": "fsdp"}, {"schedule": "1f1b"}, {"schedule": "tspipe"}], ids=str)
+@pytest.mark.parametrize(
+    "plan", [{"plan": "ddp"}, {"plan": "fsdp"}, {"schedule": "1f1b"}, {"schedule": "tspipe"}], ids=str
+)
 def test_every_plan_aligns_over_nccl(plan):
     assert tutee.align(settings=tiny("hpm", CUDA), devices=2, micro_batch_size=4, **plan)["first_divergence"] is None

@@ -1,6 +1,7 @@
 """Data parallelism: every rank takes its part of each micro-batch through the whole networks."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -43,7 +44,10 @@ class Replicated(Plan):
 class Ddp(Replicated):
     def arrange(self) -> None:
         super().arrange()
-        self.forward = self._ddp = DistributedDataParallel(self.student, broadcast_buffers=False)
+        # Buffers are already equal on all ranks. The argument that says so was renamed after torch 2.9.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        self.forward = self._ddp = DistributedDataParallel(self.student, **options)
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if last else self._ddp.no_sync()
