@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.compiler.config
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -19,6 +20,8 @@ unless its name starts with an underscore: those are carried along for a later s
 
 Tap = Callable[[str, Tensor, "Context"], Tensor]
 """Sees each named result, and returns the value to go on with."""
+
+_COMPILED_VARIANTS = 128
 
 
 class Context:
@@ -69,6 +72,8 @@ class Stage(nn.Module):
         self.unused = False
         """Nothing reads its output, so only the plain twin runs it."""
         self.recompute = False
+        self.written: list[str] = []
+        """The entries that the last call wrote. Identity cannot tell: sharding wraps the carried ones too."""
         self.chain = [part for part in parts.values() if isinstance(part, nn.Module)]
         for path, part in parts.items():
             if part is not None:
@@ -110,6 +115,7 @@ class Stage(nn.Module):
 
     def forward(self, flow: Flow, context: Context) -> Flow:
         streams = [self.only] if self.only else [name for name in flow if not name.startswith("_")]
+        self.written = []
         for stream in streams:
             if self.recompute and torch.is_grad_enabled():
                 written = checkpoint(
@@ -123,6 +129,7 @@ class Stage(nn.Module):
                 )
             else:
                 written = self._run_keyed(stream, flow, context)
+            self.written += written
             flow = {name: value for name, value in flow.items() if name not in self.spent(stream)} | written
         return flow
 
@@ -134,6 +141,10 @@ class Stage(nn.Module):
         return self.run(stream, flow)
 
     def compile_arithmetic(self, **options: Any) -> None:
+        # Stages share their code, and each shape and role of it counts as a recompilation. Past the limit of 8 they
+        # would silently run eagerly.
+        if getattr(torch.compiler.config, "recompile_limit", _COMPILED_VARIANTS) < _COMPILED_VARIANTS:
+            torch.compiler.config.recompile_limit = _COMPILED_VARIANTS
         self.compute = torch.compile(self.compute, dynamic=False, **options)  # type: ignore[method-assign]
 
     def as_teacher(self) -> Self:
@@ -169,9 +180,9 @@ class Network(nn.Module):
         for stage in self.stages:
             if stage.unused and self.skip_unused:
                 continue
-            before, flow = flow, stage(flow, context)
+            flow = stage(flow, context)
             if context.tap and not stage.unused:
-                written = {name: value for name, value in flow.items() if value is not before.get(name)}
+                written = {name: flow[name] for name in stage.written}
                 flow = flow | context.tapped(f"{self.role}/{stage.name}", written)
         return flow
 

@@ -57,8 +57,8 @@ def _costs(network: Network, flow: Flow, context: Context, fast: bool) -> tuple[
         for stage in network.stages:
             if not (stage.unused and fast):
                 with FlopCounterMode(display=False) as counter:
-                    before, flow = flow, stage(flow, context)
-                written = sum(value.numel() for name, value in flow.items() if value is not before.get(name))
+                    flow = stage(flow, context)
+                written = sum(flow[name].numel() for name in stage.written)
                 costs[stage.name] = counter.get_total_flops() + _ELEMENT_COST * written
     return costs, flow
 
