@@ -1,6 +1,6 @@
 """Two ranks of one thread each: layer-wise model parallelism, gpipe, 1f1b, tspipe and ddp side by side.
 
-python benchmarks/pipeline.py [--rounds 7]
+python benchmarks/pipeline.py [--rounds 5]
 """
 
 import argparse
@@ -29,7 +29,7 @@ from tutee.nets.architecture import Architecture
 from tutee.nets.backbone import fitted
 from tutee.outputs.timm_folder import write_timm_folder
 
-BATCH, MICRO, SIZE = 32, 8, 96
+BATCH, MICRO, SIZE = 128, 16, 96
 CASES = {
     "layer-wise": {"schedule": "gpipe", "micro_batch_size": BATCH},
     "gpipe": {"schedule": "gpipe", "micro_batch_size": MICRO},
@@ -103,7 +103,7 @@ def on_ranks(teacher, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as teacher:  # A ViT-S; its speed does not depend on its weights.
         architecture = fitted(Architecture("vit_small_patch16_224"), (SIZE, SIZE), 3)

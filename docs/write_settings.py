@@ -32,7 +32,7 @@ def section(title, prefix, model):
 
 def page():
     sections = [section(name, name, model) for name, model in SECTIONS.items()]
-    methods = [section(f"method: {name}", "method", method.options_type) for name, method in METHODS.items()]
+    methods = [section(f"method: {name}", "method", method.Options) for name, method in METHODS.items()]
     return "".join([INTRODUCTION, *sections, *methods])
 
 

@@ -7,7 +7,7 @@ os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
 import pytest
 
 from tests.ranks import Ranks
-from tests.support import write_images
+from tests.support import pretrain, tiny, write_images
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,3 +34,10 @@ def split(tmp_path_factory):
 def two_ranks():
     yield (ranks := Ranks(2))
     ranks.close()
+
+
+@pytest.fixture(scope="session")
+def run(split, tmp_path_factory):
+    """A finished run of a tiny ViT. Leave it as it is."""
+    pretrain(split, folder := tmp_path_factory.mktemp("runs") / "vit", tiny("byol"))
+    return folder

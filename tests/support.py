@@ -113,6 +113,7 @@ def tiny(method, *overrides):
         "runtime.device": "cpu",
         "runtime.workers": 0,
         "monitor.log_every": 1,
+        "monitor.report": False,
         **VIT,
         **_METHODS[method],
     }

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import tutee
 from tests.support import FIXTURES, assert_same, final_state, pretrain
+from tutee.cli.main import run as command_line
 
 STORED = FIXTURES / "stored" / "format-1"
 
@@ -50,3 +52,11 @@ def test_a_newer_format_is_refused_with_the_remedy(copy, tmp_path, file, old):
     path.write_text(path.read_text().replace(old, old.replace("1", "2"), 1))
     with pytest.raises(tutee.InputError, match="upgrade tutee"):
         pretrain("images", "finished", None, config="finished/config.toml")
+
+
+@pytest.mark.parametrize("run", ["finished", "stopped", "inpaint"])
+def test_a_report_is_made_from_what_was_stored(copy, run):
+    assert command_line(["report", run]) == 0
+    page = Path(run, "report.html").read_text()
+    assert ('id="map"' in page) == (run != "stopped")
+    assert ('id="reconstructions"' in page) == (run == "inpaint")

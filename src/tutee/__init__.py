@@ -7,14 +7,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tutee.api import align, check, pretrain
+    from tutee.api import align, check, embed, evaluate, export, pretrain
     from tutee.data.decode import read_image
     from tutee.errors import InputError, TrainingError
+    from tutee.methods.base import Method
     from tutee.model import load
 
-__all__ = ["InputError", "TrainingError", "align", "check", "load", "pretrain", "read_image"]
+__all__ = [
+    "InputError",
+    "Method",
+    "TrainingError",
+    "align",
+    "check",
+    "embed",
+    "evaluate",
+    "export",
+    "load",
+    "pretrain",
+    "read_image",
+]
 
-_HOMES = {"InputError": "errors", "TrainingError": "errors", "load": "model", "read_image": "data.decode"}
+_HOMES = {
+    "InputError": "errors",
+    "TrainingError": "errors",
+    "Method": "methods.base",
+    "load": "model",
+    "read_image": "data.decode",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,9 @@ from tutee.data import check as checks
 from tutee.data.locate import open_split
 from tutee.data.memory import FromDataset
 from tutee.data.source import is_dataset
+from tutee.downstream import embed as embedding
+from tutee.downstream import evaluate as evaluation
+from tutee.downstream import export as exporting
 from tutee.engine import pretrain as engine
 from tutee.engine.setup import Job
 from tutee.engine.world import cores
@@ -115,3 +118,74 @@ def check(
     split = open_split(given, job.train, job.val)
     with Terminal(quiet, stderr=True).counting("Reading", len(split.train) + len(split.val or ())) as advance:
         return checks.check(split, given, min(16, cores()) if workers is None else workers, advance)
+
+
+def evaluate(
+    model: PathLike,
+    train: Any = None,
+    val: Any = None,
+    *,
+    probe: str | Sequence[str] = ("knn", "linear", "few-label"),
+    baselines: bool = True,
+    epochs: int | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    layer_decay: float | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    workers: int | None = None,
+    quiet: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Measure how well a model's features classify held-out images.
+
+    Args:
+        model: A run, a timm name, a Hugging Face id or a model folder.
+        train: Labelled images, as for `pretrain`; a run's own if None.
+        val: Held-out labelled images.
+        probe: Any of "knn", "linear", "few-label" and "finetune". kNN is always measured.
+        baselines: Also measure the untrained backbone, and the weights that a run started from.
+        epochs, lr, batch_size, layer_decay: For fine-tuning.
+        settings: How to read the images: "data.bands", "data.range", "data.tile" or "data.max_pixels".
+
+    Returns:
+        "knn" as in summary.json, and "results"[model or baseline][probe] with "top1", "top5" and "per_class".
+    """
+    options = {"val": val, "seed": seed, "device": device, "workers": workers, "settings": settings}
+    tuning = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
+    return evaluation.evaluate(
+        os.fspath(model),
+        _job(train, options),
+        [probe] if isinstance(probe, str) else probe,
+        baselines,
+        {name: value for name, value in tuning.items() if value is not None},
+        Terminal(quiet, stderr=True),
+    )
+
+
+def embed(
+    model: PathLike,
+    data: Any,
+    out: PathLike,
+    *,
+    device: str | None = None,
+    workers: int | None = None,
+    quiet: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Write each image's path and feature to `out`: a .npz, .parquet or .csv file.
+
+    Returns:
+        "out", "images", "width", and the unreadable images as "skipped_files" and "skip_reasons".
+    """
+    job = _job(data, {"device": device, "workers": workers, "settings": settings})
+    return embedding.embed(os.fspath(model), job, Path(out), Terminal(quiet, stderr=True))
+
+
+def export(model: PathLike, out: PathLike, *, format: str = "timm") -> dict[str, Any]:
+    """Write a model for "timm", "hf" (transformers) or "onnx", and check it by loading it back there.
+
+    Returns:
+        "out", "format", "error" (relative, of the features loaded back) and "usage" (code that loads it).
+    """
+    return exporting.export(os.fspath(model), format, Path(out))

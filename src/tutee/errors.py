@@ -1,6 +1,7 @@
 """The failures that reach a user as one line rather than a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -14,6 +15,10 @@ class TrainingError(RuntimeError):
 
 class Stopped(TrainingError):
     """The run was asked to stop, and has saved a checkpoint."""
+
+
+class Collapsed(TrainingError):
+    """The run was stopped because its features have collapsed."""
 
 
 class UnreadableImage(InputError):
@@ -45,3 +50,9 @@ def some(names: Iterable[str], most: int = 4) -> str:
 def printable(text: str) -> str:
     """File names may hold control characters, or bytes that are not text."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def require(purpose: str, *packages: str) -> None:
+    """Refuse, before any work, a feature whose optional packages are missing."""
+    if missing := " ".join(name for name in packages if importlib.util.find_spec(name) is None):
+        raise InputError(f"{purpose} needs more packages: pip install {missing}")

@@ -120,3 +120,50 @@ def contents(result: Result) -> None:
         _listed(title, lines)
     if not any(problems.values()):
         print("\nNo unreadable, blank or duplicate images.")
+
+
+def _remarks(result: Result) -> None:
+    _listed("Unreadable", [f"{path}: {reason}" for path, reason in result["skip_reasons"].items()])
+    _listed("Notes", result["notices"])
+
+
+def _percent(score: Result, key: str) -> str:
+    low, high = score[f"{key}_interval"]
+    return f"{score[key]:.1%} ({100 * low:.1f}-{100 * high:.1f})"
+
+
+def _probes(found: Result) -> dict[str, Result]:
+    few = {f"{shots} label{'s' * (shots != '1')} a class": score for shots, score in found.get("few-label", {}).items()}
+    named = {"kNN, k = 20": found["knn"], "linear": found.get("linear"), **few, "fine-tuned": found.get("finetune")}
+    return {name: score for name, score in named.items() if score}
+
+
+def evaluation(result: Result) -> None:
+    print(
+        f"{printable(result['model'])}: {len(result['classes']):,} classes, {result['train_images']:,} training and "
+        f"{result['val_images']:,} held-out images. In brackets, 95% intervals."
+    )
+    columns = {name: _probes(found) for name, found in result["results"].items()}
+    own = columns["model"]
+    for key in ("top1", "top5"):
+        if result["results"]["model"]["knn"][key] is not None:
+            print()
+            rows = ((probe, *(_percent(column[probe], key) for column in columns.values())) for probe in own)
+            _table([(f"Top-{key[-1]}", *columns), *rows])
+    probe = next(name for name in ("fine-tuned", "linear", "kNN, k = 20") if name in own)
+    classes = sorted(own[probe]["per_class"], key=lambda name: own[probe]["per_class"][name]["top1"])
+    title = f"{'Weakest classes' if classes[12:] else 'By class'} ({probe})"
+    print()
+    rows = ((name, *(_percent(c[probe]["per_class"][name], "top1") for c in columns.values())) for name in classes[:12])
+    _table([(title, *columns), *rows])
+    _remarks(result)
+
+
+def embedding(result: Result) -> None:
+    print(f"Wrote {result['images']:,} embeddings of width {result['width']} to {printable(result['out'])}.")
+    _remarks(result)
+
+
+def exported(result: Result) -> None:
+    print(f"Wrote {printable(result['out'])}. Loaded back, its features agree to {result['error']:.0e}. To use it:\n")
+    print(result["usage"])

@@ -24,6 +24,16 @@ Data = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A run, a timm name, a Hugging Face id or a model folder.", metavar="MODEL", show_default=False
+    ),
+]
+HeldOut = Annotated[list[str] | None, typer.Option(help="Held-out images.", metavar="DATA")]
+Workers = Annotated[int | None, typer.Option(help="Reading processes.")]
+Device = Annotated[str | None, typer.Option(help="auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME")]
+DataSettings = Annotated[list[str] | None, typer.Option("--set", help="A data setting.", metavar="data.KEY=VALUE")]
 
 
 @app.callback(invoke_without_command=True)
@@ -69,11 +79,9 @@ def pretrain(
 @app.command()
 def check(
     data: Data = None,
-    val: Annotated[list[str] | None, typer.Option(help="Held-out images.", metavar="DATA")] = None,
-    workers: Annotated[int | None, typer.Option(help="Reading processes.")] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", help="A data setting.", metavar="data.KEY=VALUE")
-    ] = None,
+    val: HeldOut = None,
+    workers: Workers = None,
+    settings: DataSettings = None,
     json: Json = False,
 ) -> None:
     """Read every image, and report counts, sizes and values, and unreadable, blank and duplicate images."""
@@ -82,6 +90,88 @@ def check(
 
     found = api.check(data or None, val=val or None, workers=workers, settings=parse_assignments(settings or ()))
     _show(found, json, display.contents)
+
+
+def _tuning(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Fine-tuning", show_default=False)
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    train: Annotated[
+        list[str] | None, typer.Option(help="Labelled images. Default: the run's own.", metavar="DATA")
+    ] = None,
+    val: HeldOut = None,
+    probe: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="knn, linear, few-label or finetune; may be repeated. Default: the first three.", metavar="NAME"
+        ),
+    ] = None,
+    baselines: Annotated[bool, typer.Option(help="Also measure the untrained backbone and the --init weights.")] = True,
+    epochs: Annotated[int | None, _tuning("Default: 10.")] = None,
+    lr: Annotated[float | None, _tuning("Peak rate of the classifier, for a batch of 64. Default: 0.001.")] = None,
+    batch_size: Annotated[int | None, _tuning("Default: 64.")] = None,
+    layer_decay: Annotated[float | None, _tuning("Each layer's rate against the next one's. Default: 0.75.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Of the probes' draws. Default: 0.")] = None,
+    device: Device = None,
+    workers: Workers = None,
+    settings: DataSettings = None,
+    json: Json = False,
+) -> None:
+    """Measure how well a model's features classify held-out images."""
+    from tutee import api
+    from tutee.config.request import parse_assignments
+
+    options: dict[str, Any] = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
+    options |= {"seed": seed, "device": device, "workers": workers, "settings": parse_assignments(settings or ())}
+    options |= {"probe": probe} if probe else {}
+    _show(api.evaluate(model, train or None, val or None, baselines=baselines, **options), json, display.evaluation)
+
+
+@app.command()
+def embed(
+    model: Model,
+    data: Data = None,
+    *,
+    out: Annotated[Path, typer.Option(help="A .npz, .parquet or .csv file.", metavar="FILE")],
+    device: Device = None,
+    workers: Workers = None,
+    settings: DataSettings = None,
+    json: Json = False,
+) -> None:
+    """Write each image's path and feature vector to a file."""
+    from tutee import api
+    from tutee.config.request import parse_assignments
+
+    given = parse_assignments(settings or ())
+    _show(api.embed(model, data or None, out, device=device, workers=workers, settings=given), json, display.embedding)
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Option(help="A new folder; for onnx, also a .onnx file.", metavar="PATH")],
+    kind: Annotated[str, typer.Option("--format", help="timm, hf or onnx.", metavar="NAME")] = "timm",
+    json: Json = False,
+) -> None:
+    """Write a model for timm, transformers or ONNX, and check it by loading it back."""
+    from tutee import api
+
+    _show(api.export(model, out, format=kind), json, display.exported)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN", show_default=False)],
+) -> None:
+    """Refresh a run's report.html, also while it trains."""
+    from tutee.outputs.report.page import write_report
+    from tutee.outputs.run_folder import RunFolder
+
+    write_report(run := RunFolder(folder))
+    print(f"Open {printable(str(run.report))}")
 
 
 @app.command()

@@ -34,6 +34,8 @@ _OPTIONS = {
     "steps": _option(int, "Optimiser steps, instead of epochs.", _HOW_LONG),
     "checkpoint_every": _option(str, "Steps, or a time such as 10m (the default).", _HOW_LONG, metavar="INTERVAL"),
     "eval_every": _option(str, "Steps, or a time. Default: at the end.", _HOW_LONG, metavar="INTERVAL"),
+    "stop_on_collapse": _option(bool, "Stop if the features collapse.", _HOW_LONG, "--stop-on-collapse"),
+    "wandb": _option(str, "Also log to this Weights & Biases project.", _WHERE, metavar="PROJECT"),
     "micro_batch_size": _option(int, "Images in one forward pass, over all data-parallel devices.", _WHERE),
     "devices": _option(int, "Ranks to start on this machine.", _WHERE),
     "plan": _option(str, "ddp (default), fsdp or pipeline.", _WHERE, metavar="NAME"),

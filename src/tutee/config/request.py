@@ -41,6 +41,8 @@ OPTIONS = {
     **{name: f"runtime.{name}" for name in ("devices", "plan", "stages", "schedule")},
     "checkpoint_every": "checkpoint.every",
     "eval_every": "monitor.eval_every",
+    "stop_on_collapse": "monitor.stop_on_collapse",
+    "wandb": "monitor.wandb",
 }
 
 SECTIONS: dict[str, type[Section]] = {

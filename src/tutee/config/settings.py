@@ -249,7 +249,15 @@ class Monitor(Section):
     bank: Count = 50_000
     """Most training images that the kNN monitor compares with."""
     sample: Count = 512
-    """Most images that a method's own validation looks at."""
+    """Most images that a method's own validation and the report's pictures look at."""
+    health_images: Annotated[int, Field(ge=0)] = 256
+    """Images whose features give the effective rank and the spread; 0 turns the health checks off."""
+    stop_on_collapse: bool = False
+    """Stop a run that has collapsed, rather than only warn."""
+    report: bool = True
+    """Refresh report.html at each evaluation."""
+    wandb: Annotated[str, Field(min_length=1)] | None = None
+    """Also log to this Weights & Biases project."""
 
 
 class Settings(Section):

@@ -35,11 +35,16 @@ class Preprocessing:
         data, views = settings.data, settings.views
         return cls(views.size, data.mean, data.std, views.eval_crop, pixel_format=PixelFormat.of(data))
 
+    @property
+    def resized(self) -> tuple[int, int]:
+        """The size that an image is scaled to cover, before the centre is cut out."""
+        return math.floor(self.size[0] / self.crop_pct), math.floor(self.size[1] / self.crop_pct)
+
     def crop(self, pixels: Pixels) -> Pixels:
         """A decoded image as (*size, C), not yet normalised."""
         pixels = self.pixel_format.conform(pixels)
         height, width, channels = pixels.shape
-        target = tuple(math.floor(side / self.crop_pct) for side in self.size)
+        target = self.resized
         if self.crop_mode == "squash":
             size = target[0], target[1]
         elif target[0] == target[1]:

@@ -32,6 +32,13 @@ class Progress:
     baselines_for: int | None = None
     """A checksum of the images that they were measured on."""
     notices: list[str] = field(default_factory=list)
+    health: dict[str, float] = field(default_factory=dict)
+    health_at_start: dict[str, float] = field(default_factory=dict)
+    health_seconds: float = 0.0
+    ailing_since: int | None = None
+    """The first of an unbroken series of logged steps with a symptom of collapse."""
+    collapse: str | None = None
+    wandb_id: str | None = None
 
 
 def _checksum(path: Path) -> int:

@@ -20,10 +20,10 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from tutee.engine.stopping import stop_signals
-from tutee.errors import InputError, Stopped, TrainingError, first_line
+from tutee.errors import Collapsed, InputError, Stopped, TrainingError, first_line
 
 Result = TypeVar("Result")
-_OURS = {kind.__name__: kind for kind in (InputError, Stopped, TrainingError)}
+_OURS = {kind.__name__: kind for kind in (InputError, Stopped, Collapsed, TrainingError)}
 
 
 def _rank_main(reports: Path, work: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:

@@ -29,8 +29,8 @@ class Outcome:
     wishes: list[bool]
     """For each wish, whether any rank had it."""
 
-    def metrics(self) -> dict[str, float]:
-        scalars = self.terms | {name: x for name, x in self.statistics.items() if x.ndim == 0}
+    def metrics(self, signs: Mapping[str, Tensor] | None = None) -> dict[str, float]:
+        scalars = self.terms | {name: x for name, x in self.statistics.items() if x.ndim == 0} | dict(signs or {})
         scalars["grad_norm"] = self.grad_norm
         values = dict(zip(scalars, torch.stack(list(scalars.values())).tolist(), strict=True))
         return {"loss": sum(values[name] for name in self.terms), **values, **self.rates._asdict()}

@@ -14,9 +14,11 @@ from tutee.data.preprocess import Preprocessing
 from tutee.engine.assemble import build_method
 from tutee.engine.setup import Setup
 from tutee.engine.world import World
-from tutee.errors import InputError, some
+from tutee.errors import InputError
+from tutee.evaluation import health
 from tutee.evaluation.features import CropSet, Encoder, fit_batch_norm, model_encoder, pixel_encoder
 from tutee.evaluation.knn import NEIGHBOURS, knn_hits
+from tutee.evaluation.labelled import match_classes
 from tutee.nets.stage import Context
 
 
@@ -29,36 +31,28 @@ class Monitor:
         self.sets: tuple[CropSet, CropSet] | None = None
         # A method's own validation needs no labels. Without held-out images it looks at training ones.
         shown = train if val is None else val
-        self.sample = CropSet(
-            shown, keyed.permutation(len(shown), "sample")[: setup.settings.monitor.sample], self.preprocessing, workers
-        )
+        order, watched = keyed.permutation(len(shown), "sample"), setup.settings.monitor
+        self.sample = self.whole_sample = CropSet(shown, order[: watched.sample], self.preprocessing, workers)
+        self._watched = CropSet(shown, order[: watched.health_images], self.preprocessing, workers)
+        self._model: nn.Module | None = None
+        self.judged = 0
+        """How many held-out images the accuracies count."""
         if val is None:
             return
-        classes = train.classes
-        self.labels = train.labels(classes), val.labels(classes)
-        if len(classes) < 2 or not val.classes:
+        if (labelled := match_classes(train, val)) is None:
             self.notices.append("No kNN monitor: it needs class labels for both the training and the held-out images.")
             return
-        if strangers := sorted(set(val.classes) - set(classes)):
-            if len(strangers) == len(val.classes):
-                raise InputError(
-                    f"no validation class ({some(strangers)}) is among the training classes ({some(classes)})"
-                )
-            self.notices.append(
-                f"The kNN monitor leaves out classes that only the held-out images have: {some(strangers)}."
-            )
-        # Shuffled, so that a capped bank and the batches that fit BatchNorm both mix the classes.
-        order = keyed.permutation(len(train), "bank")
-        bank = order[self.labels[0][order] >= 0][: setup.settings.monitor.bank]
+        self.labels, self.notices = labelled.labels, labelled.notices
         self.sets = (
-            CropSet(train, bank, self.preprocessing, workers),
-            CropSet(val, np.flatnonzero(self.labels[1] >= 0), self.preprocessing, workers),
+            CropSet(train, labelled.bank[: watched.bank], self.preprocessing, workers),
+            CropSet(val, labelled.queries, self.preprocessing, workers),
         )
 
     def spread_over(self, world: World) -> None:
         """Give this rank its share of every set. Shares may be uneven or empty; no image is in two."""
         self.world = world
         self.sample = self.sample.share(world.rank, world.size)
+        self._watched = self._watched.share(world.rank, world.size)
         if self.sets:
             self._whole_bank = self.sets[0]
             self.sets = self.sets[0].share(world.rank, world.size), self.sets[1].share(world.rank, world.size)
@@ -80,17 +74,29 @@ class Monitor:
         }
 
     def model(self, backbone: Mapping[str, Tensor]) -> nn.Module:
-        """The backbone as timm will rebuild it."""
-        with torch.random.fork_rng(devices=[]):
-            model = self.setup.architecture.create()
-        model.load_state_dict(backbone)
-        return model.to(self.device).eval()
+        """The backbone as timm will rebuild it. The next call reuses it."""
+        if self._model is None:
+            with torch.random.fork_rng(devices=[]):
+                self._model = self.setup.architecture.create()
+        self._model.load_state_dict(backbone)
+        return self._model.to(self.device).eval()
+
+    def release(self) -> None:
+        """Give the device's memory back to the training."""
+        if self._model is not None:
+            self._model.cpu()
+
+    def health(self, backbone: Mapping[str, Tensor]) -> dict[str, float]:
+        numbers, (features,) = self._watched.encode(model_encoder(self.model(backbone), self.preprocessing))
+        self.release()
+        shares = [share for count, share in self.world.gather((len(numbers), features)) if count]
+        return health.measure(torch.cat(shares)) if sum(map(len, shares)) > 1 else {}
 
     def _accuracies(self, *encoders: Encoder) -> list[dict[str, float]]:
         assert self.sets
         shares = [share for share in self.world.gather(self.sets[0].encode(*encoders)) if len(share[0])]
         numbers, queries = self.sets[1].encode(*encoders)
-        total = sum(self.world.gather(len(numbers)))
+        total = self.judged = sum(self.world.gather(len(numbers)))
         if not shares or not total:
             raise InputError(f"no labelled {'validation' if shares else 'training'} image can be read")
         labels = torch.from_numpy(self.labels[0][np.concatenate([share[0] for share in shares])])

@@ -1,6 +1,6 @@
 """Everything that a run shows and writes, apart from its checkpoints."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import safetensors.torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tutee.data.views import Batch
 from tutee.engine.checkpoints import Progress
+from tutee.engine.health import Health
 from tutee.engine.learner import Learner
 from tutee.engine.monitor import Monitor
 from tutee.engine.spans import trace
@@ -17,6 +18,8 @@ from tutee.methods.base import Method
 from tutee.outputs.atomic import replacing_folder, write_bytes, write_json
 from tutee.outputs.loggers import JsonLines, Logger
 from tutee.outputs.pictures import contact_sheet
+from tutee.outputs.report.gallery import make_gallery
+from tutee.outputs.report.page import write_report
 from tutee.outputs.run_folder import RunFolder
 from tutee.outputs.terminal import Terminal
 from tutee.outputs.timm_folder import write_timm_folder
@@ -34,6 +37,9 @@ class Observer:
         self.knn: dict[str, float] | None = None
         self.validation: dict[str, float] = {}
         self.loss: float | None = None
+        self.warnings: list[str] = []
+        """What was said about the data at the start."""
+        self.health = Health(learner.method, monitor, progress, self.backbone)
 
     def backbone(self) -> dict[str, Tensor]:
         """The weights that are evaluated and kept, under timm's names."""
@@ -47,7 +53,17 @@ class Observer:
             if progress.baselines:
                 progress.notices.append(f"At step {progress.step}, the kNN monitor's images changed.")
             progress.baselines, progress.baselines_for = self.monitor.baselines(self.backbone()), identity
+        self.health.begin()
+        self.monitor.release()
         self.skipped(self.setup.sources.survey.unreadable | self.monitor.unreadable)
+
+    def check_health(self, row: Mapping[str, float], evaluating: bool) -> dict[str, float]:
+        before, found = self.progress.collapse, self.health.check(row, evaluating)
+        if self.progress.collapse and not before:
+            self.terminal.warn(self.progress.collapse)
+        elif before and not self.progress.collapse:
+            self.terminal.say(f"The run has recovered from its collapse by step {self.progress.step:,}.")
+        return found
 
     def is_news(self, unreadable: Mapping[str, str]) -> bool:
         return any(path not in self.progress.unreadable for path in unreadable)
@@ -102,7 +118,9 @@ class Observer:
         """Refresh the backbone and the summary, and return the new metrics."""
         backbone = self.backbone()
         self.knn = self.monitor.knn(backbone)
+        self.monitor.release()
         method = self.learner.method
+        pictures: dict[str, Tensor] = {}
         if type(method).validate is not Method.validate:
             state = self.learner.state("student.", "teacher.")
             self.validation, pictures = self.monitor.validate(state, self.progress.step - 1)
@@ -118,9 +136,28 @@ class Observer:
                     write_timm_folder(draft, self.setup.architecture, backbone, self.monitor.preprocessing)
             except safetensors.SafetensorError as error:
                 raise TrainingError(f"cannot write {self.run.backbone}: {first_line(error)}") from None
+        self._for_report(lambda: self._draw(backbone, pictures))
         self.summarise("running")
         scores = {f"val_{name}": value for name, value in self.validation.items()}
         return scores | ({"knn": self.knn["20"]} if self.knn else {})
+
+    def _draw(self, backbone: Mapping[str, Tensor], pictures: Mapping[str, Tensor]) -> None:
+        monitor = self.monitor
+        self.run.write_gallery(
+            make_gallery(monitor.model(backbone), monitor.whole_sample, pictures, self.progress.step)
+        )
+
+    def report(self) -> None:
+        self._for_report(lambda: write_report(self.run))
+
+    def _for_report(self, work: Callable[[], None]) -> None:
+        if not (self.world.first and self.setup.settings.monitor.report):
+            return
+        try:
+            work()
+        except Exception as error:  # No picture is worth a run.
+            self.terminal.warn(f"The report could not be refreshed: {type(error).__name__}: {first_line(error)}")
+        self.monitor.release()
 
     def summarise(self, status: str) -> None:
         progress, settings = self.progress, self.setup.settings
@@ -134,13 +171,19 @@ class Observer:
             "train_seconds": round(progress.seconds, 2),
             "loss": self.loss,
             "knn": self.knn or {},
+            "knn_images": self.monitor.judged,
             "validation": self.validation,
             "held_out": self.setup.sources.val is not None,
             "init": settings.backbone.init,
             "baselines": progress.baselines,
+            "health": progress.health,
+            "health_at_start": progress.health_at_start,
+            "health_seconds": round(progress.health_seconds, 2),
+            "collapse": progress.collapse,
             "skipped_files": sorted(progress.unreadable),
             "skip_reasons": progress.unreadable,
             "skipped_steps": progress.skipped_steps,
+            "warnings": self.warnings,
             "notices": progress.notices,
         }
         if self.world.first:

@@ -29,6 +29,12 @@ def choose_device(name: str, precision: str = "fp32") -> torch.device:
     return torch.device(name if kind == "cuda" else kind)
 
 
+def exact_convolutions(device: torch.device) -> None:
+    """cuDNN would otherwise round fp32 convolutions to 10 bits, and vary between runs."""
+    if device.type == "cuda":
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+
+
 @dataclass(frozen=True)
 class Precision:
     name: str

@@ -17,7 +17,7 @@ from tutee.engine.memory import check_shared_memory
 from tutee.engine.plans.local import Plan
 from tutee.engine.precision import choose_device
 from tutee.engine.setup import Setup
-from tutee.engine.world import cores, launched
+from tutee.engine.world import default_workers, launched
 from tutee.methods.base import Method
 from tutee.outputs.messages import recipe_lines
 
@@ -69,10 +69,9 @@ def prepare(setup: Setup) -> Prepared:
     method = build_method(setup)
     rehearse(method)
     layout = plan_layout(method, device)
-    share = cores() // (launched() or (0, layout.devices))[1]
-    workers = min(8, share // 4) if device.type == "cpu" else min(16, max(share * layout.stages - 1, 0))
-    workers = workers if runtime.workers is None else runtime.workers
-    loaders = max(1, (launched() or (0, layout.devices))[1] // layout.stages)
+    local = (launched() or (0, layout.devices))[1]
+    workers = default_workers(device, local, layout.stages) if runtime.workers is None else runtime.workers
+    loaders = max(1, local // layout.stages)
     feed = _feed(setup, method, device, np.arange(setup.settings.train.batch_size // layout.replicas))
     check_shared_memory(loaders * feed.shared_bytes(workers))
     return Prepared(setup, method, device, layout, workers)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import uuid
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -23,8 +24,8 @@ from tutee.engine.resume import resumed_setup
 from tutee.engine.setup import Job, Setup, method_type_of, open_sources, resolve
 from tutee.engine.trainer import Trainer
 from tutee.engine.world import World, joined
-from tutee.errors import InputError, Stopped
-from tutee.outputs.loggers import JsonLines, Logger, PictureFiles, TensorBoard, read_metrics
+from tutee.errors import Collapsed, InputError, Stopped, TrainingError, require
+from tutee.outputs.loggers import JsonLines, Logger, PictureFiles, TensorBoard, WeightsAndBiases, read_metrics
 from tutee.outputs.messages import result_lines
 from tutee.outputs.run_folder import RunFolder
 from tutee.outputs.terminal import Terminal
@@ -47,6 +48,8 @@ def pretrain(
         _say_result(run, setup, terminal)
         return setup.settings.table() if dry_run else run.read_summary()
 
+    if setup.settings.monitor.wandb:
+        require("--wandb", "wandb")
     prepared = prepare(setup)
     monitor = Monitor(setup, prepared.workers)
     if prepared.needs_launch and not dry_run:
@@ -55,7 +58,7 @@ def pretrain(
         return launch(devices, pretrain, job, out, quiet, False, loggers)
     for notice in (*sources.notices, *monitor.notices):
         terminal.say(notice)
-    for warning in sources.survey.concerns(sources.train, sources.val):
+    for warning in (concerns := sources.survey.concerns(sources.train, sources.val)):
         terminal.warn(warning)
     terminal.fields(prepared.describe())
     if dry_run:
@@ -65,6 +68,7 @@ def pretrain(
         _claim(run, world, held, (changes is not None, len(sources.train), setup.timeline.steps))
         monitor.spread_over(world)
         observer = _start(job, prepared, run, monitor, terminal, changes)
+        observer.warnings = [*concerns, *sources.notices, *monitor.notices]
         _train(prepared, observer, loggers)
         summary = world.on_first(run.read_summary)
     if world.first:
@@ -129,6 +133,13 @@ def _train(prepared: Prepared, observer: Observer, loggers: Sequence[Logger]) ->
             PictureFiles(run.pictures),
         )
         observer.loggers = [*files, observer.terminal, *loggers]
+
+    def join_wandb() -> None:
+        progress.wandb_id = progress.wandb_id or uuid.uuid4().hex[:12]
+        observer.loggers = [*observer.loggers, WeightsAndBiases(run.path, learner.settings, progress.wandb_id)]
+
+    if learner.settings.monitor.wandb:
+        learner.plan.world.on_first(join_wandb)
     observer.summarise("running")
     observer.terminal.begin(steps.start, steps.stop)
     try:
@@ -142,8 +153,15 @@ def _train(prepared: Prepared, observer: Observer, loggers: Sequence[Logger]) ->
         observer.summarise("finished")
     except BaseException as error:
         with contextlib.suppress(OSError):
-            observer.summarise("interrupted" if isinstance(error, Stopped | KeyboardInterrupt) else "failed")
+            interrupted = isinstance(error, Stopped | KeyboardInterrupt)
+            observer.summarise(
+                "interrupted" if interrupted else "collapsed" if isinstance(error, Collapsed) else "failed"
+            )
+        if isinstance(error, TrainingError):
+            observer.report()
         raise
+    else:
+        observer.report()
     finally:
         for logger in observer.loggers:
             logger.close()
@@ -152,5 +170,7 @@ def _train(prepared: Prepared, observer: Observer, loggers: Sequence[Logger]) ->
 def _say_result(run: RunFolder, setup: Setup, terminal: Terminal) -> None:
     for line in result_lines(run.read_summary()):
         terminal.say(line)
+    if run.report.is_file():
+        terminal.say(f"Open {run.report} for the curves and pictures.")
     terminal.say(f"The backbone is in {run.backbone}. To use it:\n")
     terminal.say(loading_snippet(run.backbone, Preprocessing.of(setup.settings)), "cyan")

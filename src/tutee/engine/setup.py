@@ -67,7 +67,7 @@ class Setup:
 
 
 def method_options(method_type: type[Method[Any]], table: Table) -> Section:
-    return validate(method_type.options_type, {k: v for k, v in table.items() if k != "name"}, "method")
+    return validate(method_type.Options, {k: v for k, v in table.items() if k != "name"}, "method")
 
 
 def method_type_of(job: Job) -> type[Method[Any]]:

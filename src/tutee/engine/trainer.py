@@ -12,7 +12,7 @@ from tutee.engine.clock import Every, Pace
 from tutee.engine.learner import Learner, Outcome
 from tutee.engine.observer import Observer
 from tutee.engine.stopping import stop_requests
-from tutee.errors import Stopped, TrainingError
+from tutee.errors import Collapsed, Stopped, TrainingError
 
 
 class Trainer:
@@ -52,8 +52,14 @@ class Trainer:
                 evaluate = last or (evaluate and not stopping)
                 row = None
                 if evaluate or stopping or step == first or done % settings.monitor.log_every == 0:
-                    row = {"step": done, **outcome.metrics(), **pace.read(self.steps - done)}
+                    signs = plan.method.signs(outcome.statistics)
+                    row = {"step": done, **outcome.metrics(signs), **pace.read(self.steps - done)}
+                    row |= observer.check_health(row, evaluate)
+                    if progress.collapse and settings.monitor.stop_on_collapse and not evaluate:
+                        evaluate = True
+                        row |= observer.check_health(row, evaluate)
                     observer.log(row, provisional=evaluate)
+
                 if last or stopping:
                     observer.profile(None)
                 # Weights that give no finite loss must not push the last good checkpoint out. An evaluation is long
@@ -63,9 +69,13 @@ class Trainer:
                     saving.reset()
                 if row and evaluate:
                     observer.log(row | observer.evaluate())
+                    if not last:  # The last one waits for the final status.
+                        observer.report()
                     evaluating.reset()
                 if stopping and not last:
                     raise Stopped(f"Stopped at step {done:,} of {self.steps:,}. The same command resumes from here.")
+                if progress.collapse and settings.monitor.stop_on_collapse and not last:
+                    raise Collapsed(f"{progress.collapse} The run was stopped at step {done:,} of {self.steps:,}.")
 
     def _count_skips(self, outcome: Outcome) -> None:
         if not outcome.skipped:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from tutee.engine.precision import exact_convolutions
 from tutee.errors import InputError, TrainingError
 
 Value = TypeVar("Value")
@@ -24,6 +25,12 @@ def launched() -> tuple[int, int] | None:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_workers(device: torch.device, ranks: int = 1, stages: int = 1) -> int:
+    """For each rank that loads, of this machine's `ranks`. On the CPU, workers take their cores from the networks."""
+    share = cores() // ranks
+    return min(8, share // 4) if device.type == "cpu" else min(16, max(share * stages - 1, 0))
 
 
 class World:
@@ -72,8 +79,7 @@ class World:
 def joined(device: torch.device) -> Iterator[World]:
     """The job that this process was launched into, each rank on its own device."""
     size, local_size = launched() or (1, 1)
-    if device.type == "cuda":  # cuDNN would otherwise round fp32 convolutions to 10 bits, and vary between runs.
-        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    exact_convolutions(device)
     if size == 1:
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)

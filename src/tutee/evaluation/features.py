@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from tutee.data.pixels import to_unit
 from tutee.data.preprocess import Crops, Preprocessing, read_crops
 from tutee.data.source import Source
+from tutee.errors import InputError
 
 Encoder = Callable[[Tensor], Tensor]
 """(N, H, W, C) crops to (N, width) features on the CPU."""
@@ -22,10 +23,17 @@ _KEPT_BYTES = 256 * 2**20
 class CropSet:
     """Evaluation crops of some images. Small sets are decoded once and kept."""
 
-    def __init__(self, source: Source, numbers: np.ndarray, preprocessing: Preprocessing, workers: int = 0) -> None:
+    def __init__(
+        self, source: Source, numbers: np.ndarray, preprocessing: Preprocessing, workers: int = 0, keep: bool = True
+    ) -> None:
+        self.keep = keep
         self.source, self.numbers, self.preprocessing, self.workers = source, numbers, preprocessing, workers
         self.unreadable: dict[str, str] = {}
         self._kept: list[Crops] | None = None
+
+    def none_readable(self) -> InputError:
+        path, reason = next(iter(self.unreadable.items()))
+        return InputError(f"no image of {self.source.location} can be used; {path}: {reason}")
 
     def share(self, part: int, parts: int) -> "CropSet":
         return self if parts == 1 else CropSet(self.source, self.numbers[part::parts], self.preprocessing, self.workers)
@@ -34,7 +42,7 @@ class CropSet:
         if self._kept is not None:
             yield from self._kept
             return
-        kept: list[Crops] | None = []
+        kept: list[Crops] | None = [] if self.keep else None
         for crops in read_crops(self.source, self.numbers, self.preprocessing, self.workers):
             self.unreadable |= crops.unreadable
             if not len(crops.numbers):
@@ -46,17 +54,23 @@ class CropSet:
             yield crops
         self._kept = kept
 
-    def encode(self, *encoders: Encoder) -> tuple[np.ndarray, list[Tensor]]:
+    def encode(
+        self, *encoders: Encoder, advance: Callable[[int], None] | None = None
+    ) -> tuple[np.ndarray, list[Tensor]]:
         """The numbers of the readable images, and their features under each encoder."""
-        numbers: list[np.ndarray] = []
-        features: list[list[Tensor]] = [[] for _ in encoders]
+        numbers, done = np.empty(len(self.numbers), np.int64), 0
+        features = [torch.empty(0) for _ in encoders]
         for crops in self:
-            numbers.append(crops.numbers)
-            for found, encoder in zip(features, encoders, strict=True):
-                found.append(encoder(crops.pixels))
-        if not numbers:
-            return np.empty(0, np.int64), [torch.empty(0) for _ in encoders]
-        return np.concatenate(numbers), [torch.cat(found) for found in features]
+            rows = slice(done, done + len(crops.numbers))
+            for place, encoder in enumerate(encoders):
+                found = encoder(crops.pixels)
+                if not done:  # Filled in place: joining the pieces would need the memory twice.
+                    features[place] = found.new_empty(len(numbers), found.shape[1])
+                features[place][rows] = found
+            numbers[rows], done = crops.numbers, rows.stop
+            if advance:
+                advance(len(crops.numbers))
+        return numbers[:done], [found[:done] for found in features]
 
 
 def model_encoder(model: nn.Module, preprocessing: Preprocessing) -> Encoder:

@@ -11,11 +11,12 @@ from tutee.config.settings import Section, Settings, Timeline
 from tutee.data.draws import ViewGroup
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError
+from tutee.evaluation.health import Symptom
 from tutee.nets.adaptor import Adaptor
 from tutee.nets.stage import Context, Flow, Network
 from tutee.pretrained.weights import Pretrained
 
-Options = TypeVar("Options", bound=Section)
+Own = TypeVar("Own", bound=Section)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Validation:
     """(images, C, H, W) from 0 to 1, shown as one row each."""
 
 
-class Method(ABC, Generic[Options]):
+class Method(ABC, Generic[Own]):
     """A self-supervised method. It knows nothing of devices, ranks, precision, files or logging.
 
     One step is, for each micro-batch:
@@ -64,8 +65,8 @@ class Method(ABC, Generic[Options]):
     """
 
     name: ClassVar[str]
-    options_type: ClassVar[type[Section]] = Section
-    """The settings under `method`."""
+    Options: ClassVar[type[Section]] = Section
+    """The settings under `method`: a subclass of this one, with a typed field and a default for each."""
     families: ClassVar[tuple[str, ...] | None] = None
     """The backbone families that the method works with; None for all."""
     exported: ClassVar[Literal["student", "teacher"]] = "student"
@@ -85,7 +86,7 @@ class Method(ABC, Generic[Options]):
 
     def __init__(
         self,
-        options: Options,
+        options: Own,
         settings: Settings,
         timeline: Timeline,
         backbone: Adaptor,
@@ -141,12 +142,25 @@ class Method(ABC, Generic[Options]):
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
         """Floating-point inputs are at least fp32."""
 
+    @staticmethod
+    def means(**terms: Tensor) -> Loss:
+        """The loss that adds up the means of these tensors, each of which has one value for each image or patch."""
+        return Loss({name: Sum(values.sum(), values.numel()) for name, values in terms.items()})
+
     def held(self, step: int) -> tuple[str, ...]:
         """Prefixes of the parameters that the optimiser passes over at this step."""
         return ()
 
     def update(self, statistics: Mapping[str, Tensor]) -> None:
         """Change `state`, once after each optimiser step, from the whole batch's means."""
+
+    def signs(self, statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Further metrics of a logged step, from the whole batch's means."""
+        return {}
+
+    def symptom(self, metrics: Mapping[str, float]) -> Symptom | None:
+        """What a logged step's metrics say of a collapse."""
+        return None
 
     def validate(self, images: Tensor, context: Context) -> Validation | None:
         """Called on a copy of the networks in evaluation mode, without gradients."""

@@ -1,5 +1,6 @@
 """DINO (Caron et al. 2021): a student matches the centred, sharpened distribution of its own moving average."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 
 from tutee.config.settings import Count, NonNegative, Positive, Section, Share
 from tutee.data.draws import Role, ViewGroup
+from tutee.evaluation.health import Symptom
 from tutee.methods.base import Loss, Method, Sum
 from tutee.nets.adaptor import Adaptor
 from tutee.nets.heads import DinoHead
-from tutee.nets.stage import Context, Flow, Network, Stage, teacher_of
+from tutee.nets.stage import Context, Flow
 
 
 class DinoOptions(Section):
@@ -40,15 +42,15 @@ class DinoOptions(Section):
 
 class Dino(Method[DinoOptions]):
     name = "dino"
-    options_type = DinoOptions
+    Options = DinoOptions
     exported = "teacher"
 
     def build(self, backbone: Adaptor) -> None:
         o = self.options
         widths = (backbone.width, o.hidden_dim, o.hidden_dim, o.bottleneck_dim)
         head = DinoHead(widths, o.out_dim, batch_norm=o.head_batch_norm, learn_gain=not o.norm_last_layer)
-        self.student = Network([*backbone.stages(), Stage("head", {"head": head})])
-        self.teacher = teacher_of(self.student.stages)
+        self.student = backbone.network(head=head)
+        self.teacher = self.student.moving_average()
         self.state["center"] = torch.zeros(o.out_dim)
 
     def views(self) -> Sequence[ViewGroup]:
@@ -84,7 +86,11 @@ class Dino(Method[DinoOptions]):
                 different = [(t, v) for t in range(2) for v in range(len(s)) if size == "local" or t != v]
                 total = sum((-(q[t] * s[v].log_softmax(-1)).sum() for t, v in different), s.new_zeros(()))
             terms[f"{size}_loss"] = Sum(total / pairs, images)
-        return Loss(terms, {"center": Sum(raw.sum(0), len(raw))} if "global" in output else {})
+        if "global" not in output:
+            return Loss(terms)
+        entropy = -(q * q.clamp_min(1e-30).log()).sum()
+        sums = {"center": raw.sum(0), "teacher_entropy": entropy, "prototype_use": q.sum((0, 1))}
+        return Loss(terms, {name: Sum(total, len(raw)) for name, total in sums.items()})
 
     def held(self, step: int) -> tuple[str, ...]:
         frozen = step < self.options.freeze_last_layer_epochs * self.timeline.steps_per_epoch
@@ -92,3 +98,24 @@ class Dino(Method[DinoOptions]):
 
     def update(self, statistics: Mapping[str, Tensor]) -> None:
         self.state["center"].lerp_(statistics["center"], 1 - self.options.center_momentum)
+
+    def signs(self, statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"teacher_batch_entropy": torch.special.entr(statistics["prototype_use"]).sum()}
+
+    def symptom(self, metrics: Mapping[str, float]) -> Symptom | None:
+        """Centring keeps the batch's entropy up, and sharpening keeps each image's down."""
+        o, one, batch = self.options, metrics["teacher_entropy"], metrics["teacher_batch_entropy"]
+        if batch < 0.2 * math.log(min(o.out_dim, self.settings.train.batch_size)):
+            return Symptom(
+                f"the teacher sends all images to the same few prototypes (batch entropy {batch:.2f})",
+                "--set method.center_momentum=0.9" if o.center_momentum > 0.9 else "a lower --lr",
+            )
+        if batch - one >= 0.02:
+            return None
+        remedies = ["--set method.head_batch_norm=true"] * (not o.head_batch_norm)
+        if max(o.teacher_temperature, o.final_teacher_temperature or 0) > 0.7 * o.student_temperature:
+            remedies = [f"--set method.teacher_temperature={0.4 * o.student_temperature:g}"]
+        return Symptom(
+            f"the teacher gives every image the same distribution (entropy {one:.2f} of {math.log(o.out_dim):.2f})",
+            " or ".join([*remedies, "a lower --lr"]),
+        )

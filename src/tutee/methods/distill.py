@@ -31,7 +31,7 @@ def _distance(student: Tensor, teacher: Tensor, weight: float = 1.0) -> Sum:
 
 class Distill(Method[DistillOptions]):
     name = "distill"
-    options_type = DistillOptions
+    Options = DistillOptions
 
     def build(self, backbone: Adaptor) -> None:
         o = self.options

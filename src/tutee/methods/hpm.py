@@ -41,7 +41,7 @@ def absolute_loss(predicted: Tensor, true: Tensor) -> Sum:
 
 class Hpm(Masked[HpmOptions]):
     name = "hpm"
-    options_type = HpmOptions
+    Options = HpmOptions
     decoders = ("decoder", "difficulty")
     has_kinks = True
     guides = ("difficulty",)

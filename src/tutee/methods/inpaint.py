@@ -48,7 +48,7 @@ def quality(painted: Tensor, images: Tensor, holes: Tensor) -> dict[str, Sum]:
 
 class Inpaint(Method[InpaintOptions]):
     name = "inpaint"
-    options_type = InpaintOptions
+    Options = InpaintOptions
     families = ("vit", "mit")
     keeps_decoder = True
 

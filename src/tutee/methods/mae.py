@@ -42,7 +42,7 @@ class MaeOptions(MaskedOptions):
     """Leave visible: random patches, one rectangle, or one patch of each 2x2 cell."""
 
 
-Options = TypeVar("Options", bound=MaskedOptions)
+Own = TypeVar("Own", bound=MaskedOptions)
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,7 +54,7 @@ def standardise(x: Tensor) -> Tensor:
     return (x - mean) / deviation
 
 
-class Masked(Method[Options]):
+class Masked(Method[Own]):
     """What MAE and HPM share: everything but the choice of the mask."""
 
     families = ("vit",)
@@ -184,7 +184,7 @@ def _start_as_published(model: Any) -> None:
 
 class Mae(Masked[MaeOptions]):
     name = "mae"
-    options_type = MaeOptions
+    Options = MaeOptions
 
     def visible_count(self) -> int:
         o = self.options

@@ -8,7 +8,7 @@ from tutee.config.settings import Count, Positive, Section
 from tutee.methods.base import Loss, Method, Sum
 from tutee.nets.adaptor import Adaptor
 from tutee.nets.heads import mlp
-from tutee.nets.stage import Context, Flow, Network, Stage, teacher_of
+from tutee.nets.stage import Context, Flow
 from tutee.nets.vit import ViTAdaptor
 
 
@@ -25,7 +25,7 @@ class MocoOptions(Section):
 
 class Moco(Method[MocoOptions]):
     name = "moco"
-    options_type = MocoOptions
+    Options = MocoOptions
     batch_wide = ("first", "second")
 
     def build(self, backbone: Adaptor) -> None:
@@ -36,9 +36,8 @@ class Moco(Method[MocoOptions]):
             backbone.fix_positions(sine=not self.settings.backbone.init)
             backbone.model.patch_embed.requires_grad_(not self.options.freeze_patch_projection)
         projector = mlp(widths, bias=False).append(nn.BatchNorm1d(out, affine=False))
-        stages = [*backbone.stages(), Stage("projector", {"projector": projector})]
-        self.teacher = teacher_of(stages)
-        self.student = Network([*stages, Stage("predictor", {"predictor": mlp((out, hidden, out), bias=False)})])
+        self.student = backbone.network(projector=projector, predictor=mlp((out, hidden, out), bias=False))
+        self.teacher = self.student.moving_average(up_to="projector")
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
         own, temperature = context.tensor(context.positions), self.options.temperature

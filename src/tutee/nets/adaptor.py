@@ -93,6 +93,10 @@ class Adaptor:
         """Normalised images to (rows, width) features; with `grid`, also the patch features under `grid_of`."""
         return [Pool(self.prefix, {self.prefix: self.model}, _whole_model, grid)]
 
+    def network(self, **heads: nn.Module) -> Network:
+        """The backbone's pooled feature, followed by these heads in order."""
+        return Network([*self.stages(), *(Stage(name, {name: head}) for name, head in heads.items())])
+
     @torch.no_grad()
     def grid_shape(self, channels: int) -> tuple[int, int, int] | None:
         """Height, width and channels of the patch features; None if the model has no grid of them."""

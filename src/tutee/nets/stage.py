@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tutee import keyed
+from tutee.errors import unknown
 from tutee.nets.dropping import KeyedDrop
 
 Flow = dict[str, Tensor]
@@ -195,7 +196,9 @@ class Network(nn.Module):
         stored = {name for stage in self.stages if not stage.is_frozen for name in stage.state_dict()}
         return {name: b for stage in self.stages for name, b in stage.named_buffers() if name in stored}
 
-
-def teacher_of(stages: Iterable[Stage]) -> Network:
-    """An EMA teacher that starts as a copy of these stages of the student."""
-    return Network((stage.as_teacher() for stage in stages), "teacher")
+    def moving_average(self, up_to: str | None = None) -> "Network":
+        """An EMA teacher that starts as a copy of this network, or of its stages as far as the one named `up_to`."""
+        names = [stage.name for stage in self.stages]
+        if up_to is not None and up_to not in names:
+            raise unknown("stage", up_to, names)
+        return Network((s.as_teacher() for s in self.stages[: names.index(up_to or names[-1]) + 1]), "teacher")

@@ -5,9 +5,12 @@ import json
 import math
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from tutee.errors import InputError
 
 
 def _draft_of(target: Path) -> Path:
@@ -26,6 +29,15 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def check_writable(target: Path) -> None:
+    """Make the folder that will hold `target`, and refuse now what would fail after the work."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {target.parent}: {error.strerror}") from None
 
 
 @contextlib.contextmanager

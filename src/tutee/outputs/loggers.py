@@ -1,13 +1,17 @@
 """Where metrics and pictures go."""
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torchvision.transforms.v2.functional import to_pil_image
 from torchvision.utils import save_image
 
+from tutee.config.settings import Settings
+from tutee.errors import InputError, first_line
 from tutee.outputs.atomic import replacing_file, strict_json, write_bytes
 
 Metrics = Mapping[str, float]
@@ -83,6 +87,41 @@ class PictureFiles(Logger):
         self.folder.mkdir(exist_ok=True)
         with replacing_file(self.folder / f"{name}.png") as draft:
             save_image(image, draft, format="png")
+
+
+class WeightsAndBiases(Logger):
+    """A resume continues the same run there. Curves go by our own "step", as theirs cannot go back."""
+
+    def __init__(self, folder: Path, settings: Settings, identity: str) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Its telemetry was not asked for.
+        import wandb
+
+        self._image = wandb.Image
+        try:
+            self.run = wandb.init(
+                project=settings.monitor.wandb,
+                name=folder.resolve().name,
+                id=identity,
+                resume="allow",
+                dir=folder,
+                config=settings.table(),
+                reinit="create_new",
+                settings=wandb.Settings(console="off", quiet=True),
+            )
+        except (wandb.Error, ValueError) as error:
+            raise InputError(
+                f"Weights & Biases refused the run ({first_line(error)}); run `wandb login`, or set WANDB_MODE=offline"
+            ) from None
+        self.run.define_metric("*", step_metric="step")
+
+    def metrics(self, row: Metrics) -> None:
+        self.run.log(dict(row))
+
+    def picture(self, name: str, image: Tensor, step: int) -> None:
+        self.run.log({"step": step, name: self._image(to_pil_image(image))})
+
+    def close(self) -> None:
+        self.run.finish()
 
 
 class Callback(Logger):

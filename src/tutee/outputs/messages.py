@@ -5,6 +5,7 @@ from typing import Any
 
 from tutee.config.settings import Settings, Timeline
 from tutee.errors import some
+from tutee.outputs.verdict import verdict
 
 
 def _size(size: tuple[int, int]) -> str:
@@ -36,14 +37,9 @@ def recipe_lines(
 
 
 def result_lines(summary: Mapping[str, Any]) -> list[str]:
-    lines = []
-    if knn := summary["knn"]:
-        baselines = summary["baselines"]
-        start = "the starting weights" if summary["init"] else "the untrained backbone"
-        lines.append(
-            f"kNN accuracy (k = 20): {knn['20']:.1%}, against {baselines['untrained']:.1%} for {start} "
-            f"and {baselines['pixels']:.1%} for raw pixels."
-        )
+    lines = [(judged := verdict(summary)).sentence]
+    if (knn := summary["knn"]) and "kNN" not in judged.sentence:
+        lines.append(f"kNN accuracy is {knn['20']:.1%}, from {summary['baselines']['untrained']:.1%} at the start.")
     if scores := summary["validation"]:
         listed = ", ".join(f"{name} {value:.4g}" for name, value in scores.items() if value is not None)
         lines.append(f"{'Held-out' if summary['held_out'] else 'Training'} images: {listed}.")

@@ -13,7 +13,7 @@ import tomli_w
 from tutee.config.request import Table, read_toml
 from tutee.config.settings import Settings
 from tutee.errors import InputError
-from tutee.outputs.atomic import is_draft, write_bytes, write_json
+from tutee.outputs.atomic import is_draft, strict_json, write_bytes, write_json
 
 FORMAT = 1
 # A killed run's loading workers share its lock, and take five seconds to notice that they are orphans.
@@ -32,6 +32,8 @@ class RunFolder:
         self.decoder = self.path / "decoder.safetensors"
         self.pictures = self.path / "pictures"
         self.trace = self.path / "trace.json"
+        self.gallery = self.pictures / "gallery.json"
+        self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self._lock = self.path / ".lock"
@@ -87,6 +89,13 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any]:
         return self._read(self.summary) if self.summary.is_file() else {}
+
+    def write_gallery(self, gallery: dict[str, Any]) -> None:
+        self.pictures.mkdir(exist_ok=True)
+        write_bytes(self.gallery, strict_json({"format": FORMAT} | gallery).encode())
+
+    def read_gallery(self) -> dict[str, Any]:
+        return self._read(self.gallery) if self.gallery.is_file() else {}
 
     def _read(self, path: Path) -> dict[str, Any]:
         try:

@@ -1,7 +1,6 @@
 """What a person sees while a run trains: a live bar in a terminal, plain lines anywhere else."""
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -36,9 +35,21 @@ class Terminal(Logger):
 
     @contextlib.contextmanager
     def counting(self, what: str, total: int) -> Iterator[Callable[[int], None]]:
-        """A bar that goes away when the work is done."""
-        with Progress(console=self.console, transient=True, disable=not self.console.is_terminal) as bar:
-            yield functools.partial(bar.advance, bar.add_task(what, total=total))
+        """A bar that goes away when the work is done. In a log, a line now and then."""
+        live, done, said = self.console.is_terminal or self.console.is_jupyter, 0, time.monotonic()
+        with Progress(console=self.console, transient=True) if live else contextlib.nullcontext() as bar:
+            task = bar.add_task(what, total=total) if bar else TaskID(0)
+
+            def advance(count: int) -> None:
+                nonlocal done, said
+                done += count
+                if bar:
+                    bar.advance(task, count)
+                elif time.monotonic() - said >= _PLAIN_SECONDS:
+                    said = time.monotonic()
+                    self.say(f"{what}: {done:,} of {total:,}")
+
+            yield advance
 
     def begin(self, step: int, steps: int) -> None:
         self._steps = steps

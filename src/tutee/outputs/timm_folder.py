@@ -1,8 +1,6 @@
 """A backbone in a folder that timm loads by itself."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -12,7 +10,7 @@ from tutee.data.decode import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.nets.architecture import Architecture
 from tutee.outputs.atomic import write_json
-from tutee.pretrained.formats import BACKBONE_FORMAT
+from tutee.pretrained.formats import reading_record
 
 
 def write_timm_folder(
@@ -38,12 +36,7 @@ def write_timm_folder(
             "classifier": sketch.pretrained_cfg.get("classifier"),
         },
         # timm ignores this. It lets tutee read files of any depth as the run did.
-        "tutee": {
-            "format": BACKBONE_FORMAT,
-            "mean": preprocessing.mean,
-            "std": preprocessing.std,
-            **asdict(preprocessing.pixel_format),
-        },
+        "tutee": reading_record(preprocessing),
     }
     write_json(folder / "config.json", config)
     tensors = {name: (x.float() if x.is_floating_point() else x).contiguous() for name, x in state.items()}
@@ -63,7 +56,7 @@ def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:
         )
     # Pillow, and so timm's transform, cannot hold these images.
     size = list(preprocessing.size)
-    resized = [math.floor(side / preprocessing.crop_pct) for side in size]
+    resized = preprocessing.resized
     whole = "int" if size[0] == size[1] else "round"  # As timm rounds in each case.
     bands = f"[..., {list(pixel_format.bands)}]" if pixel_format.bands else ""
     black, white = pixel_format.range or (0, full_scale(pixel_format.dtype))

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,22 @@ def _tensors(name: str, fetch: Fetch) -> dict[str, Tensor]:
     raise InputError(f"{name} has no model.safetensors")
 
 
+def reading_record(preprocessing: Preprocessing) -> dict[str, Any]:
+    """What other libraries' preprocessing cannot say: how files of any depth are read."""
+    moments = {"mean": preprocessing.mean, "std": preprocessing.std}
+    return {"format": BACKBONE_FORMAT, **moments, **asdict(preprocessing.pixel_format)}
+
+
+def _as_recorded(name: str, preprocessing: Preprocessing, ours: Mapping[str, Any] | None) -> Preprocessing:
+    if not ours:
+        return preprocessing
+    if ours["format"] > BACKBONE_FORMAT:
+        raise InputError(f"{name} has format {ours['format']}, and this tutee reads {BACKBONE_FORMAT}; upgrade tutee")
+    value_range, bands = (tuple(ours[key]) if ours[key] else None for key in ("range", "bands"))
+    pixel_format = PixelFormat(ours["channels"], ours["dtype"], value_range, bands, ours["max_pixels"])
+    return replace(preprocessing, mean=tuple(ours["mean"]), std=tuple(ours["std"]), pixel_format=pixel_format)
+
+
 def from_timm(
     name: str,
     architecture: Architecture,
@@ -69,18 +86,16 @@ def from_timm(
     """`cfg` is timm's `pretrained_cfg`, and `ours` what tutee stores beside it."""
     cfg = architecture.sketch.pretrained_cfg | dict(cfg)
     channels, height, width = cfg["input_size"]
-    pixel_format = PixelFormat(channels)
-    if ours:
-        if ours["format"] > BACKBONE_FORMAT:
-            raise InputError(
-                f"{name} has format {ours['format']}, and this tutee reads {BACKBONE_FORMAT}; upgrade tutee"
-            )
-        value_range, bands = (tuple(ours[key]) if ours[key] else None for key in ("range", "bands"))
-        pixel_format = PixelFormat(channels, ours["dtype"], value_range, bands, ours["max_pixels"])
-    mean, std = (tuple((ours or cfg)[key]) for key in ("mean", "std"))
     preprocessing = Preprocessing(
-        (height, width), mean, std, cfg["crop_pct"], cfg["interpolation"], cfg["crop_mode"], pixel_format
+        (height, width),
+        tuple(cfg["mean"]),
+        tuple(cfg["std"]),
+        cfg["crop_pct"],
+        cfg["interpolation"],
+        cfg["crop_mode"],
+        PixelFormat(channels),
     )
+    preprocessing = _as_recorded(name, preprocessing, ours)
     heads = cfg.get("classifier") or ()
     heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
     # timm keeps CLIP's projection where a classifier would be, except in the copies that were fine-tuned.
@@ -111,6 +126,7 @@ def _from_transformers(
     preprocessing = _preprocessing(
         processor, architecture.args.get("img_size", 224), architecture.args["in_chans"], moments
     )
+    preprocessing = _as_recorded(name, preprocessing, config.get("tutee"))
     return Pretrained(name, architecture, state, preprocessing, theirs.get("visual_projection.weight"), antialias=False)
 
 

@@ -1,0 +1,70 @@
+"""`tutee embed`: each image's pooled feature, in a file."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tutee.data.derived import Joined, Tiled
+from tutee.data.locate import open_source
+from tutee.data.source import Source
+from tutee.downstream.subject import Subject, place_of
+from tutee.engine.setup import Job
+from tutee.errors import InputError
+from tutee.evaluation.features import CropSet, model_encoder
+from tutee.outputs.atomic import check_writable, replacing_file
+from tutee.outputs.embeddings import writer_for
+from tutee.outputs.terminal import Terminal
+
+
+def _check_not_input(out: Path, named: list[str], source: Source) -> None:
+    parts = source.parts if isinstance(source, Joined) else [source]
+    for path in (*named, *(part.location for part in parts)):
+        with contextlib.suppress(OSError):
+            if os.path.samefile(path, out):
+                raise InputError(f"{out} is part of the data; give another --out")
+
+
+def embed(model: str, job: Job, out: Path, terminal: Terminal) -> dict[str, Any]:
+    write, (device, workers) = writer_for(out), place_of(job)
+    if out.is_dir():
+        raise InputError(f"{out} is a folder; give a file name for --out")
+    subject = Subject(model)
+    given = subject.data_settings(job)
+    if job.train is None and not given.get("train"):
+        raise InputError("name the images to embed")
+    source = job.train or open_source(given["train"])
+    _check_not_input(out, list(given.get("train", ())), source)
+    notices = list(source.notices)
+    if tile := given.get("tile"):
+        source = Tiled(source, tile, given["max_pixels"])
+        notices.append(f"Each row is a tile of {tile[0]}x{tile[1]}, and its path ends in #top,left.")
+    preprocessing = subject.preprocessing(source, given)
+    check_writable(out)
+    crops = CropSet(source, np.arange(len(source)), preprocessing, workers, keep=False)
+    encode, rows, width = model_encoder(subject.weights.create().to(device), preprocessing), 0, 0
+
+    def pieces() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        nonlocal rows, width
+        with terminal.counting("Embedding", len(source)) as advance:
+            for batch in crops:
+                features = encode(batch.pixels).numpy()
+                rows, width = rows + len(features), features.shape[1]
+                advance(len(features))
+                yield batch.numbers, features
+        if not rows:
+            raise crops.none_readable()
+
+    with replacing_file(out) as draft:
+        write(draft, source, pieces())
+    return {
+        "out": os.fspath(out),
+        "images": rows,
+        "width": width,
+        "skipped_files": sorted(crops.unreadable),
+        "skip_reasons": crops.unreadable,
+        "notices": notices,
+    }

@@ -1,0 +1,134 @@
+"""`tutee export`: write a model for another library, load it back there, and keep it only if it agrees."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch import Tensor
+
+from tutee.data.decode import full_scale
+from tutee.data.preprocess import Preprocessing
+from tutee.downstream.subject import Subject
+from tutee.errors import InputError, TrainingError, require, some, unknown
+from tutee.nets.backbone import adaptor_for
+from tutee.outputs.atomic import check_writable, replacing_file, replacing_folder, write_json
+from tutee.outputs.hf_folder import write_hf_folder
+from tutee.outputs.model_card import model_card, usage
+from tutee.outputs.onnx_file import describe_input, write_onnx
+from tutee.outputs.timm_folder import write_timm_folder
+
+TOLERANCE = 1e-3  # LayerNorm's epsilon does not travel between libraries.
+_PACKAGES = {"timm": (), "hf": ("transformers",), "onnx": ("onnx", "onnxscript", "onnxruntime")}
+_ONE_FILE_BYTES = 1536 * 2**20
+_ONNX_NAME = "model.onnx"
+
+
+def _check_preprocessing(found: Tensor, preprocessing: Preprocessing) -> None:
+    """`found` is the target library's input for an image that is grey halfway between black and white."""
+    expected = preprocessing.normalise(torch.full((1, preprocessing.pixel_format.channels, *preprocessing.size), 0.5))
+    if found.shape != expected.shape or not torch.allclose(found.float(), expected, rtol=1e-2, atol=1e-2):
+        raise TrainingError("the exported preprocessing differs from the model's own; nothing was written")
+
+
+def _mid_grey(preprocessing: Preprocessing) -> Tensor:
+    pixel_format = preprocessing.pixel_format
+    value = np.mean(pixel_format.range or (0, full_scale(pixel_format.dtype)))
+    return torch.full((pixel_format.channels, *preprocessing.resized), float(value))
+
+
+def _run_timm(folder: Path, images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    unit = _mid_grey(preprocessing) / full_scale(preprocessing.pixel_format.dtype)
+    _check_preprocessing(transform(unit)[None], preprocessing)
+    return model(images)
+
+
+@contextlib.contextmanager
+def _without_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+def _run_hf(folder: Path, images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    from transformers import AutoImageProcessor, AutoModel
+
+    with _without_bars():
+        model, info = AutoModel.from_pretrained(folder, output_loading_info=True, local_files_only=True)
+    if stray := [*info["missing_keys"], *info["unexpected_keys"]]:
+        raise TrainingError(f"transformers did not load the export whole ({some(stray)}); nothing was written")
+    processor = AutoImageProcessor.from_pretrained(folder, local_files_only=True)
+    grey = processor(_mid_grey(preprocessing), input_data_format="channels_first", return_tensors="pt")
+    _check_preprocessing(grey["pixel_values"], preprocessing)
+    output = model(pixel_values=images)
+    return output.pooler_output if "pooler_output" in output else output.last_hidden_state.mean((2, 3))
+
+
+def _run_onnx(file: Path, images: Tensor) -> Tensor:
+    """In batches of sizes that the exporter never saw."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(os.fspath(file), providers=["CPUExecutionProvider"])
+    return torch.cat([torch.from_numpy(session.run(None, {"images": x.numpy()})[0]) for x in images.split(3)])
+
+
+def _test_images(preprocessing: Preprocessing) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    coarse = torch.rand(4, preprocessing.pixel_format.channels, 6, 6, generator=generator)
+    smooth = torch.nn.functional.interpolate(coarse, preprocessing.size, mode="bilinear")
+    return preprocessing.normalise(0.8 * smooth + 0.2 * torch.rand(smooth.shape, generator=generator))
+
+
+@torch.no_grad()
+def export(name: str, kind: str, out: Path) -> dict[str, Any]:
+    if kind not in _PACKAGES:
+        raise unknown("format", kind, _PACKAGES)
+    require(f"--format {kind}", *_PACKAGES[kind])
+    one_file = kind == "onnx" and out.suffix.lower() == ".onnx"
+    if out.exists() and (one_file or not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} already exists; give a new --out, or remove it")
+    subject = Subject(name)
+    model, preprocessing = subject.weights.create(), subject.weights.preprocessing
+    if one_file and sum(x.nbytes for x in model.state_dict().values()) > _ONE_FILE_BYTES:
+        raise InputError("this model is too large for one ONNX file; give a folder as --out")
+    images = _test_images(preprocessing)
+    expected, family = model(images), adaptor_for(model).family
+    opened = out / _ONNX_NAME if kind == "onnx" and not one_file else out
+    target = out.resolve()
+    summary = subject.run.read_summary() if subject.settings else {}
+    snippet = usage(kind, Path(opened.name if kind == "onnx" else target.name), preprocessing, family)
+    card = model_card(kind, name, summary, expected.shape[1], preprocessing, snippet)
+    check_writable(target)
+    with (replacing_file if one_file else replacing_folder)(target) as draft, torch.random.fork_rng(devices=[]):
+        if kind == "timm":
+            write_timm_folder(draft, subject.architecture, model.state_dict(), preprocessing)
+            found = _run_timm(draft, images, preprocessing)
+        elif kind == "hf":
+            write_hf_folder(draft, model, preprocessing)
+            found = _run_hf(draft, images, preprocessing)
+        else:
+            write_onnx(file := draft if one_file else draft / _ONNX_NAME, model, preprocessing, card)
+            found = _run_onnx(file, images)
+            if not one_file:
+                write_json(draft / "preprocessing.json", describe_input(preprocessing))
+        error = float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-30)).max())
+        if not error <= TOLERANCE:
+            raise TrainingError(
+                f"loaded back, the export differs from {name} by {error:.1e}, over {TOLERANCE:g}; nothing was written"
+            )
+        if not one_file:
+            (draft / "README.md").write_text(card, encoding="utf-8")
+    return {"out": os.fspath(out), "format": kind, "error": error, "usage": usage(kind, opened, preprocessing, family)}

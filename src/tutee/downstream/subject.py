@@ -1,0 +1,66 @@
+"""A model named by the user, the run behind it if there is one, and how it reads new images."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tutee.config.request import flatten, validate
+from tutee.config.settings import Settings
+from tutee.data.decode import full_scale
+from tutee.data.preprocess import Preprocessing
+from tutee.data.source import Source
+from tutee.data.survey import Survey
+from tutee.engine.precision import choose_device, exact_convolutions
+from tutee.engine.setup import Job
+from tutee.engine.world import default_workers
+from tutee.errors import InputError, some
+from tutee.nets.backbone import fitted
+from tutee.outputs.run_folder import RunFolder
+from tutee.pretrained.locate import open_pretrained
+
+_READING = ("bands", "range", "max_pixels")
+_SETTINGS = [f"data.{name}" for name in (*_READING, "tile")]
+_OPTIONS = {"data.train", "data.val", "runtime.device", "runtime.workers", "train.seed"}
+
+
+class Subject:
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.weights = weights = open_pretrained(model)
+        self.architecture = fitted(weights.architecture, weights.preprocessing.size, weights.channels)
+        folder = Path(weights.name.removeprefix("local-dir:")).expanduser()
+        self.run = RunFolder(folder.parent if folder.name == "backbone" else folder)
+        self.settings = validate(Settings, self.run.read_settings()) if self.run.started else None
+
+    def data_settings(self, job: Job) -> dict[str, Any]:
+        """How to read images: as the model's run did, unless the job says otherwise."""
+        if idle := flatten(job.request).keys() - _OPTIONS - set(_SETTINGS):
+            raise InputError(f"{some(sorted(idle))} has no effect here; the settings are {', '.join(_SETTINGS)}")
+        tile = {"tile": self.settings.data.tile} if self.settings and self.settings.data.tile else {}
+        limit = self.weights.preprocessing.pixel_format.max_pixels
+        return {"max_pixels": limit} | tile | job.request.get("data", {})
+
+    def preprocessing(self, images: Source, given: Mapping[str, Any]) -> Preprocessing:
+        """The model's own, once a sample has shown that it does not turn these images black."""
+        own = self.weights.preprocessing
+        reading = replace(own.pixel_format, **{name: given[name] for name in _READING if name in given})
+        survey = Survey.of(images, {"bands": reading.bands, "max_pixels": reading.max_pixels, "max_unreadable": 1.0})
+        deep = [x for x in survey.thumbnails.values() if x.dtype != np.uint8 and x.dtype.kind != "f"]
+        if deep and reading.range is None and max(x.max() / full_scale(x.dtype) for x in deep) < 0.24:
+            raise InputError(
+                f"the {deep[0].dtype} images reach only {max(x.max() for x in deep)}, which {self.weights.name} would "
+                "see as nearly black; say what is white with --set data.range=[black,white]"
+            )
+        return replace(own, pixel_format=reading)
+
+
+def place_of(job: Job) -> tuple[torch.device, int]:
+    """The job's device and its number of loading workers."""
+    runtime = job.request.get("runtime", {})
+    device = choose_device(runtime.get("device", "auto"))
+    exact_convolutions(device)
+    return device, runtime.get("workers", default_workers(device))

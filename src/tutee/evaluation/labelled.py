@@ -1,0 +1,32 @@
+"""Matching the classes of held-out images with those of the training images."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tutee import keyed
+from tutee.data.source import Source
+from tutee.errors import InputError, some
+
+
+class Labelled(NamedTuple):
+    classes: list[str]
+    labels: tuple[np.ndarray, np.ndarray]
+    """Of every training and every held-out image; -1 for none."""
+    bank: np.ndarray
+    """The labelled training images. Shuffled, so that any first few of them mix the classes."""
+    queries: np.ndarray
+    notices: list[str]
+
+
+def match_classes(train: Source, val: Source) -> Labelled | None:
+    """None unless both have class labels."""
+    classes, notices = train.classes, []
+    if len(classes) < 2 or not val.classes:
+        return None
+    if strangers := sorted(set(val.classes) - set(classes)):
+        if len(strangers) == len(val.classes):
+            raise InputError(f"no validation class ({some(strangers)}) is among the training classes ({some(classes)})")
+        notices.append(f"Accuracies leave out classes that only the held-out images have: {some(strangers)}.")
+    labels, order = (train.labels(classes), val.labels(classes)), keyed.permutation(len(train), "bank")
+    return Labelled(classes, labels, order[labels[0][order] >= 0], np.flatnonzero(labels[1] >= 0), notices)

@@ -1,0 +1,76 @@
+"""The short README that travels with an export."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tutee.data.decode import full_scale
+from tutee.data.preprocess import Preprocessing
+from tutee.outputs.timm_folder import loading_snippet
+from tutee.outputs.verdict import verdict
+
+_LIBRARIES = {"timm": "timm", "hf": "transformers", "onnx": "onnx"}
+
+
+def usage(kind: str, path: Path, preprocessing: Preprocessing, family: str) -> str:
+    where = repr(path.as_posix())
+    if kind == "timm":
+        return loading_snippet(path, preprocessing)
+    if kind == "onnx":
+        return (
+            f"import onnxruntime\nsession = onnxruntime.InferenceSession({where})\n"
+            "features = session.run(None, {'images': images})[0]  # images: preprocessed float32, N x C x H x W"
+        )
+    pooled = "pooler_output" if family == "vit" else "last_hidden_state.mean((2, 3))"
+    return (
+        "from transformers import AutoImageProcessor, AutoModel\n"
+        f"processor, model = AutoImageProcessor.from_pretrained({where}), AutoModel.from_pretrained({where})\n"
+        f"features = model(**processor(image, return_tensors='pt')).{pooled}"
+    )
+
+
+def _steps(kind: str, preprocessing: Preprocessing) -> list[str]:
+    pixel_format, (height, width) = preprocessing.pixel_format, preprocessing.resized
+    black, white = pixel_format.range or (0, full_scale(pixel_format.dtype))
+    fit = "to" if preprocessing.crop_mode == "squash" else "in proportion to cover"
+    bands = f"bands {list(pixel_format.bands)}" if pixel_format.bands else f"{pixel_format.channels} channels"
+    steps = [
+        f"Take {bands} of the upright image. Scale {black:g} to 0 and {white:g} to 1, and clip to that range.",
+        f"Resize ({preprocessing.interpolation}, antialiased) {fit} {height} x {width} pixels.",
+        f"Cut out the central {preprocessing.size[0]} x {preprocessing.size[1]}.",
+        f"Subtract {list(preprocessing.mean)} and divide by {list(preprocessing.std)}.",
+    ]
+    lines = [f"{number}. {step}" for number, step in enumerate(steps, 1)]
+    if kind == "hf" and height != width and preprocessing.crop_mode != "squash":
+        lines.append("\nThe processor stretches images of other proportions, so crop those first.")
+    if kind == "hf" and (pixel_format.range or pixel_format.bands):
+        lines.append("\nThe processor scales, but does not choose bands or clip, so do that first.")
+    return lines
+
+
+def model_card(
+    kind: str, source: str, summary: Mapping[str, Any], width: int, preprocessing: Preprocessing, snippet: str
+) -> str:
+    """It names no local folder, as cards get published."""
+
+    def public(name: str) -> str:
+        return Path(os.path.abspath(name)).name if os.path.isabs(name) or os.path.exists(name) else name
+
+    origin = f"It was converted from `{public(source)}`, whose licence applies."
+    if summary:
+        start = f", starting from `{public(summary['init'])}`" if summary["init"] else ""
+        origin = (
+            f"It was trained without labels by {summary['method']} on {summary['images']:,} images for "
+            f"{summary['steps']:,} steps{start}.\n\n{verdict(summary).sentence}"
+        )
+    return "\n".join(
+        [
+            f"---\nlibrary_name: {_LIBRARIES[kind]}\npipeline_tag: image-feature-extraction\ntags: [tutee]\n---\n",
+            f"# {summary['backbone'] if summary else public(source)}\n",
+            f"A vision backbone, exported by tutee, that gives {width} features for an image. {origin}\n",
+            "## Preprocessing\n",
+            *_steps(kind, preprocessing),
+            f"\n## Use\n\n```python\n{snippet}\n```\n",
+        ]
+    )

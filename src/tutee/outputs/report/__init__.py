@@ -1,0 +1,1 @@
+"""report.html: one offline file, made from what is in a run's folder."""

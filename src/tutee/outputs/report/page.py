@@ -1,0 +1,101 @@
+"""Putting the page together."""
+
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from importlib import resources
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from tutee.config.request import flatten
+from tutee.errors import InputError, printable
+from tutee.evaluation.accuracy import wilson
+from tutee.outputs.atomic import write_bytes
+from tutee.outputs.loggers import read_metrics
+from tutee.outputs.report.gallery import data_uri
+from tutee.outputs.run_folder import RunFolder
+from tutee.outputs.verdict import verdict
+
+_MOST_LISTED = 50
+_COLOURS = (
+    "#1f77b4",
+    "#ff7f0e",
+    "#2ca02c",
+    "#d62728",
+    "#9467bd",
+    "#8c564b",
+    "#e377c2",
+    "#4d4d4d",
+    "#bcbd22",
+    "#17becf",
+)
+
+
+def _figures(summary: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """Name, value and remark."""
+    figures, before = [], "starting weights" if summary["init"] else "untrained"
+    if knn := summary["knn"]:
+        low, high = wilson(knn["20"], summary["knn_images"])
+        figures += [
+            ("kNN accuracy", f"{knn['20']:.1%}", f"95% interval {low:.1%} to {high:.1%}"),
+            (
+                before.capitalize(),
+                f"{summary['baselines']['untrained']:.1%}",
+                f"raw pixels {summary['baselines']['pixels']:.1%}",
+            ),
+        ]
+    if (now := summary["health"]) and (start := summary["health_at_start"]):
+        figures += [
+            ("Effective rank", f"{now['effective_rank']:.0f}", f"{before} {start['effective_rank']:.0f}"),
+            ("Feature spread", f"{now['feature_spread']:.2g}", f"{before} {start['feature_spread']:.2g}"),
+        ]
+    return figures
+
+
+def _warnings(summary: Mapping[str, Any]) -> list[str]:
+    skipped = [f"Unreadable: {path}: {reason}" for path, reason in summary["skip_reasons"].items()]
+    if len(skipped) > _MOST_LISTED:
+        skipped[_MOST_LISTED:] = [f"{len(skipped) - _MOST_LISTED:,} more are unreadable; summary.json lists them."]
+    steps = [f"Steps skipped because something was not finite: {summary['skipped_steps']}."]
+    return [*summary["warnings"], *skipped, *steps * bool(summary["skipped_steps"]), *summary["notices"]]
+
+
+def _views(run: RunFolder) -> str | None:
+    try:
+        with Image.open(run.pictures / "views.png") as image:
+            return data_uri(image.convert("RGB"), 1400)
+    except OSError:
+        return None
+
+
+def write_report(run: RunFolder) -> None:
+    from tutee.outputs.report.curves import curves  # matplotlib is slow to import, and only one rank needs it.
+
+    if not run.started or not (summary := run.read_summary()):
+        raise InputError(f"{run.path} is not a tutee run")
+    settings, gallery = run.read_settings(), run.read_gallery()
+    labels = sorted({image["label"] for image in gallery.get("images", ()) if image["label"] is not None})
+    # Names come from the user's files, so everything is escaped, and the page's policy allows no script or request.
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    page = environment.from_string(template).render(
+        name=os.path.basename(os.path.abspath(run.path)),
+        summary=summary,
+        duration=timedelta(seconds=round(summary["train_seconds"])),
+        verdict=verdict(summary),
+        figures=_figures(summary),
+        warnings=_warnings(summary),
+        curves=list(curves(read_metrics(run.metrics), summary, settings)),
+        gallery=gallery,
+        colours=dict(zip(labels, _COLOURS, strict=False)) if 1 < len(labels) <= len(_COLOURS) else {},
+        views=_views(run),
+        settings={section: flatten(values) for section, values in settings.items() if isinstance(values, dict)},
+    )
+    write_bytes(run.report, page.encode("utf-8", "backslashreplace"))
