@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tutee
-from tests.support import METHODS, assert_same, final_state, pretrain, tiny
+from tests.support import CPU, METHODS, assert_same, batches_for, final_state, learner_for, pretrain, setup_for, tiny
+from tutee.engine.prepare import make_feed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 CUDA = {"runtime.device": "cuda"}
@@ -28,3 +29,38 @@ def test_workers_leave_the_bits_alone(split, tmp_path):
 )
 def test_every_plan_aligns_over_nccl(plan):
     assert tutee.align(settings=tiny("hpm", CUDA), devices=2, micro_batch_size=4, **plan)["first_divergence"] is None
+
+
+@pytest.mark.parametrize("method", ["dino", "hpm", "inpaint-mit"])
+def test_compiled_bf16_aligns(method):
+    assert tutee.align(settings=tiny(method, CUDA), precision="bf16", compile=True)["first_divergence"] is None
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_passes_never_wait_for_the_device(images, method):
+    setup = setup_for(images, tiny(method, CUDA, {"runtime.precision": "bf16"}))
+    learner = learner_for(setup, torch.device("cuda"))
+    (first, batch), (second, following) = batches_for(setup, learner, range(3, 5))
+    learner.step(first, batch)  # Fills the caches.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ledger = learner.plan.run(second, following, 1.0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(mean.isfinite().all() for mean in ledger.means().values())
+
+
+def test_overlapped_copies_bring_the_right_pixels(images):
+    setup = setup_for(images, tiny("dino", CUDA))
+    feed = make_feed(setup, learner_for(setup, torch.device("cuda")).plan)
+    busy, sums = torch.ones(4096, 4096, device="cuda"), []
+    for batch in feed.batches(range(12), 2, torch.device("cuda")):
+        busy @ busy  # The read below is still queued when the next copies start.
+        sums.append(batch.pixels["global"].sum())
+    assert [int(total) for total in sums] == [int(b.pixels["global"].sum()) for b in feed.batches(range(12), 0, CPU)]
+
+
+def test_evaluation_agrees_with_the_cpu(run):
+    ours, theirs = (tutee.evaluate(run, device=device) for device in ("cuda", "cpu"))
+    assert ours["knn"] == theirs["knn"]
+    assert tutee.evaluate(run, device="cuda", probe="finetune", epochs=1)["results"]["model"]["finetune"]["epochs"] == 1

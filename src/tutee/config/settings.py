@@ -108,6 +108,8 @@ class Data(Section):
     """Deviation of each channel, on the same scale."""
     tile: Size | None = None
     """Cut each image into tiles of this size, and train on those."""
+    shrink: Count | None = None
+    """Train on copies whose shorter side is at most this, kept decoded in the cache. It changes the pixels."""
     max_pixels: Count = 200_000_000
     """Images with more pixels are refused from their header."""
     max_unreadable: Share = 0.2

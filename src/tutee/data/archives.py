@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tutee.data.decode import sniff
 from tutee.data.folder import IMAGE_SUFFIXES, OTHER_SUFFIXES, is_clutter
-from tutee.data.source import Index, Source
+from tutee.data.source import Index, Source, file_stamp
 from tutee.errors import InputError, UnreadableImage, first_line
 
 _LARGEST_MEMBER = 2**32
@@ -66,6 +66,9 @@ class Archive(Source):
 
     def fetch(self, place: int, size: int) -> bytes:
         raise NotImplementedError
+
+    def stamp(self, number: int) -> str | None:
+        return file_stamp(self.file, self._places[number])
 
     def content(self, number: int) -> bytes:
         if (size := self.index.sizes[number]) > _LARGEST_MEMBER:

@@ -36,6 +36,10 @@ class Joined(Source):
         part, number = self._find(number)
         return part.path(number)
 
+    def stamp(self, number: int) -> str | None:
+        part, number = self._find(number)
+        return part.stamp(number)
+
     def content(self, number: int) -> bytes:
         part, number = self._find(number)
         return part.content(number)

@@ -101,11 +101,34 @@ class Feed(Dataset[Batch | TrainingError]):
     ) -> Iterator[Batch]:
         order = ((step, piece) for step in steps for piece in range(len(self.pieces)))
         pieces = in_workers(self, order, workers, pin=device.type == "cuda", ahead=self._ahead(workers))
-        for _ in steps:
-            made = [next(pieces) for _ in self.pieces]
-            with span("copy"):
-                batch = _join(made, device)
-            yield batch
+
+        def copied() -> Iterator[Batch]:
+            for _ in steps:
+                made = [next(pieces) for _ in self.pieces]
+                with span("copy"):
+                    batch = _join(made, device)
+                yield batch
+
+        yield from one_ahead(copied(), device) if device.type == "cuda" else copied()
+
+
+def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Each batch is copied on a stream of its own while the one before it trains."""
+    runtime = torch.get_device_module(device)
+    copying = runtime.Stream()
+
+    def fetch() -> Batch | None:
+        with runtime.stream(copying):
+            return next(batches, None)
+
+    upcoming = fetch()
+    while (batch := upcoming) is not None:
+        (training := runtime.current_stream()).wait_stream(copying)
+        for pixels in batch.pixels.values():
+            if pixels.is_cuda:  # Otherwise a later copy could reuse its memory while the step still reads it.
+                pixels.record_stream(training)
+        upcoming = fetch()
+        yield batch
 
 
 def _join(pieces: list[Batch | TrainingError], device: torch.device) -> Batch:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tutee.data.cache import cache_file, store
 from tutee.data.decode import sniff
-from tutee.data.source import Index, Source
+from tutee.data.source import Index, Source, file_stamp
 from tutee.errors import InputError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif")
@@ -129,3 +129,6 @@ class Folder(Source):
 
     def content(self, number: int) -> bytes:
         return Path(self.path(number)).read_bytes()
+
+    def stamp(self, number: int) -> str | None:
+        return file_stamp(self.path(number))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tutee.data.folder import IMAGE_SUFFIXES, file_size
-from tutee.data.source import Index, Source
+from tutee.data.source import Index, Source, file_stamp
 from tutee.errors import InputError, some
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
@@ -122,3 +122,6 @@ class Listing(Source):
 
     def content(self, number: int) -> bytes:
         return Path(self.path(number)).read_bytes()
+
+    def stamp(self, number: int) -> str | None:
+        return file_stamp(self.path(number))

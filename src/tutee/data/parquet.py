@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tutee.data.listing import LABEL_COLUMNS
-from tutee.data.source import Index, Source
+from tutee.data.source import Index, Source, file_stamp
 from tutee.errors import InputError, UnreadableImage, first_line
 
 _KEPT_BYTES = 256 * 2**20
@@ -51,6 +51,9 @@ class Parquet(Source):
         for row, (size, label) in enumerate(zip(sizes, labels, strict=True)):
             index.add(f"row {row}", size, label)
         super().__init__(file, index)
+
+    def stamp(self, number: int) -> str | None:
+        return file_stamp(self.location, number)
 
     def content(self, number: int) -> bytes:
         group, groups = bisect.bisect_right(self._starts, number) - 1, self._groups

@@ -65,6 +65,10 @@ class Source(ABC):
         """The name that a user finds the image by."""
         return os.path.join(self.location, self.index.name(number))
 
+    def stamp(self, number: int) -> str | None:
+        """Text that changes when the image does, found without reading it. None where there is no such thing."""
+        return None
+
     def read_content(self, number: int) -> bytes:
         try:
             return self.content(number)
@@ -88,6 +92,14 @@ class Source(ABC):
         """Up to `most` image numbers, evenly spaced."""
         count = min(most, len(self))
         return (step * len(self) // count for step in range(count))
+
+
+def file_stamp(file: str, member: int | None = None) -> str | None:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return f"{os.path.abspath(file)} {member} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def is_dataset(data: Any) -> bool:

@@ -11,10 +11,11 @@ from torch import Tensor
 from tutee import keyed
 from tutee.config.settings import Settings, Views
 from tutee.data import render_host, render_plain
-from tutee.data.decode import Picture
+from tutee.data.decode import Picture, Reduction
 from tutee.data.draws import Draws, ViewGroup
 from tutee.data.pixels import PixelFormat, to_unit
 from tutee.data.render_device import colour_batch
+from tutee.data.shrunk import Shrunk
 from tutee.data.source import Source
 from tutee.errors import TrainingError, UnreadableImage
 
@@ -66,6 +67,7 @@ class ViewMaker:
     pixel_format: PixelFormat
     seed: int
     path: InputPath
+    shrink: int | None = None
     _kept: dict[int, Picture] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -97,6 +99,12 @@ class ViewMaker:
             batch.colour = {name: drawn.colour for name, drawn in draws.items()}
         return batch
 
+    def _decode(self, number: int, reduction: Reduction) -> Picture:
+        if self.shrink:
+            return Shrunk(self.source, self.pixel_format, self.shrink).read(number)
+        pixels, size = self.source.read(number, self.pixel_format.max_pixels, reduction)
+        return Picture(self.pixel_format.conform(pixels), size)
+
     def _read(self, number: int, key: keyed.Keys, row: int, draws: list[Draws], unreadable: dict[str, str]) -> Picture:
         """Decode an image. An unreadable one is replaced by another that depends on its key alone."""
 
@@ -110,9 +118,8 @@ class ViewMaker:
             if number in self._kept:
                 return self._kept[number]
             try:
-                pixels, size = self.source.read(number, self.pixel_format.max_pixels, reduction)
-                picture = Picture(self.pixel_format.conform(pixels), size)
-                small = max(size) < 2 * min(self.views.size)  # So never reduced, and the same for any crop.
+                picture = self._decode(number, reduction)
+                small = max(picture.size) < 2 * min(self.views.size)  # So never reduced, and the same for any crop.
                 if small and self.path != "plain" and picture.pixels.nbytes * len(self.source) <= _KEPT_BYTES:
                     self._kept[number] = picture
                 return picture

@@ -1,8 +1,10 @@
 """Checkpoints: flat tensors in safetensors and a JSON sidecar, written whole or not at all."""
 
+import copy
 import json
 import zlib
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,6 +71,31 @@ def save(folder: Path, tensors: dict[str, Tensor], progress: Progress, keep: int
         raise TrainingError(f"cannot write {target} ({first_line(error)}); the earlier checkpoints are whole") from None
     for old in [path for path in saved(folder) if path <= target][:-keep]:
         remove_folder(old)
+
+
+class Saver:
+    """Writes one checkpoint at a time in a thread, while the training goes on."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._writing: Future[None] | None = None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._writing and self._writing.done() and self._writing.exception())
+
+    def start(self, tensors: dict[str, Tensor], progress: Progress, keep: int) -> None:
+        """`tensors` must be copies that nothing else changes."""
+        self.wait()
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing = thread.submit(save, self.folder, tensors, copy.deepcopy(progress), keep)
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Return when the last checkpoint is on disk, or raise what stopped it."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
 
 def set_aside(folder: Path, step: int) -> None:

@@ -91,6 +91,7 @@ def _feed(setup: Setup, method: Method[Any], device: torch.device, positions: np
         PixelFormat.of(settings.data),
         settings.train.seed,
         path,
+        settings.data.shrink,
     )
     return Feed(maker, settings.train.batch_size, positions)
 

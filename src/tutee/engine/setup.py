@@ -172,6 +172,10 @@ def resolve(job: Job, sources: Sources, request: Table | None = None) -> Setup:
     options = method_options(method_type, table.get("method", {}))
     table["method"] = {"name": method_type.name} | options.model_dump(mode="json", exclude_none=True)
     settings = validate(Settings, table)
+    if settings.data.shrink and settings.data.shrink < min(size):
+        raise InputError(
+            f"data.shrink = {settings.data.shrink} is below the image size {min(size)}; try {2 * min(size)}"
+        )
     if settings.views.local_crops:
         check_size(architecture, settings.views.local_size, "views.local_size")
     return Setup(settings, method_type, fitted(architecture, size, settings.data.channels), sources, timeline)

@@ -21,9 +21,16 @@ class Trainer:
         self.settings = learner.settings
         self.steps = learner.method.timeline.steps
         self._skips_in_a_row = 0
+        self._saver = checkpoints.Saver(observer.run.checkpoints)
 
     def train(self, inputs: Iterator[tuple[Batch, Batch | None]]) -> None:
         """Run the remaining steps, ending with an evaluation and a checkpoint."""
+        try:
+            self._loop(inputs)
+        finally:  # The run's lock must outlast its writer.
+            self._saver.wait()
+
+    def _loop(self, inputs: Iterator[tuple[Batch, Batch | None]]) -> None:
         settings, progress, observer, plan = self.settings, self.progress, self.observer, self.learner.plan
         pace = Pace(settings.train.batch_size, plan.spans)
         saving, evaluating = Every(settings.checkpoint.every), Every(settings.monitor.eval_every)
@@ -32,7 +39,8 @@ class Trainer:
 
             def wishes() -> list[bool]:
                 done = progress.step + 1
-                return [stop.is_set(), saving.due(done), evaluating.due(done), observer.is_news(batch.unreadable)]
+                save = saving.due(done) or self._saver.failed  # The next save is where every rank learns of it.
+                return [stop.is_set(), save, evaluating.due(done), observer.is_news(batch.unreadable)]
 
             for step in range(first, self.steps):
                 observer.profile(step - first)
@@ -65,7 +73,7 @@ class Trainer:
                 # Weights that give no finite loss must not push the last good checkpoint out. An evaluation is long
                 # and may fail, so the save comes first.
                 if last or stopping or ((save or evaluate) and not self._skips_in_a_row):
-                    self.save()
+                    self.save(wait=evaluate or stopping)
                     saving.reset()
                 if row and evaluate:
                     observer.log(row | observer.evaluate())
@@ -89,15 +97,19 @@ class Trainer:
         limit = self.settings.runtime.max_skips
         if self._skips_in_a_row >= (min(limit, 2) if self.progress.step == self.steps else limit):
             began, folder = self.progress.step - self._skips_in_a_row, self.observer.run.checkpoints
+            self.learner.plan.world.on_first(self._saver.wait)
             self.learner.plan.world.on_first(lambda: checkpoints.set_aside(folder, began))
             raise TrainingError(
                 f"{outcome.culprit()} was not finite in {self._skips_in_a_row} steps in a row; the last good "
                 "checkpoint is kept. Try a lower --lr in a new run, or resume with --precision bf16 or fp32"
             )
 
-    def save(self) -> None:
-        scale = self.learner.loss_scale
+    def save(self, wait: bool) -> None:
+        scale, world = self.learner.loss_scale, self.learner.plan.world
         self.progress.loss_scale = asdict(scale) if scale else None
         keep = self.settings.checkpoint.keep + bool(self._skips_in_a_row)
-        state, folder = self.learner.state(everywhere=False), self.observer.run.checkpoints
-        self.learner.plan.world.on_first(lambda: checkpoints.save(folder, state, self.progress, keep))
+        world.on_first(self._saver.wait)  # So that there is one copy of the state at a time.
+        state = self.learner.state(everywhere=False)
+        world.on_first(lambda: self._saver.start(state, self.progress, keep))
+        if wait:
+            world.on_first(self._saver.wait)

@@ -13,6 +13,7 @@ from tutee.data.pixels import to_unit
 from tutee.data.preprocess import Crops, Preprocessing, read_crops
 from tutee.data.source import Source
 from tutee.errors import InputError
+from tutee.nets.linear import use_fast_products
 
 Encoder = Callable[[Tensor], Tensor]
 """(N, H, W, C) crops to (N, width) features on the CPU."""
@@ -74,6 +75,8 @@ class CropSet:
 
 
 def model_encoder(model: nn.Module, preprocessing: Preprocessing) -> Encoder:
+    use_fast_products(model)
+
     @torch.no_grad()
     def encode(crops: Tensor) -> Tensor:
         return model(preprocessing.inputs(crops, next(model.parameters()))).float().cpu()

@@ -48,7 +48,9 @@ class Dino(Method[DinoOptions]):
     def build(self, backbone: Adaptor) -> None:
         o = self.options
         widths = (backbone.width, o.hidden_dim, o.hidden_dim, o.bottleneck_dim)
-        head = DinoHead(widths, o.out_dim, batch_norm=o.head_batch_norm, learn_gain=not o.norm_last_layer)
+        head = DinoHead(
+            widths, o.out_dim, batch_norm=o.head_batch_norm, learn_gain=not o.norm_last_layer, fast=backbone.fast
+        )
         self.student = backbone.network(head=head)
         self.teacher = self.student.moving_average()
         self.state["center"] = torch.zeros(o.out_dim)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tutee.nets.dropping import KeyedDropout
+from tutee.nets.linear import linear
 from tutee.nets.mit import scale_of
 from tutee.nets.positions import sine_cosine
 from tutee.nets.stage import Flow, Stage
@@ -173,12 +174,12 @@ class ScalePainter(Stage):
 
         if self.fast:  # A 1x1 convolution commutes with resizing, so it folds into each scale's linear map.
             parts = [
-                enlarged(F.linear(scale, block @ linear.weight, block @ linear.bias))
-                for scale, linear, block in zip(
+                enlarged(linear(scale, block @ layer.weight, block @ layer.bias))
+                for scale, layer, block in zip(
                     scales, linears, fuse.weight.flatten(1).chunk(len(scales), 1), strict=True
                 )
             ]
             fused = sum(parts[1:], parts[0])
         else:
-            fused = fuse(torch.cat([enlarged(linear(scale)) for scale, linear in zip(scales, linears, strict=True)], 1))
+            fused = fuse(torch.cat([enlarged(layer(scale)) for scale, layer in zip(scales, linears, strict=True)], 1))
         return unpatchify(self.chain[2](fused).permute(0, 2, 3, 1), finest, (4, 4))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tutee.nets.linear import linear
+
 
 def mlp(widths: Sequence[int], *, bias: bool = True) -> nn.Sequential:
     """Linear layers with BatchNorm and ReLU between them."""
@@ -19,30 +21,34 @@ def mlp(widths: Sequence[int], *, bias: bool = True) -> nn.Sequential:
 class Prototypes(nn.Module):
     """A weight-normalised linear layer without bias."""
 
-    def __init__(self, inputs: int, outputs: int, learn_gain: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, learn_gain: bool, fast: bool) -> None:
         super().__init__()
+        self.fast = fast
         self.weight_g = nn.Parameter(torch.ones(outputs, 1), requires_grad=learn_gain)
         self.weight_v = nn.Linear(inputs, outputs, bias=False).weight
 
     def forward(self, x: Tensor) -> Tensor:
-        # Scaling the outputs rather than the weight avoids a copy of the largest tensor in the model.
-        scale = self.weight_g[:, 0] / torch.linalg.vector_norm(self.weight_v, dim=1)
-        return F.linear(x, self.weight_v) * scale
+        scale = self.weight_g / torch.linalg.vector_norm(self.weight_v, dim=1, keepdim=True)
+        if self.fast:  # Scaling the outputs rather than the weight avoids a copy of the largest tensor in the model.
+            return linear(x, self.weight_v) * scale[:, 0]
+        return F.linear(x, self.weight_v * scale)
 
 
 class DinoHead(nn.Module):
-    def __init__(self, widths: Sequence[int], out_dim: int, *, batch_norm: bool, learn_gain: bool) -> None:
+    def __init__(
+        self, widths: Sequence[int], out_dim: int, *, batch_norm: bool, learn_gain: bool, fast: bool = True
+    ) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for number, (inputs, outputs) in enumerate(pairwise(widths), 2):
-            linear = nn.Linear(inputs, outputs)
-            nn.init.trunc_normal_(linear.weight, std=0.02)
-            nn.init.zeros_(linear.bias)
-            layers.append(linear)
+            layer = nn.Linear(inputs, outputs)
+            nn.init.trunc_normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+            layers.append(layer)
             if number < len(widths):
                 layers += [nn.BatchNorm1d(outputs), nn.GELU()] if batch_norm else [nn.GELU()]
         self.mlp = nn.Sequential(*layers)
-        self.last_layer = Prototypes(widths[-1], out_dim, learn_gain)
+        self.last_layer = Prototypes(widths[-1], out_dim, learn_gain, fast)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.last_layer(F.normalize(self.mlp(x), dim=-1))

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from tutee.nets.adaptor import Adaptor, Size, grid_of
 from tutee.nets.dropping import KeyedDropout, KeyedDropPath
+from tutee.nets.linear import linear
 from tutee.nets.positions import resize_positions, sine_cosine
 from tutee.nets.stage import Flow, Stage
 
@@ -51,7 +52,7 @@ class Embed(Stage):
         if visible is not None and self.fast:  # Hidden patches are not embedded at all.
             pixels = x.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
             pixels = take(pixels.reshape(rows, patches, -1), visible)
-            x = embed.norm(F.linear(pixels, embed.proj.weight.flatten(1), embed.proj.bias))
+            x = embed.norm(linear(pixels, embed.proj.weight.flatten(1), embed.proj.bias))
             x = x + take(positions.expand(rows, -1, -1), visible)
         else:
             x = embed.norm(embed.proj(x).flatten(2).transpose(1, 2)) + positions
@@ -78,8 +79,8 @@ def _attend(attention: Any, x: Tensor, wanted: Callable[[Tensor], Tensor]) -> Te
     """Attention's output for the wanted tokens alone. They still look at all the others."""
     width = attention.qkv.out_features // 3
     weight, bias = attention.qkv.weight, attention.qkv.bias
-    query = F.linear(wanted(x), weight[:width], None if bias is None else bias[:width])
-    key, value = F.linear(x, weight[width:], None if bias is None else bias[width:]).chunk(2, -1)
+    query = linear(wanted(x), weight[:width], None if bias is None else bias[:width])
+    key, value = linear(x, weight[width:], None if bias is None else bias[width:]).chunk(2, -1)
     query, key, value = (t.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for t in (query, key, value))
     mixed = F.scaled_dot_product_attention(attention.q_norm(query), attention.k_norm(key), value)
     return attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))

@@ -19,6 +19,7 @@ from tutee.engine.spans import Spans
 from tutee.engine.world import World
 from tutee.methods.base import Method
 from tutee.nets.layouts import use_channels_last
+from tutee.nets.linear import use_fast_products
 from tutee.nets.stage import Context, Flow, Network, Tap
 
 Part = tuple[str, Tensor, Tensor | None]
@@ -79,6 +80,8 @@ class Plan:
         """Recompute, then compile, then move or shard."""
         runtime = self.settings.runtime
         network.skip_unused = runtime.fast
+        if runtime.fast:
+            use_fast_products(network)
         for stage in network.stages:
             stage.recompute = runtime.recompute
             if runtime.compile:

@@ -137,6 +137,8 @@ def _draw(panel: Panel, series: Mapping[str, np.ndarray], steps: int) -> str:
 def curves(
     rows: Sequence[Mapping[str, Any]], summary: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> Iterator[Curve]:
+    start = {"step": 0, "knn": summary["baselines"].get("untrained"), **summary["health_at_start"]}
+    rows = [start, *rows]
     for panel in _panels(summary, settings):
         if series := {label: points for name, label in panel.series.items() if len(points := _points(rows, name))}:
             with matplotlib.rc_context(_STYLE):

@@ -1,0 +1,51 @@
+"""Images shrunk once and kept decoded in the cache, which `data.shrink` asks for."""
+
+import contextlib
+import functools
+import shutil
+from dataclasses import dataclass
+
+import numpy as np
+
+from tutee.data.cache import cache_file, store
+from tutee.data.decode import Picture, Pixels
+from tutee.data.pixels import PixelFormat
+from tutee.data.render_host import resize_antialiased
+from tutee.data.source import Source
+
+_LEFT_FREE = 5 * 2**30  # Checkpoints may share the disk.
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    """The pixels are the same whether or not the cache holds them, so it may be missing, full or deleted."""
+
+    source: Source
+    pixel_format: PixelFormat
+    side: int
+
+    def read(self, number: int) -> Picture:
+        pixels = self._shrink(number) if (stamp := self.source.stamp(number)) is None else self._cached(number, stamp)
+        return Picture(pixels, (pixels.shape[0], pixels.shape[1]))
+
+    def _cached(self, number: int, stamp: str) -> Pixels:
+        file = cache_file("shrunk-1", ascii((stamp, self.pixel_format, self.side)).encode(), ".npy")
+        file = file.parent / file.name[:2] / file.name
+        with contextlib.suppress(OSError, ValueError, EOFError):
+            return np.load(file, allow_pickle=False)
+        pixels = self._shrink(number)
+        with contextlib.suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(file.parent).free > _LEFT_FREE:
+                store(file, functools.partial(np.save, arr=pixels))
+        return pixels
+
+    def _shrink(self, number: int) -> Pixels:
+        pixels, (height, width) = self.source.read(
+            number, self.pixel_format.max_pixels, lambda h, w: min(h, w) / self.side
+        )
+        pixels = self.pixel_format.conform(pixels)
+        if (factor := self.side / min(height, width)) >= 1:
+            return pixels
+        small = resize_antialiased(pixels, (round(height * factor), round(width * factor)))
+        return small if small.dtype == np.uint8 else small.clip(0, 1)
