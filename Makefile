@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint format
+.PHONY: demo test quick lint format bench bench-gpu
 
 # The demo needs no development tools, so it does not wait for them.
 .venv/.installed: pyproject.toml
@@ -31,3 +31,12 @@ lint: .venv/.installed-dev
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix --quiet .
 	$(BIN)/ruff format .
+
+# DATA is a folder with photos/ and cifar10/; docs/performance.md says more. ARGS may name cases.
+BENCH = $(BIN)/python -m benchmarks.peers $(if $(DATA),--data "$(DATA)")
+
+bench: .venv/.installed-dev
+	$(BENCH) $(ARGS)
+
+bench-gpu: .venv/.installed-dev
+	$(BENCH) --device cuda --precision bf16 --compile --json build/bench-gpu.json $(ARGS)

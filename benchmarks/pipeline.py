@@ -18,7 +18,7 @@ from tutee.config.request import build_request
 from tutee.data.preprocess import Preprocessing
 from tutee.engine.launch import launch
 from tutee.engine.learner import Learner
-from tutee.engine.memory import keep_freed_memory
+from tutee.engine.memory import keeping_freed_memory
 from tutee.engine.plans.choose import make_plan
 from tutee.engine.plans.table import Work, table
 from tutee.engine.prepare import make_feed, prepare
@@ -95,8 +95,7 @@ def compare(world, options, rounds):
 
 
 def on_ranks(teacher, rounds):
-    keep_freed_memory()
-    with joined(torch.device("cpu")) as world:
+    with keeping_freed_memory(cpu := torch.device("cpu")), joined(cpu) as world:
         compare(world, {"method": "byol"}, rounds)
         compare(world, {"method": "distill", "teacher": teacher}, rounds)
 

@@ -13,7 +13,7 @@ import torch
 from tutee.data.views import Batch
 from tutee.engine.launch import launch
 from tutee.engine.learner import Learner
-from tutee.engine.memory import keep_freed_memory
+from tutee.engine.memory import keeping_freed_memory
 from tutee.engine.plans.choose import make_plan
 from tutee.engine.prepare import Prepared, make_feed, prepare, step_inputs
 from tutee.engine.setup import Job
@@ -116,9 +116,8 @@ def bench(job: Job, count: int | None = None, trace_file: Path | None = None) ->
         return launch(prepared.layout.devices, bench, job, count, trace_file)
     setup, batch_size, lines = prepared.setup, prepared.setup.settings.train.batch_size, prepared.describe()
     profile = setup.settings.monitor.profile or (3 if trace_file else 0)
-    keep_freed_memory()
     perturb(prepared.method)
-    with joined(prepared.device) as world:
+    with keeping_freed_memory(prepared.device), joined(prepared.device) as world:
         learner = Learner(make_plan(prepared.method, world, prepared.layout))
         plan, middle = learner.plan, setup.timeline.steps // 2
         steps = itertools.count(middle)

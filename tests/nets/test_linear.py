@@ -25,7 +25,7 @@ def test_values_and_gradients_are_those_of_torch(with_bias):
     x, weight, bias = (torch.randn(s, generator=generator, requires_grad=True) for s in ((7, 5, 3), (7, 9), (9,)))
     leaves = (x, weight, bias)[: 2 + with_bias]
     ours, theirs = (f(x.transpose(0, 2), weight.T, bias if with_bias else None) for f in (linear.linear, F.linear))
-    assert "Dense" in ours.grad_fn.next_functions[0][0].name()
+    assert "OtherLayout" in ours.grad_fn.next_functions[0][0].name()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(0).square().sum(), leaves) for y in (ours, theirs)))
 

@@ -49,7 +49,7 @@ class Health:
         if not self.enabled or not math.isfinite(row["loss"]):
             return found
         symptom = self.method.symptom(row)
-        if not symptom and progress.health and progress.health_at_start:
+        if not symptom and self.method.trains_pooled and progress.health and progress.health_at_start:
             symptom = feature_symptom(progress.health, progress.health_at_start)
         symptom = self.monitor.world.gather(symptom)[0]  # Ranks on other hardware could round to another answer.
         if symptom is None:

@@ -14,7 +14,7 @@ from tutee.engine import checkpoints
 from tutee.engine.checkpoints import Progress
 from tutee.engine.launch import launch
 from tutee.engine.learner import Learner
-from tutee.engine.memory import explaining_exhaustion, keep_freed_memory
+from tutee.engine.memory import explaining_exhaustion, keeping_freed_memory
 from tutee.engine.monitor import Monitor
 from tutee.engine.observer import Observer
 from tutee.engine.plans.choose import make_plan
@@ -125,7 +125,6 @@ def _start(
 def _train(prepared: Prepared, observer: Observer, loggers: Sequence[Logger]) -> None:
     run, progress, learner = observer.run, observer.progress, observer.learner
     steps = range(progress.step, prepared.setup.timeline.steps)
-    keep_freed_memory()
     if learner.plan.world.first:
         files = (
             JsonLines(run.metrics, steps.start),
@@ -143,7 +142,7 @@ def _train(prepared: Prepared, observer: Observer, loggers: Sequence[Logger]) ->
     observer.summarise("running")
     observer.terminal.begin(steps.start, steps.stop)
     try:
-        with explaining_exhaustion(learner.settings, prepared.layout.replicas):
+        with keeping_freed_memory(prepared.device), explaining_exhaustion(learner.settings, prepared.layout.replicas):
             Trainer(learner, observer, progress).train(
                 step_inputs(prepared.setup, learner.plan, steps, prepared.workers)
             )

@@ -76,6 +76,8 @@ class Method(ABC, Generic[Own]):
     batch_wide: ClassVar[tuple[str, ...]] = ()
     """Teacher outputs that the loss needs for the whole batch; `context.positions` finds its own rows."""
 
+    trains_pooled: ClassVar[bool] = True
+    """Whether the loss goes through the backbone's pooled feature. If not, that feature may fade without a collapse."""
     has_kinks: ClassVar[bool] = False
     """Whether the loss depends on an ordering, so that rounding can make its gradient jump."""
     keeps_decoder: ClassVar[bool] = False

@@ -51,6 +51,7 @@ class Inpaint(Method[InpaintOptions]):
     Options = InpaintOptions
     families = ("vit", "mit")
     keeps_decoder = True
+    trains_pooled = False
 
     @classmethod
     def backbone_args(cls, family: str) -> dict[str, Any]:

@@ -58,6 +58,7 @@ class Masked(Method[Own]):
     """What MAE and HPM share: everything but the choice of the mask."""
 
     families = ("vit",)
+    trains_pooled = False
     decoders: tuple[str, ...] = ("decoder",)
 
     def build(self, backbone: Adaptor) -> None:

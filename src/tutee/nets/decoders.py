@@ -1,7 +1,7 @@
 """Decoders that turn a backbone's features back into patches or pixels."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from timm.layers import LayerNorm
@@ -150,10 +150,13 @@ class ScalePainter(Stage):
                 nn.BatchNorm2d(width),
                 nn.ReLU(),
                 KeyedDropout(dropout, channels=True) if dropout else nn.Identity(),
-                nn.Conv2d(width, 16 * channels, 1),
+                out := nn.Conv2d(width, 16 * channels, 1),
             ),
         }
         super().__init__("decoder", parts)
+        # Start as plain grey: unlearning a random picture takes a short run much of its length.
+        nn.init.zeros_(out.weight)
+        nn.init.constant_(cast(Tensor, out.bias), 0.5)
         self.carried = tuple(scale_of(level) for level in range(len(widths) - 1))
         self.fast = fast
 

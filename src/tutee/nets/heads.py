@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-from tutee.nets.linear import linear
 
 
 def mlp(widths: Sequence[int], *, bias: bool = True) -> nn.Sequential:
@@ -16,6 +15,21 @@ def mlp(widths: Sequence[int], *, bias: bool = True) -> nn.Sequential:
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs, bias=bias), nn.BatchNorm1d(outputs), nn.ReLU()]
     return nn.Sequential(*layers[:-2])
+
+
+class _RowNorms(torch.autograd.Function):
+    """torch's own backward pass goes over the matrix three times, and this one once."""
+
+    @staticmethod
+    def forward(context: Any, matrix: Tensor) -> Tensor:
+        norms = torch.linalg.vector_norm(matrix, dim=1, keepdim=True)
+        context.save_for_backward(matrix, norms)
+        return norms
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        matrix, norms = context.saved_tensors
+        return matrix * (gradients[0] / norms)
 
 
 class Prototypes(nn.Module):
@@ -28,10 +42,9 @@ class Prototypes(nn.Module):
         self.weight_v = nn.Linear(inputs, outputs, bias=False).weight
 
     def forward(self, x: Tensor) -> Tensor:
-        scale = self.weight_g / torch.linalg.vector_norm(self.weight_v, dim=1, keepdim=True)
         if self.fast:  # Scaling the outputs rather than the weight avoids a copy of the largest tensor in the model.
-            return linear(x, self.weight_v) * scale[:, 0]
-        return F.linear(x, self.weight_v * scale)
+            return F.linear(x, self.weight_v) * (self.weight_g / _RowNorms.apply(self.weight_v))[:, 0]
+        return F.linear(x, self.weight_g * self.weight_v / torch.linalg.vector_norm(self.weight_v, dim=1, keepdim=True))
 
 
 class DinoHead(nn.Module):

@@ -6,6 +6,7 @@ convolutions, does use it. The choice follows the processor and the shapes and n
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,18 @@ def onednn_is_faster() -> bool:
         return False
 
 
+class _OtherLayout(torch.autograd.Function):
+    """Into oneDNN's tensors or out of them. torch's own conversions keep their inputs for the backward pass."""
+
+    @staticmethod
+    def forward(_: Any, x: Tensor) -> Tensor:
+        return x.to_dense() if x.is_mkldnn else x.to_mkldnn()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return _OtherLayout.forward(context, gradients[0])
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, up to rounding."""
     if (
@@ -37,8 +50,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and not torch.is_autocast_enabled("cpu")
         and onednn_is_faster()
     ):
-        rows = x.reshape(-1, x.shape[-1]).to_mkldnn()
-        return F.linear(rows, weight.contiguous(), bias).to_dense().view(*x.shape[:-1], -1)
+        rows = _OtherLayout.apply(x.reshape(-1, x.shape[-1]))
+        return _OtherLayout.apply(F.linear(rows, weight.contiguous(), bias)).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)
 
 

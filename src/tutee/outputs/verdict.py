@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from tutee.evaluation.accuracy import Z
+from tutee.evaluation.health import feature_symptom
 
 
 class Verdict(NamedTuple):
@@ -39,10 +40,19 @@ def _by_reconstruction(summary: Mapping[str, Any]) -> Verdict | None:
         better, figures = ours < 0.98 * theirs, f"the loss is {ours:.3f}, against {theirs:.3f} for predicting the mean"
     else:
         return None
+    faded = (
+        summary["health"]
+        and summary["health_at_start"]
+        and feature_symptom(summary["health"], summary["health_at_start"])
+    )
+    advice = (
+        "its pooled feature barely varies, so use it only after fine-tuning"
+        if faded
+        else "judge its features with `tutee eval --probe finetune`"
+    )
+    outcome = "learnt to reconstruct" if better else "does not reconstruct better than its baseline yet"
     return Verdict(
-        "good" if better else "unsure",
-        f"It {'learnt to reconstruct' if better else 'does not reconstruct better than its baseline yet'}: "
-        f"on {images} images {figures}; judge its features with `tutee eval --probe finetune`.",
+        "good" if better and not faded else "unsure", f"It {outcome}: on {images} images {figures}; {advice}."
     )
 
 

@@ -1,0 +1,240 @@
+"""lightly's side of each case: its transforms, heads and losses on timm's backbones, with tutee's settings.
+
+Crops of one size share a pass, AdamW is fused, convolutions are channels-last, and the quickest way to load is chosen.
+"""
+
+import copy
+import itertools
+import math
+import os
+import tempfile
+import time
+from pathlib import Path
+
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
+
+import timm
+import torch
+from lightly import transforms
+from lightly.data import LightlyDataset
+from lightly.loss import DINOLoss, NegativeCosineSimilarity
+from lightly.models import modules
+from lightly.models import utils as parts
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+import tutee
+from benchmarks.peers import cases, measure
+from tutee.config.request import build_request
+from tutee.data.preprocess import Preprocessing
+from tutee.engine.setup import Job, open_sources, resolve
+from tutee.engine.world import cores
+from tutee.outputs.timm_folder import write_timm_folder
+
+
+def _adamw(model, **options):
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = [
+        {"params": [w for w in trained if w.ndim > 1]},
+        {"params": [w for w in trained if w.ndim < 2], "weight_decay": 0},
+    ]
+    return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def _autocast(given):
+    return torch.autocast(given.device, torch.bfloat16, enabled=given.precision == "bf16")
+
+
+def _placed(model, given):
+    model.to(given.device, memory_format=torch.channels_last)
+    if given.compile:
+        model.compile(dynamic=False)
+    return model
+
+
+def views(given, folder):
+    dataset = LightlyDataset(getattr(given, folder), transform=transforms.DINOTransform(n_local_views=8))
+
+    def make(_):
+        for number in range(len(dataset)):
+            dataset[number]
+
+    return measure.time_views(make, len(dataset))
+
+
+def _dino(given, images):
+    def network(drop_path):
+        vit = timm.create_model("vit_small_patch16_224", num_classes=0, dynamic_img_size=True, drop_path_rate=drop_path)
+        return _placed(nn.Sequential(vit, modules.DINOProjectionHead(384, 2048, 256, 65536)), given)
+
+    student, teacher, criterion = network(0.1), network(0.0).requires_grad_(False), DINOLoss().to(given.device)
+    optimizer = _adamw(student, lr=1e-5, weight_decay=0.2)
+    large, small = (torch.randn(n * images, 3, side, side, device=given.device) for n, side in ((2, 224), (8, 96)))
+
+    def one():
+        with _autocast(given):
+            with torch.no_grad():
+                target = teacher(large).chunk(2)
+            loss = criterion(target, [*student(large).chunk(2), *student(small).chunk(8)])
+        loss.backward()
+        gradients = [weight.grad for weight in student.parameters() if weight.grad is not None]
+        factors = (3 / (torch.stack(torch._foreach_norm(gradients)) + 1e-6)).clamp_max(1)
+        torch._foreach_mul_(gradients, factors.unbind())
+        optimizer.step()
+        optimizer.zero_grad()
+        parts.update_momentum(student, teacher, 0.998)
+
+    return one
+
+
+class _Mae(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = modules.MaskedVisionTransformerTIMM(timm.create_model("vit_base_patch16_224", num_classes=0))
+        self.decoder = modules.MaskedVisionTransformerDecoderTIMM(196, embed_dim=512, depth=8, num_heads=16)
+        self.narrow, self.paint = nn.Linear(768, 512), nn.Linear(512, 768)
+
+    def forward(self, images):
+        kept, hidden = parts.random_token_mask((len(images), 197), 0.75, device=images.device)
+        seen = self.narrow(self.encoder.encode(images, idx_keep=kept))
+        tokens = parts.set_at_index(seen.new_zeros(len(images), 197, 512), kept, seen)
+        painted = self.paint(parts.get_at_index(self.decoder(tokens, idx_mask=hidden), hidden))
+        return F.mse_loss(painted, parts.normalize_mean_var(parts.get_at_index(parts.patchify(images, 16), hidden - 1)))
+
+
+def _mae(given, images):
+    model, batch = _placed(_Mae(), given), torch.randn(images, 3, 224, 224, device=given.device)
+    optimizer = _adamw(model, lr=1e-5, betas=(0.9, 0.95), weight_decay=0.05)
+
+    def one():
+        with _autocast(given):
+            loss = model(batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return one
+
+
+def step(given, name):
+    before = measure.peak_mb(given.device)
+    one = {"dino-vit-small": _dino, "mae-vit-base": _mae}[name](given, cases.batch_size(name, given.device))
+    return measure.time_steps(one, given.device, before, given.count)
+
+
+class _TwoViews:
+    """BYOL or MoCo v3."""
+
+    def __init__(self, given, setup):
+        self.given, self.settings = given, (settings := setup.settings)
+        method, backbone = settings.method, setup.architecture.create()
+        widths = backbone.num_features, method["hidden_dim"], method["out_dim"]
+        if method["name"] == "byol":
+            projector = modules.BYOLProjectionHead(*widths)
+        else:
+            projector = modules.MoCoProjectionHead(*widths, batch_norm=True)
+        encoder = nn.Sequential(backbone, projector)
+        self.teacher = _placed(copy.deepcopy(encoder).requires_grad_(False), given)
+        self.student = _placed(nn.Sequential(encoder, modules.BYOLPredictionHead(widths[2], *widths[1:])), given)
+        self.optimizer = _adamw(self.student, weight_decay=settings.optimizer.weight_decay)
+        self.cosine = NegativeCosineSimilarity()
+
+    def _loss(self, prediction, target):
+        if self.settings.method["name"] == "byol":
+            return 2 + 2 * self.cosine(prediction, target)
+        temperature = self.settings.method["temperature"]  # lightly's NTXentLoss is SimCLR's, with other negatives.
+        logits = F.normalize(prediction, dim=1) @ F.normalize(target, dim=1).T / temperature
+        return 2 * temperature * F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+
+    def step(self, views, progress):
+        settings, warm_up = self.settings, self.settings.optimizer.warmup
+        rise = (
+            progress / warm_up
+            if progress < warm_up
+            else math.cos(math.pi / 2 * (progress - warm_up) / (1 - warm_up)) ** 2
+        )
+        for group in self.optimizer.param_groups:
+            group["lr"] = settings.peak_lr * rise
+        views = [x.to(self.given.device, non_blocking=True, memory_format=torch.channels_last) for x in views]
+        with _autocast(self.given):
+            with torch.no_grad():
+                targets = [self.teacher(x) for x in views]
+            loss = self._loss(self.student(views[0]), targets[1]) + self._loss(self.student(views[1]), targets[0])
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        momentum = 1 - (1 - settings.teacher.momentum) * math.cos(math.pi / 2 * progress) ** 2
+        parts.update_momentum(self.student[0], self.teacher, momentum)
+
+
+def _batches(given, settings, workers):
+    views, data = settings.views, settings.data
+    shared = {
+        "input_size": views.size[0],
+        "min_scale": views.area[0],
+        "normalize": {"mean": data.mean, "std": data.std},
+    }
+    shared |= {"cj_prob": views.jitter, "cj_bright": views.brightness, "cj_contrast": views.contrast}
+    shared |= {"cj_sat": views.saturation, "cj_hue": views.hue, "random_gray_scale": views.grey, "hf_prob": views.flip}
+    both = transforms.BYOLTransform(
+        *(
+            view(gaussian_blur=views.blur[n], solarization_prob=views.solarise[n], **shared)
+            for n, view in enumerate((transforms.BYOLView1Transform, transforms.BYOLView2Transform))
+        )
+    )
+    loader = DataLoader(
+        LightlyDataset(f"{given.cifar10}/train", transform=both),
+        settings.train.batch_size,
+        shuffle=True,
+        drop_last=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        pin_memory=given.device != "cpu",
+    )
+    return (batch[0] for _ in itertools.count() for batch in loader)
+
+
+def _ready(given, method, **length):
+    """tutee's settings for this data, and the quickest split of the cores between loading and the step."""
+    job = Job(build_request(data=f"{given.cifar10}/train", method=method, **length))
+    setup = resolve(job, open_sources(job))
+    trial, times = _TwoViews(given, setup), {}
+    for workers, threads in {(0, cores()), (cores() // 2, math.ceil(cores() / 2)), (cores(), cores())}:
+        torch.set_num_threads(threads)
+        for number, batch in enumerate(itertools.islice(_batches(given, setup.settings, workers), 18)):
+            if number == 6:
+                start = time.perf_counter()
+            trial.step(batch, 0.5)
+        measure.wait(given.device)
+        times[workers, threads] = time.perf_counter() - start
+    workers, threads = min(times, key=times.get)
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    return setup, workers
+
+
+def run(given, method):
+    setup, workers = _ready(given, method, epochs=cases.RUN_EPOCHS)
+    start, steps = time.perf_counter(), setup.timeline.steps
+    learner = _TwoViews(given, setup)
+    for number, batch in enumerate(itertools.islice(_batches(given, setup.settings, workers), steps)):
+        learner.step(batch, number / steps)
+    measure.wait(given.device)
+    seconds = time.perf_counter() - start
+    return {"images_per_s": steps * setup.settings.train.batch_size / seconds, "seconds": seconds, "workers": workers}
+
+
+def race(given, method):
+    """Its schedules follow the clock, so that it uses all of the time."""
+    setup, workers = _ready(given, method, steps=3000)
+    start, steps = time.perf_counter(), 0
+    learner, batches = _TwoViews(given, setup), _batches(given, setup.settings, workers)
+    while (seconds := time.perf_counter() - start) < cases.RACE_SECONDS:
+        learner.step(next(batches), seconds / cases.RACE_SECONDS)
+        steps += 1
+    with tempfile.TemporaryDirectory() as folder:
+        state = learner.student[0][0].cpu().state_dict()
+        write_timm_folder(Path(folder), setup.architecture, state, Preprocessing.of(setup.settings))
+        knn = tutee.evaluate(folder, given.cifar10, probe="knn", baselines=False, quiet=True)["knn"]["20"]
+    return {"knn": knn, "seconds": seconds, "steps": steps, "workers": workers}

@@ -1,0 +1,97 @@
+"""tutee's side of each case."""
+
+import itertools
+import os
+import tempfile
+import time
+
+import numpy as np
+import torch
+
+import tutee
+from benchmarks.peers import cases, measure
+from tutee.config.recipes import recipe
+from tutee.config.request import build_request
+from tutee.config.settings import Views
+from tutee.data.draws import ViewGroup
+from tutee.data.locate import open_source
+from tutee.data.pixels import PixelFormat
+from tutee.data.views import ViewMaker
+from tutee.engine.learner import Learner
+from tutee.engine.memory import keeping_freed_memory
+from tutee.engine.plans.choose import make_plan
+from tutee.engine.prepare import make_feed, prepare
+from tutee.engine.setup import Job
+from tutee.engine.trial import perturb, trial_setup
+from tutee.engine.world import joined
+
+
+def _runtime(given):
+    return {"device": given.device, "precision": given.precision, "compile": given.compile}
+
+
+def views(given, folder, path):
+    source = open_source([getattr(given, folder)])
+    groups = [ViewGroup("global", ("first", "second")), ViewGroup("local", ("local",) * 8)]
+    settings, shrink = Views(**recipe("dino-vit-small")["views"]), 448 if path == "shrunk" else None
+    maker = ViewMaker(source, groups, settings, PixelFormat(), 0, "device" if path == "device" else "host", shrink)
+
+    def make(epoch):
+        for numbers in np.array_split(np.arange(len(source)), max(1, len(source) // 8)):
+            batch = maker.make(numbers, epoch)
+            for images in batch.views(slice(None), torch.float32).values() if path == "floats" else ():
+                images.sub_(0.45).div_(0.225)
+
+    with keeping_freed_memory(torch.device(given.device)), tempfile.TemporaryDirectory() as os.environ["TUTEE_CACHE"]:
+        return measure.time_views(make, len(source))
+
+
+def stepper(given, name, fast=True):
+    """One step from the middle of a run, on views that are already on the device."""
+    runtime = _runtime(given) | {"compile": given.compile and fast}
+    request = build_request(recipe=name, batch_size=cases.batch_size(name, given.device), fast=fast, **runtime)
+    prepared = prepare(trial_setup(Job(request)))
+    perturb(prepared.method)
+    with joined(prepared.device) as world:
+        learner = Learner(make_plan(prepared.method, world, prepared.layout))
+    batch = next(make_feed(prepared.setup, learner.plan).batches(range(1), 0, world.device))
+    steps = itertools.count(prepared.setup.timeline.steps // 2)
+
+    def one():
+        assert not learner.step(next(steps), batch).skipped
+
+    return one
+
+
+def step(given, name, fast=True):
+    before = measure.peak_mb(given.device)
+    one = stepper(given, name, fast)
+    with keeping_freed_memory(torch.device(given.device)):
+        return measure.time_steps(one, given.device, before, given.count)
+
+
+def _train(given, folder, method, **length):
+    """With all that a run does by default: the survey, health checks, a checkpoint and the report."""
+    start = time.perf_counter()
+    summary = tutee.pretrain(f"{given.cifar10}/train", folder, method=method, quiet=True, **length, **_runtime(given))
+    return summary, time.perf_counter() - start
+
+
+def run(given, method):
+    with tempfile.TemporaryDirectory() as folder:
+        summary, seconds = _train(given, folder, method, epochs=cases.RUN_EPOCHS)
+        images = (
+            summary["steps"]
+            * tutee.pretrain(config=f"{folder}/config.toml", dry_run=True, quiet=True)["train"]["batch_size"]
+        )
+    return {"images_per_s": images / seconds, "seconds": seconds, "health_share": summary["health_seconds"] / seconds}
+
+
+def race(given, method):
+    """The schedules need the run's length beforehand, so a trial measures the speed first."""
+    with tempfile.TemporaryDirectory() as trial, tempfile.TemporaryDirectory() as folder:
+        summary, seconds = _train(given, trial, method, steps=300)
+        left = cases.RACE_SECONDS - (seconds - summary["train_seconds"])
+        summary, seconds = _train(given, folder, method, steps=int(0.95 * left * 300 / summary["train_seconds"]))
+        knn = tutee.evaluate(folder, given.cifar10, probe="knn", baselines=False, quiet=True)["knn"]["20"]
+    return {"knn": knn, "seconds": seconds, "steps": summary["steps"], "collapse": summary["collapse"]}
