@@ -12,9 +12,8 @@ def main():
     bank, queries, labels = torch.randn(1_000_000, 384), torch.randn(2048, 384), torch.randint(1000, (1_000_000,))
     before, start = peak_mb("cpu"), time.perf_counter()
     knn_votes(bank, labels, queries, 1000)
-    print(
-        f"{peak_mb('cpu') - before:.0f} MB above {bank.nbytes / 2**20:.0f} MB of features, {time.perf_counter() - start:.0f} s"
-    )
+    extra, seconds = peak_mb("cpu") - before, time.perf_counter() - start
+    print(f"{extra:.0f} MB above {bank.nbytes / 2**20:.0f} MB of features, in {seconds:.0f} s")
 
 
 if __name__ == "__main__":
