@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.peers import inputs, measure
-from benchmarks.peers.cases import CASES, WITHOUT_ONEDNN
+from benchmarks.peers.cases import CASES, RACE_SECONDS, WITHOUT_ONEDNN
 from tutee.engine.world import cores
 from tutee.nets.linear import onednn_is_faster
 
@@ -26,7 +26,7 @@ def arguments():
     parser.add_argument("--knn-rounds", type=int, default=1, help="each takes over twenty minutes")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--compile", action="store_true", help="on both sides; never the plain paths")
+    parser.add_argument("--compile", action="store_true", help="on both sides")
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
     given = parser.parse_args()
     if strange := set(given.cases) - CASES.keys() - WITHOUT_ONEDNN.keys():
@@ -57,7 +57,8 @@ def compared(case, measured, peak):
     result |= {"baseline": statistics.median(theirs), "tutee": statistics.median(ours), "target": case.target}
     result |= {"ratio": (ratio := statistics.median(ratios)), "spread": [min(ratios), max(ratios)], "met": None}
     if case.key == "knn":
-        result["met"] = result["tutee"] >= case.target and ratio > 1
+        in_time = all(row["seconds"] <= RACE_SECONDS for row in measured[case.ours])
+        result["met"] = result["tutee"] >= case.target and ratio > 1 and in_time
     elif case.target:
         result["met"] = ratio <= case.target if case.key == "mb" else ratio >= case.target
     if case.key == "seconds":

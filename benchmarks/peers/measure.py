@@ -1,14 +1,14 @@
 """Clocks and counters, the same for both sides."""
 
 import math
-import resource
 import statistics
-import sys
 import time
 
 import torch
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
+
+from tutee.engine.memory import peak_resident_mb
 
 aten = torch.ops.aten
 
@@ -21,7 +21,7 @@ def wait(device):
 def peak_mb(device):
     if device != "cpu":
         return torch.cuda.max_memory_allocated() / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return peak_resident_mb()
 
 
 def _product(x, weight, *_, **__):

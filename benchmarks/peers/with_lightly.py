@@ -1,6 +1,6 @@
 """lightly's side of each case: its transforms, heads and losses on timm's backbones, with tutee's settings.
 
-Crops of one size share a pass, AdamW is fused, convolutions are channels-last, and the quickest way to load is chosen.
+DINO's crops of one size share a pass, AdamW is fused, convolutions are channels-last, and loading is tuned.
 """
 
 import copy
@@ -10,6 +10,8 @@ import os
 import tempfile
 import time
 from pathlib import Path
+
+from torchvision.transforms import InterpolationMode
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
 
@@ -130,13 +132,15 @@ class _TwoViews:
         self.given, self.settings = given, (settings := setup.settings)
         method, backbone = settings.method, setup.architecture.create()
         widths = backbone.num_features, method["hidden_dim"], method["out_dim"]
+        predictor = modules.BYOLPredictionHead(widths[2], *widths[1:])
         if method["name"] == "byol":
             projector = modules.BYOLProjectionHead(*widths)
-        else:
+        else:  # As published, which lightly's heads are not quite.
             projector = modules.MoCoProjectionHead(*widths, batch_norm=True)
+            projector.layers[-1], predictor.layers[-1].bias = nn.BatchNorm1d(widths[2], affine=False), None
         encoder = nn.Sequential(backbone, projector)
         self.teacher = _placed(copy.deepcopy(encoder).requires_grad_(False), given)
-        self.student = _placed(nn.Sequential(encoder, modules.BYOLPredictionHead(widths[2], *widths[1:])), given)
+        self.student = _placed(nn.Sequential(encoder, predictor), given)
         self.optimizer = _adamw(self.student, weight_decay=settings.optimizer.weight_decay)
         self.cosine = NegativeCosineSimilarity()
 
@@ -183,6 +187,8 @@ def _batches(given, settings, workers):
             for n, view in enumerate((transforms.BYOLView1Transform, transforms.BYOLView2Transform))
         )
     )
+    for view in both.transforms:
+        view.transform.transforms[0].interpolation = InterpolationMode.BICUBIC
     loader = DataLoader(
         LightlyDataset(f"{given.cifar10}/train", transform=both),
         settings.train.batch_size,
@@ -195,10 +201,14 @@ def _batches(given, settings, workers):
     return (batch[0] for _ in itertools.count() for batch in loader)
 
 
-def _ready(given, method, **length):
-    """tutee's settings for this data, and the quickest split of the cores between loading and the step."""
+def _setup(given, method, **length):
+    """tutee's settings for this data and length."""
     job = Job(build_request(data=f"{given.cifar10}/train", method=method, **length))
-    setup = resolve(job, open_sources(job))
+    return resolve(job, open_sources(job))
+
+
+def _ready(given, setup):
+    """Take the quickest split of the cores between loading and the step. Returns its workers and seconds a step."""
     trial, times = _TwoViews(given, setup), {}
     for workers, threads in {(0, cores()), (cores() // 2, math.ceil(cores() / 2)), (cores(), cores())}:
         torch.set_num_threads(threads)
@@ -211,11 +221,11 @@ def _ready(given, method, **length):
     workers, threads = min(times, key=times.get)
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    return setup, workers
+    return workers, times[workers, threads] / 12
 
 
 def run(given, method):
-    setup, workers = _ready(given, method, epochs=cases.RUN_EPOCHS)
+    workers, _ = _ready(given, setup := _setup(given, method, epochs=cases.RUN_EPOCHS))
     start, steps = time.perf_counter(), setup.timeline.steps
     learner = _TwoViews(given, setup)
     for number, batch in enumerate(itertools.islice(_batches(given, setup.settings, workers), steps)):
@@ -227,7 +237,8 @@ def run(given, method):
 
 def race(given, method):
     """Its schedules follow the clock, so that it uses all of the time."""
-    setup, workers = _ready(given, method, steps=3000)
+    workers, each = _ready(given, _setup(given, method))
+    setup = _setup(given, method, steps=round(cases.RACE_SECONDS / each))
     start, steps = time.perf_counter(), 0
     learner, batches = _TwoViews(given, setup), _batches(given, setup.settings, workers)
     while (seconds := time.perf_counter() - start) < cases.RACE_SECONDS:

@@ -16,7 +16,7 @@ from tutee.config.settings import Views
 from tutee.data.draws import ViewGroup
 from tutee.data.locate import open_source
 from tutee.data.pixels import PixelFormat
-from tutee.data.views import ViewMaker
+from tutee.data.views import Batch, ViewMaker
 from tutee.engine.learner import Learner
 from tutee.engine.memory import keeping_freed_memory
 from tutee.engine.plans.choose import make_plan
@@ -37,6 +37,7 @@ def views(given, folder, path):
     maker = ViewMaker(source, groups, settings, PixelFormat(), 0, "device" if path == "device" else "host", shrink)
 
     def make(epoch):
+        maker._kept.clear()  # Only a small data set stays decoded in memory.
         for numbers in np.array_split(np.arange(len(source)), max(1, len(source) // 8)):
             batch = maker.make(numbers, epoch)
             for images in batch.views(slice(None), torch.float32).values() if path == "floats" else ():
@@ -48,13 +49,16 @@ def views(given, folder, path):
 
 def stepper(given, name, fast=True):
     """One step from the middle of a run, on views that are already on the device."""
-    runtime = _runtime(given) | {"compile": given.compile and fast}
-    request = build_request(recipe=name, batch_size=cases.batch_size(name, given.device), fast=fast, **runtime)
+    size = cases.batch_size(name, given.device)
+    request = build_request(recipe=name, batch_size=size, fast=fast, workers=0, **_runtime(given))
     prepared = prepare(trial_setup(Job(request)))
     perturb(prepared.method)
     with joined(prepared.device) as world:
         learner = Learner(make_plan(prepared.method, world, prepared.layout))
     batch = next(make_feed(prepared.setup, learner.plan).batches(range(1), 0, world.device))
+    if batch.colour:  # On a GPU the colour is still to do, and the other side's step has none.
+        finished = batch.views(slice(None), torch.float32)
+        batch = Batch({group: x.unflatten(0, (-1, size)).permute(1, 0, 3, 4, 2) for group, x in finished.items()})
     steps = itertools.count(prepared.setup.timeline.steps // 2)
 
     def one():
@@ -77,7 +81,15 @@ def _train(given, folder, method, **length):
     return summary, time.perf_counter() - start
 
 
+def _warm_up(given, method):
+    """lightly's side compiles before its clock starts, too."""
+    if given.compile:
+        with tempfile.TemporaryDirectory() as folder:
+            _train(given, folder, method, steps=5)
+
+
 def run(given, method):
+    _warm_up(given, method)
     with tempfile.TemporaryDirectory() as folder:
         summary, seconds = _train(given, folder, method, epochs=cases.RUN_EPOCHS)
         images = (
@@ -89,9 +101,10 @@ def run(given, method):
 
 def race(given, method):
     """The schedules need the run's length beforehand, so a trial measures the speed first."""
+    _warm_up(given, method)
     with tempfile.TemporaryDirectory() as trial, tempfile.TemporaryDirectory() as folder:
         summary, seconds = _train(given, trial, method, steps=300)
         left = cases.RACE_SECONDS - (seconds - summary["train_seconds"])
-        summary, seconds = _train(given, folder, method, steps=int(0.95 * left * 300 / summary["train_seconds"]))
+        summary, seconds = _train(given, folder, method, steps=int(0.9 * left * 300 / summary["train_seconds"]))
         knn = tutee.evaluate(folder, given.cifar10, probe="knn", baselines=False, quiet=True)["knn"]["20"]
     return {"knn": knn, "seconds": seconds, "steps": summary["steps"], "collapse": summary["collapse"]}

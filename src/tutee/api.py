@@ -67,9 +67,13 @@ def pretrain(
         The content of summary.json.
     """
     job = _job(data, options | {"settings": settings})
+    if callback and not callable(callback):
+        raise InputError("callback must be a function that takes a row of metrics")
     if not out and not dry_run:
         raise InputError("give the run's folder with --out")
-    return engine.pretrain(job, Path(out) if out else None, quiet, dry_run, [Callback(callback)] if callback else [])
+    return engine.pretrain(
+        job, Path(out).expanduser() if out else None, quiet, dry_run, [Callback(callback)] if callback else []
+    )
 
 
 def align(
@@ -179,13 +183,15 @@ def embed(
         "out", "images", "width", and the unreadable images as "skipped_files" and "skip_reasons".
     """
     job = _job(data, {"device": device, "workers": workers, "settings": settings})
-    return embedding.embed(os.fspath(model), job, Path(out), Terminal(quiet, stderr=True))
+    return embedding.embed(os.fspath(model), job, Path(out).expanduser(), Terminal(quiet, stderr=True))
 
 
-def export(model: PathLike, out: PathLike, *, format: str = "timm") -> dict[str, Any]:
+def export(model: PathLike, out: PathLike, *, format: str | None = None) -> dict[str, Any]:
     """Write a model for "timm", "hf" (transformers) or "onnx", and check it by loading it back there.
+
+    The format is "timm" if None, unless `out` ends in .onnx.
 
     Returns:
         "out", "format", "error" (relative, of the features loaded back) and "usage" (code that loads it).
     """
-    return exporting.export(os.fspath(model), format, Path(out))
+    return exporting.export(os.fspath(model), format, Path(out).expanduser())

@@ -13,7 +13,7 @@ import torch
 from tutee.data.views import Batch
 from tutee.engine.launch import launch
 from tutee.engine.learner import Learner
-from tutee.engine.memory import keeping_freed_memory
+from tutee.engine.memory import keeping_freed_memory, peak_resident_mb
 from tutee.engine.plans.choose import make_plan
 from tutee.engine.prepare import Prepared, make_feed, prepare, step_inputs
 from tutee.engine.setup import Job
@@ -75,11 +75,7 @@ def _synthetic(batch: Batch) -> Batch:
 def _peak_memory_mb(device: torch.device) -> float | None:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return peak_resident_mb()
 
 
 def _advice(prepared: Prepared, result: dict[str, Any]) -> tuple[str, str]:

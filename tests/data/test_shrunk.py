@@ -1,6 +1,8 @@
+import os
 import shutil
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from PIL import Image
 
@@ -53,3 +55,19 @@ def test_the_setting_changes_a_run_and_the_cache_does_not(images, tmp_path, cach
     assert tutee.align(images, settings=settings, steps=1)["aligned"]
     with pytest.raises(tutee.InputError, match="another recipe"):
         pretrain(images, tmp_path / "cold", settings | {"data.shrink": 20})
+
+
+@pytest.mark.parametrize("kind", ["zip", "parquet"])
+def test_no_old_picture_is_stored_under_a_new_files_name(tmp_path, kind):
+    """An open zip goes on reading the file that was replaced, and a Parquet cell may only name its image."""
+    (data := tmp_path / "data").mkdir()
+    file = tmp_path / f"set.{kind}"
+    pyarrow.parquet.write_table(
+        pyarrow.table({"image": [{"bytes": b"", "path": "data/a.png"}]}), tmp_path / "set.parquet"
+    )
+    readers = []
+    for colour in (10, 200):
+        Image.new("L", (40, 30), colour).save(data / "a.png")
+        os.replace(shutil.make_archive(tmp_path / "draft", "zip", data), tmp_path / "set.zip")
+        readers.append(Shrunk(open_source([str(file)]), PixelFormat(), 15))
+        assert [reader.read(0).pixels.mean() for reader in readers][-1] == colour

@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 import tifffile
 import torch
+from safetensors.torch import load_file, save_file
 
 import tutee
 from tests.support import pretrain, tiny
@@ -63,12 +64,15 @@ def test_a_failure_leaves_the_old_file_and_the_data(run, images, tmp_path):
     tifffile.imwrite(
         tmp_path / "bands.tif", np.ones((9, 9, 5), np.uint8), photometric="minisblack", planarconfig="contig"
     )
+    with pytest.raises(tutee.InputError, match="does not hold embeddings"):
+        tutee.embed(run, images, listing)
+    (old := tmp_path / "old.npz").write_text(text)
     with pytest.raises(tutee.InputError, match="has 5 channels"):
-        tutee.embed(run, tmp_path, listing)
+        tutee.embed(run, tmp_path, old)
     with pytest.raises(tutee.InputError, match="must end in"):
         tutee.embed(run, images, tmp_path / "e.npy")
-    assert listing.read_text() == text
-    assert sorted(os.listdir(tmp_path)) == ["bands.tif", "list.csv"]
+    assert listing.read_text() == old.read_text() == text
+    assert sorted(os.listdir(tmp_path)) == ["bands.tif", "list.csv", "old.npz"]
 
 
 def test_dim_deep_images_need_their_range(run, images, tmp_path):
@@ -85,3 +89,13 @@ def test_a_run_on_tiles_embeds_tiles(images, tmp_path):
     pretrain(images, tmp_path / "run", tiny("byol", {"data.tile": 16, "train.steps": 1}))
     assert tutee.embed(tmp_path / "run", images / "a", tmp_path / "e.npz")["images"] == 8 * 4
     assert read(tmp_path / "e.npz")[0][1].endswith("000.png#0,12")
+
+
+def test_single_files_and_broken_weights(run, images, tmp_path):
+    files = [str(images / "b/001.png"), str(images / "a/000.png")]
+    tutee.embed(run, files, tmp_path / "e.npz")
+    assert read(tmp_path / "e.npz")[0] == files
+    weights = shutil.copytree(run / "backbone", tmp_path / "nan") / "model.safetensors"
+    save_file({name: x * torch.nan for name, x in load_file(weights).items()}, weights)
+    with pytest.raises(tutee.TrainingError, match="not finite"):
+        tutee.embed(weights.parent, files, tmp_path / "e.npz")

@@ -112,3 +112,26 @@ def test_a_public_model_agrees_with_timm_and_scikit_learn(tmp_path):
         assert found["knn"][str(k)] == pytest.approx(knn.fit(*sets[0]).score(*sets[1]))
     linear = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)).fit(*sets[0])
     assert found["results"]["model"]["linear"]["top1"] == pytest.approx(linear.score(*sets[1]), abs=0.04)
+
+
+def test_held_out_images_that_were_trained_on_are_pointed_out(run, split, tmp_path):
+    copy = shutil.copytree(split / "train", tmp_path / "copy")
+    assert "also training images" in tutee.evaluate(run, split / "train", copy, probe="knn")["notices"][0]
+    assert not tutee.evaluate(run, split, probe="knn")["notices"]
+
+
+def test_an_unfinished_run_keeps_its_last_evaluation_and_says_which(split, tmp_path):
+    def interrupt(row):
+        if row["step"] >= 3:
+            raise KeyboardInterrupt
+
+    summaries = []
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            pretrain(split, tmp_path / "run", tiny("byol"), eval_every=2, callback=interrupt)
+        summaries.append(json.loads((tmp_path / "run/summary.json").read_text()))
+    found = tutee.evaluate(tmp_path / "run", probe="knn")
+    assert summaries[0]["knn"] == summaries[1]["knn"] == found["knn"]
+    assert "weights at step 2 of 8" in found["notices"][0]
+    tutee.export(tmp_path / "run", tmp_path / "out")
+    assert "for 2 steps" in (tmp_path / "out/README.md").read_text()

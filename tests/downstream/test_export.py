@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -62,7 +63,12 @@ def test_layer_scale_and_deep_bands_travel(tmp_path, kind):
     architecture = fitted(Architecture("vit_tiny_patch16_224", args), (8, 12), 5)
     preprocessing = Preprocessing((8, 12), (0.3,) * 5, (0.2,) * 5, pixel_format=PixelFormat(5, "uint16", (100, 4000)))
     write_timm_folder(tmp_path, architecture, architecture.create().state_dict(), preprocessing)
-    assert tutee.export(tmp_path, tmp_path / "out", format=kind)["error"] < 1e-5
+    found = tutee.export(tmp_path, tmp_path / "out", format=kind)
+    assert found["error"] < 1e-5
+    if kind == "hf":
+        exec(found["usage"], names := {"image": np.full((9, 13, 5), 900, np.uint16)})
+        model = tutee.load(tmp_path)
+        torch.testing.assert_close(names["features"], model(model.preprocess(names["image"])[None]), atol=1e-3, rtol=0)
     assert open_pretrained(tmp_path / "out").preprocessing.pixel_format == preprocessing.pixel_format
 
 
@@ -83,3 +89,9 @@ def test_what_cannot_work_is_refused(run, images, tmp_path):
     with pytest.raises(tutee.InputError, match="is a ResNet; use timm or onnx"):
         tutee.export(tmp_path / "run", tmp_path / "out", format="hf")
     assert not (tmp_path / "out").exists()
+
+
+def test_an_empty_folder_is_filled_where_it_stands(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tutee.export(run, ".")
+    assert sorted(os.listdir()) == ["README.md", "config.json", "model.safetensors"]

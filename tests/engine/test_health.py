@@ -9,6 +9,7 @@ from tests.support import RESNET, pretrain, tiny
 from tutee.engine import health as watching
 from tutee.evaluation import health
 from tutee.outputs.loggers import read_metrics
+from tutee.outputs.verdict import verdict
 
 QUICK = RESNET | {"views.local_crops": 0, "train.steps": 120, "monitor.log_every": 5, "monitor.stop_on_collapse": True}
 DINO = QUICK | {"method.head_batch_norm": True, "optimizer.lr": 0.3}
@@ -63,3 +64,9 @@ def test_without_the_option_a_collapse_only_warns(images, tmp_path, capsys):
 @pytest.mark.parametrize(("method", "settings"), [("dino", DINO), ("byol", QUICK)])
 def test_the_same_runs_left_whole_are_not_flagged(images, tmp_path, method, settings):
     assert pretrain(images, tmp_path, tiny(method, settings))["collapse"] is None
+
+
+def test_a_symptom_too_brief_to_call_is_not_hidden(images, tmp_path):
+    summary = pretrain(images, tmp_path, tiny("dino", DINO, {"method.teacher_temperature": 2.0, "train.steps": 10}))
+    assert summary["collapse"] is None
+    assert verdict(summary).sentence.startswith("It may have collapsed")

@@ -80,6 +80,7 @@ def test_a_failing_report_does_not_fail_the_run(images, tmp_path, monkeypatch, c
     [
         (0.55, 0.40, 2000, "It worked"),
         (0.55, 0.40, 20, "No clear gain"),
+        (1.0, 0.0, 1, "No clear gain"),
         (0.46, 0.40, 2000, "No clear gain"),
         (0.55, 0.70, 2000, "do not clearly beat raw pixels"),
         (0.30, 0.20, 2000, "got worse"),

@@ -167,3 +167,4 @@ def embedding(result: Result) -> None:
 def exported(result: Result) -> None:
     print(f"Wrote {printable(result['out'])}. Loaded back, its features agree to {result['error']:.0e}. To use it:\n")
     print(result["usage"])
+    _listed("Notes", result["notices"])

@@ -153,7 +153,7 @@ def embed(
 def export(
     model: Model,
     out: Annotated[Path, typer.Option(help="A new folder; for onnx, also a .onnx file.", metavar="PATH")],
-    kind: Annotated[str, typer.Option("--format", help="timm, hf or onnx.", metavar="NAME")] = "timm",
+    kind: Annotated[str | None, typer.Option("--format", help="timm (default), hf or onnx.", metavar="NAME")] = None,
     json: Json = False,
 ) -> None:
     """Write a model for timm, transformers or ONNX, and check it by loading it back."""

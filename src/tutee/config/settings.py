@@ -259,7 +259,13 @@ class Monitor(Section):
     report: bool = True
     """Refresh report.html at each evaluation."""
     wandb: Annotated[str, Field(min_length=1)] | None = None
-    """Also log to this Weights & Biases project."""
+    """Also log to this Weights & Biases project, or entity/project."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.stop_on_collapse and not self.health_images:
+            raise ValueError("stop_on_collapse needs the health checks, which health_images = 0 turns off")
+        return self
 
 
 class Settings(Section):

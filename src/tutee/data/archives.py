@@ -29,7 +29,7 @@ class Archive(Source):
 
     def __init__(self, file: str, inside: str = "") -> None:
         """Only the members in the folder `inside`, if given."""
-        self.file = file
+        self.file, self._stamp = file, file_stamp(file)
         members, classes = [], {}
         for name, size, place in self.members():
             name = posixpath.normpath(name.replace("\\", "/"))
@@ -68,7 +68,7 @@ class Archive(Source):
         raise NotImplementedError
 
     def stamp(self, number: int) -> str | None:
-        return file_stamp(self.file, self._places[number])
+        return f"{self._stamp} {self._places[number]}" if self._stamp and file_stamp(self.file) == self._stamp else None
 
     def content(self, number: int) -> bytes:
         if (size := self.index.sizes[number]) > _LARGEST_MEMBER:

@@ -132,3 +132,15 @@ class Folder(Source):
 
     def stamp(self, number: int) -> str | None:
         return file_stamp(self.path(number))
+
+
+class OneImage(Source):
+    def __init__(self, file: str) -> None:
+        super().__init__(os.path.dirname(file), Index())
+        self.index.add(os.path.basename(file), file_size(file), None)
+
+    def content(self, number: int) -> bytes:
+        return Path(self.path(number)).read_bytes()
+
+    def stamp(self, number: int) -> str | None:
+        return file_stamp(self.path(number))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tutee.data.archives import Archive, Tar, Zip
 from tutee.data.decode import MAX_PIXELS
 from tutee.data.derived import Joined, Tiled
-from tutee.data.folder import IMAGE_SUFFIXES, Folder
+from tutee.data.folder import IMAGE_SUFFIXES, Folder, OneImage
 from tutee.data.listing import LIST_SUFFIXES, Listing
 from tutee.data.parquet import Parquet
 from tutee.data.source import Source
@@ -50,9 +50,13 @@ def _open(path: str) -> list[Source]:
         return [Parquet(path)]
     if path.lower().endswith(LIST_SUFFIXES):
         return [Listing(path)]
+    if path.lower().endswith(IMAGE_SUFFIXES):
+        return [OneImage(path)]
     if path.lower().endswith(_COMPRESSED):
         raise InputError(f"{path} is compressed, so it cannot be read in shuffled order; decompress it to a .tar")
-    raise InputError(f"{path} is not a folder, a .tar, .zip or .parquet file, or a .csv or .txt list of paths")
+    raise InputError(
+        f"{path} is not a folder, an image, a .tar, .zip or .parquet file, or a .csv or .txt list of paths"
+    )
 
 
 def open_source(paths: Sequence[str]) -> Source:

@@ -29,7 +29,7 @@ class Parquet(Source):
     _groups: ClassVar[OrderedDict[tuple[str, int, int], Any]] = OrderedDict()
 
     def __init__(self, file: str) -> None:
-        arrow, index = _arrow(), Index()
+        arrow, index, self._stamp = _arrow(), Index(), file_stamp(file)
         try:
             with arrow.parquet.ParquetFile(file) as table:
                 schema, groups = table.schema_arrow, [table.metadata.row_group(n) for n in range(table.num_row_groups)]
@@ -53,7 +53,7 @@ class Parquet(Source):
         super().__init__(file, index)
 
     def stamp(self, number: int) -> str | None:
-        return file_stamp(self.location, number)
+        return f"{self._stamp} {number}" if self._stamp and file_stamp(self.location) == self._stamp else None
 
     def content(self, number: int) -> bytes:
         group, groups = bisect.bisect_right(self._starts, number) - 1, self._groups
@@ -71,6 +71,7 @@ class Parquet(Source):
         cell = groups[key][number - self._starts[group]].as_py()
         if isinstance(cell, dict):  # datasets may store only where the image is.
             in_file = not cell["bytes"] and cell.get("path")
+            self._stamp = None if in_file else self._stamp  # It says nothing of images that are elsewhere.
             cell = (Path(self.location).parent / cell["path"]).read_bytes() if in_file else cell["bytes"]
         return cell or b""
 

@@ -27,6 +27,10 @@ class PixelFormat:
     def of(cls, data: Data) -> "PixelFormat":
         return cls(data.channels, data.dtype, data.range, data.bands, data.max_pixels)
 
+    @property
+    def fits_pillow(self) -> bool:
+        return self.dtype == "uint8" and self.channels in (1, 3) and not self.bands
+
     def conform(self, pixels: Pixels) -> Pixels:
         """(H, W, channels): uint8 in an 8-bit run, otherwise float32 with black at 0 and white at 1."""
         pixels = select_bands(pixels, self.bands)
@@ -43,7 +47,8 @@ class PixelFormat:
                 return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
             case 3, 1:
                 return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
-        raise UnreadableImage(f"has {pixels.shape[2]} channels, where {self.channels} are needed")
+        remedy = "; choose some with data.bands" if pixels.shape[2] > self.channels else ""
+        raise UnreadableImage(f"has {pixels.shape[2]} channels, where {self.channels} are needed{remedy}")
 
     def _unit(self, pixels: Pixels) -> Pixels:
         black, white = self.range or (0.0, full_scale(pixels.dtype))

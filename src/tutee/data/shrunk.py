@@ -5,7 +5,10 @@ import functools
 import shutil
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
+import PIL
+import torch
 
 from tutee.data.cache import cache_file, store
 from tutee.data.decode import Picture, Pixels
@@ -13,6 +16,7 @@ from tutee.data.pixels import PixelFormat
 from tutee.data.render_host import resize_antialiased
 from tutee.data.source import Source
 
+_VERSIONS = cv2.__version__, PIL.__version__, torch.__version__  # Another release may round differently.
 _LEFT_FREE = 5 * 2**30  # Checkpoints may share the disk.
 
 
@@ -29,14 +33,14 @@ class Shrunk:
         return Picture(pixels, (pixels.shape[0], pixels.shape[1]))
 
     def _cached(self, number: int, stamp: str) -> Pixels:
-        file = cache_file("shrunk-1", ascii((stamp, self.pixel_format, self.side)).encode(), ".npy")
+        file = cache_file("shrunk-1", ascii((stamp, self.pixel_format, self.side, _VERSIONS)).encode(), ".npy")
         file = file.parent / file.name[:2] / file.name
         with contextlib.suppress(OSError, ValueError, EOFError):
             return np.load(file, allow_pickle=False)
         pixels = self._shrink(number)
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
-            if shutil.disk_usage(file.parent).free > _LEFT_FREE:
+            if self.source.stamp(number) == stamp and shutil.disk_usage(file.parent).free > _LEFT_FREE:
                 store(file, functools.partial(np.save, arr=pixels))
         return pixels
 

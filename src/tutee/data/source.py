@@ -94,12 +94,12 @@ class Source(ABC):
         return (step * len(self) // count for step in range(count))
 
 
-def file_stamp(file: str, member: int | None = None) -> str | None:
+def file_stamp(file: str) -> str | None:
     try:
         status = os.stat(file)
     except OSError:
         return None
-    return f"{os.path.abspath(file)} {member} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return f"{os.path.abspath(file)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def is_dataset(data: Any) -> bool:

@@ -41,7 +41,7 @@ def _without_markers(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _leaks(train: Source, val: Source) -> list[str]:
+def leaks(train: Source, val: Source) -> list[str]:
     """Sampled held-out files that are also training files. Only files of the same size need comparing."""
     sizes, found = np.frombuffer(train.index.sizes, np.int64), []
     for number in val.spread(SAMPLE):
@@ -100,7 +100,7 @@ class Survey:
         found = {
             "images are blank": self.blank,
             "images repeat another": self.repeated,
-            "held-out images are also training images": _leaks(train, val) if val else [],
+            "held-out images are also training images": leaks(train, val) if val else [],
         }
         lines = [
             f"{len(paths)} sampled {what} ({some(paths, 1)}); `tutee check` lists all."

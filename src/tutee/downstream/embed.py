@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from tutee.data.derived import Joined, Tiled
+from tutee.data.folder import Folder
 from tutee.data.locate import open_source
 from tutee.data.source import Source
 from tutee.downstream.subject import Subject, place_of
 from tutee.engine.setup import Job
-from tutee.errors import InputError
+from tutee.errors import InputError, TrainingError
 from tutee.evaluation.features import CropSet, model_encoder
 from tutee.outputs.atomic import check_writable, replacing_file
-from tutee.outputs.embeddings import writer_for
+from tutee.outputs.embeddings import is_embeddings_csv, writer_for
 from tutee.outputs.terminal import Terminal
 
 
@@ -26,6 +27,11 @@ def _check_not_input(out: Path, named: list[str], source: Source) -> None:
         with contextlib.suppress(OSError):
             if os.path.samefile(path, out):
                 raise InputError(f"{out} is part of the data; give another --out")
+    among = any(out.resolve().is_relative_to(Path(path).resolve()) for path in named)
+    if among and out.suffix.lower() == ".parquet" and not any(isinstance(part, Folder) for part in parts):
+        raise InputError(f"{out} would be taken for one of the data's shards; give an --out elsewhere")
+    if out.is_file() and out.suffix.lower() == ".csv" and not is_embeddings_csv(out):
+        raise InputError(f"{out} exists and does not hold embeddings; give another --out")
 
 
 def embed(model: str, job: Job, out: Path, terminal: Terminal) -> dict[str, Any]:
@@ -52,6 +58,8 @@ def embed(model: str, job: Job, out: Path, terminal: Terminal) -> dict[str, Any]
         with terminal.counting("Embedding", len(source)) as advance:
             for batch in crops:
                 features = encode(batch.pixels).numpy()
+                if not np.isfinite(features).all():
+                    raise TrainingError(f"{model} gives features that are not finite")
                 rows, width = rows + len(features), features.shape[1]
                 advance(len(features))
                 yield batch.numbers, features
@@ -66,5 +74,5 @@ def embed(model: str, job: Job, out: Path, terminal: Terminal) -> dict[str, Any]
         "width": width,
         "skipped_files": sorted(crops.unreadable),
         "skip_reasons": crops.unreadable,
-        "notices": notices,
+        "notices": [*subject.notices, *notices],
     }

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from tutee.data.locate import Split, open_split
+from tutee.data.survey import leaks
 from tutee.downstream.subject import Subject, place_of
 from tutee.engine.setup import Job
-from tutee.errors import InputError, TrainingError, unknown
+from tutee.errors import InputError, TrainingError, some, unknown
 from tutee.evaluation import probes
 from tutee.evaluation.accuracy import accuracy
 from tutee.evaluation.features import CropSet, fit_batch_norm, model_encoder
@@ -56,8 +57,13 @@ class Evaluation:
                 "evaluation needs two classes or more in the training images, and labels on the held-out ones: "
                 "one folder for each class, or a list with a label column"
             )
-        self.classes, self.notices = labelled.classes, [*split.notices, *labelled.notices]
-        self.preprocessing = subject.preprocessing(split.train, given)
+        self.classes, self.preprocessing = labelled.classes, subject.preprocessing(split.train, given)
+        self.notices = [*subject.notices, *split.train.notices, *split.val.notices, *labelled.notices]
+        if leaked := leaks(split.train, split.val):
+            self.notices.append(
+                f"{len(leaked)} sampled held-out images are also training images ({some(leaked, 1)}), which inflates "
+                "every accuracy; `tutee check` lists all."
+            )
         bank = CropSet(split.train, labelled.bank, self.preprocessing, self.workers)
         queries = CropSet(split.val, labelled.queries, self.preprocessing, self.workers)
         self.models = {"model": subject.weights.create().to(self.device)}
@@ -146,6 +152,7 @@ class Evaluation:
         return self._score(scores) | asdict(tuning)
 
 
+@torch.inference_mode(False)
 def evaluate(
     model: str, job: Job, wanted: Sequence[str], baselines: bool, tuning: dict[str, Any], terminal: Terminal
 ) -> dict[str, Any]:

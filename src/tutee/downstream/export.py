@@ -16,7 +16,7 @@ from tutee.data.preprocess import Preprocessing
 from tutee.downstream.subject import Subject
 from tutee.errors import InputError, TrainingError, require, some, unknown
 from tutee.nets.backbone import adaptor_for
-from tutee.outputs.atomic import check_writable, replacing_file, replacing_folder, write_json
+from tutee.outputs.atomic import check_writable, filling_folder, replacing_file, write_json
 from tutee.outputs.hf_folder import write_hf_folder
 from tutee.outputs.model_card import model_card, usage
 from tutee.outputs.onnx_file import describe_input, write_onnx
@@ -93,11 +93,13 @@ def _test_images(preprocessing: Preprocessing) -> Tensor:
 
 
 @torch.no_grad()
-def export(name: str, kind: str, out: Path) -> dict[str, Any]:
-    if kind not in _PACKAGES:
+def export(name: str, kind: str | None, out: Path) -> dict[str, Any]:
+    one_file = out.suffix.lower() == ".onnx"
+    if (kind := kind or ("onnx" if one_file else "timm")) not in _PACKAGES:
         raise unknown("format", kind, _PACKAGES)
     require(f"--format {kind}", *_PACKAGES[kind])
-    one_file = kind == "onnx" and out.suffix.lower() == ".onnx"
+    if one_file and kind != "onnx":
+        raise InputError(f"--format {kind} writes a folder, and {out} is named like an ONNX file")
     if out.exists() and (one_file or not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists; give a new --out, or remove it")
     subject = Subject(name)
@@ -108,11 +110,11 @@ def export(name: str, kind: str, out: Path) -> dict[str, Any]:
     expected, family = model(images), adaptor_for(model).family
     opened = out / _ONNX_NAME if kind == "onnx" and not one_file else out
     target = out.resolve()
-    summary = subject.run.read_summary() if subject.settings else {}
+    tile = subject.settings.data.tile if subject.settings else None
     snippet = usage(kind, Path(opened.name if kind == "onnx" else target.name), preprocessing, family)
-    card = model_card(kind, name, summary, expected.shape[1], preprocessing, snippet)
-    check_writable(target)
-    with (replacing_file if one_file else replacing_folder)(target) as draft, torch.random.fork_rng(devices=[]):
+    card = model_card(kind, name, subject.summary, tile, expected.shape[1], preprocessing, snippet)
+    check_writable(target / "README.md" if target.is_dir() else target)
+    with (replacing_file if one_file else filling_folder)(target) as draft, torch.random.fork_rng(devices=[]):
         if kind == "timm":
             write_timm_folder(draft, subject.architecture, model.state_dict(), preprocessing)
             found = _run_timm(draft, images, preprocessing)
@@ -131,4 +133,10 @@ def export(name: str, kind: str, out: Path) -> dict[str, Any]:
             )
         if not one_file:
             (draft / "README.md").write_text(card, encoding="utf-8")
-    return {"out": os.fspath(out), "format": kind, "error": error, "usage": usage(kind, opened, preprocessing, family)}
+    return {
+        "out": os.fspath(out),
+        "format": kind,
+        "error": error,
+        "usage": usage(kind, opened, preprocessing, family),
+        "notices": subject.notices,
+    }

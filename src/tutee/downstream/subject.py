@@ -33,8 +33,16 @@ class Subject:
         self.weights = weights = open_pretrained(model)
         self.architecture = fitted(weights.architecture, weights.preprocessing.size, weights.channels)
         folder = Path(weights.name.removeprefix("local-dir:")).expanduser()
-        self.run = RunFolder(folder.parent if folder.name == "backbone" else folder)
+        self.run = RunFolder(folder if (folder / "backbone").is_dir() or folder.name != "backbone" else folder.parent)
         self.settings = validate(Settings, self.run.read_settings()) if self.run.started else None
+        self.summary = self.run.read_summary() if self.settings else {}
+        self.notices: list[str] = []
+        if (summary := self.summary) and summary["status"] != "finished" and summary["backbone_step"]:
+            self.notices.append(
+                f"The run is {summary['status']}: these are its weights at step {summary['backbone_step']:,} "
+                f"of {summary['planned_steps']:,}."
+            )
+        self.notices += filter(None, [summary.get("collapse")])
 
     def data_settings(self, job: Job) -> dict[str, Any]:
         """How to read images: as the model's run did, unless the job says otherwise."""
@@ -49,7 +57,16 @@ class Subject:
         own = self.weights.preprocessing
         reading = replace(own.pixel_format, **{name: given[name] for name in _READING if name in given})
         survey = Survey.of(images, {"bands": reading.bands, "max_pixels": reading.max_pixels, "max_unreadable": 1.0})
-        deep = [x for x in survey.thumbnails.values() if x.dtype != np.uint8 and x.dtype.kind != "f"]
+        deep = [x for x in survey.thumbnails.values() if x.dtype != np.uint8]
+        if "range" in given and not deep:
+            raise InputError("data.range is for files deeper than 8 bits, and these are 8-bit")
+        if deep and (ends := reading.range):
+            clipped = np.mean([np.mean((x < ends[0]) | (x > ends[1])) for x in deep])
+            if clipped > 0.2:
+                self.notices.append(
+                    f"{clipped:.0%} of the sampled values are clipped to {ends[0]:g}..{ends[1]:g}; see data.range."
+                )
+        deep = [x for x in deep if x.dtype.kind != "f"]
         if deep and reading.range is None and max(x.max() / full_scale(x.dtype) for x in deep) < 0.24:
             raise InputError(
                 f"the {deep[0].dtype} images reach only {max(x.max() for x in deep)}, which {self.weights.name} would "

@@ -1,5 +1,6 @@
 """Checkpoints: flat tensors in safetensors and a JSON sidecar, written whole or not at all."""
 
+import contextlib
 import copy
 import json
 import zlib
@@ -39,6 +40,7 @@ class Progress:
     health_seconds: float = 0.0
     ailing_since: int | None = None
     """The first of an unbroken series of logged steps with a symptom of collapse."""
+    symptom: str | None = None
     collapse: str | None = None
     wandb_id: str | None = None
 
@@ -70,7 +72,8 @@ def save(folder: Path, tensors: dict[str, Tensor], progress: Progress, keep: int
     except (OSError, SafetensorError) as error:
         raise TrainingError(f"cannot write {target} ({first_line(error)}); the earlier checkpoints are whole") from None
     for old in [path for path in saved(folder) if path <= target][:-keep]:
-        remove_folder(old)
+        with contextlib.suppress(OSError):  # One that is busy only takes up room.
+            remove_folder(old)
 
 
 class Saver:
@@ -93,9 +96,11 @@ class Saver:
 
     def wait(self) -> None:
         """Return when the last checkpoint is on disk, or raise what stopped it."""
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        if writing := self._writing:
+            error = writing.exception()  # An interrupt here leaves it to be waited for again.
+            self._writing = None
+            if error:
+                raise error
 
 
 def set_aside(folder: Path, step: int) -> None:

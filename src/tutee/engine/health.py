@@ -53,11 +53,10 @@ class Health:
             symptom = feature_symptom(progress.health, progress.health_at_start)
         symptom = self.monitor.world.gather(symptom)[0]  # Ranks on other hardware could round to another answer.
         if symptom is None:
-            progress.ailing_since = progress.collapse = None
+            progress.ailing_since = progress.symptom = progress.collapse = None
             return found
         progress.ailing_since = progress.ailing_since or progress.step
+        progress.symptom = f"since step {progress.ailing_since:,}: {symptom.finding}. Try {symptom.remedy}."
         if not progress.collapse and progress.step - progress.ailing_since >= self._patience:
-            progress.collapse = (
-                f"Collapsed since step {progress.ailing_since:,}: {symptom.finding}. Try {symptom.remedy}."
-            )
+            progress.collapse = f"Collapsed {progress.symptom}"
         return found

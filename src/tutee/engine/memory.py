@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import platform
 import shutil
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -30,6 +32,16 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     finally:
         libc.mallopt(_MMAP_MAX, 65536)
         libc.malloc_trim(0)
+
+
+def peak_resident_mb() -> float | None:
+    if sys.platform == "linux":  # Here getrusage would start from the peak of the parent process.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def check_shared_memory(needed: int) -> None:

@@ -25,6 +25,7 @@ from tutee.outputs.terminal import Terminal
 from tutee.outputs.timm_folder import write_timm_folder
 
 _NAMED_FILES = 10
+_UNEVALUATED: dict[str, Any] = {"backbone_step": None, "knn": {}, "knn_images": 0, "validation": {}}
 
 
 class Observer:
@@ -34,8 +35,9 @@ class Observer:
         self.run, self.learner, self.monitor, self.progress, self.terminal = run, learner, monitor, progress, terminal
         self.setup, self.world = monitor.setup, monitor.world
         self.loggers: Sequence[Logger] = ()
-        self.knn: dict[str, float] | None = None
-        self.validation: dict[str, float] = {}
+        earlier = run.read_summary() if run.started and run.backbone.is_dir() else {}
+        self.evaluated = {name: earlier.get(name, value) for name, value in _UNEVALUATED.items()}
+        """The last evaluation, which is also the one that wrote backbone/. It outlasts a resume."""
         self.loss: float | None = None
         self.warnings: list[str] = []
         """What was said about the data at the start."""
@@ -52,6 +54,7 @@ class Observer:
         if progress.baselines_for != identity:
             if progress.baselines:
                 progress.notices.append(f"At step {progress.step}, the kNN monitor's images changed.")
+            self.evaluated["knn"] = {}
             progress.baselines, progress.baselines_for = self.monitor.baselines(self.backbone()), identity
         self.health.begin()
         self.monitor.release()
@@ -117,13 +120,14 @@ class Observer:
     def evaluate(self) -> dict[str, float]:
         """Refresh the backbone and the summary, and return the new metrics."""
         backbone = self.backbone()
-        self.knn = self.monitor.knn(backbone)
+        knn = self.monitor.knn(backbone)
         self.monitor.release()
         method = self.learner.method
         pictures: dict[str, Tensor] = {}
+        validation: dict[str, float] = {}
         if type(method).validate is not Method.validate:
             state = self.learner.state("student.", "teacher.")
-            self.validation, pictures = self.monitor.validate(state, self.progress.step - 1)
+            validation, pictures = self.monitor.validate(state, self.progress.step - 1)
             if pictures:
                 self.picture("validation", contact_sheet(list(pictures.values())))
             if method.keeps_decoder and self.world.first:
@@ -136,10 +140,16 @@ class Observer:
                     write_timm_folder(draft, self.setup.architecture, backbone, self.monitor.preprocessing)
             except safetensors.SafetensorError as error:
                 raise TrainingError(f"cannot write {self.run.backbone}: {first_line(error)}") from None
-        self._for_report(lambda: self._draw(backbone, pictures))
+        self.evaluated = {
+            "backbone_step": self.progress.step,
+            "knn": knn,
+            "knn_images": self.monitor.judged,
+            "validation": validation,
+        }
         self.summarise("running")
-        scores = {f"val_{name}": value for name, value in self.validation.items()}
-        return scores | ({"knn": self.knn["20"]} if self.knn else {})
+        self._for_report(lambda: self._draw(backbone, pictures))
+        scores = {f"val_{name}": value for name, value in validation.items()}
+        return scores | ({"knn": knn["20"]} if knn else {})
 
     def _draw(self, backbone: Mapping[str, Tensor], pictures: Mapping[str, Tensor]) -> None:
         monitor = self.monitor
@@ -170,9 +180,7 @@ class Observer:
             "planned_steps": self.setup.timeline.steps,
             "train_seconds": round(progress.seconds, 2),
             "loss": self.loss,
-            "knn": self.knn or {},
-            "knn_images": self.monitor.judged,
-            "validation": self.validation,
+            **self.evaluated,
             "held_out": self.setup.sources.val is not None,
             "init": settings.backbone.init,
             "baselines": progress.baselines,
@@ -180,6 +188,7 @@ class Observer:
             "health_at_start": progress.health_at_start,
             "health_seconds": round(progress.health_seconds, 2),
             "collapse": progress.collapse,
+            "symptom": progress.symptom,
             "skipped_files": sorted(progress.unreadable),
             "skip_reasons": progress.unreadable,
             "skipped_steps": progress.skipped_steps,

@@ -158,6 +158,8 @@ def _train(prepared: Prepared, observer: Observer, loggers: Sequence[Logger]) ->
             )
         if isinstance(error, TrainingError):
             observer.report()
+        if isinstance(error, Stopped | Collapsed):  # Decided together. The launcher ends all ranks when one exits.
+            learner.plan.world.gather(None)
         raise
     else:
         observer.report()

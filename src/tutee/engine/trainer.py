@@ -27,8 +27,10 @@ class Trainer:
         """Run the remaining steps, ending with an evaluation and a checkpoint."""
         try:
             self._loop(inputs)
-        finally:  # The run's lock must outlast its writer.
-            self._saver.wait()
+        except BaseException:
+            with contextlib.suppress(TrainingError):  # The run's lock must outlast its writer.
+                self._saver.wait()
+            raise
 
     def _loop(self, inputs: Iterator[tuple[Batch, Batch | None]]) -> None:
         settings, progress, observer, plan = self.settings, self.progress, self.observer, self.learner.plan
@@ -75,14 +77,15 @@ class Trainer:
                 if last or stopping or ((save or evaluate) and not self._skips_in_a_row):
                     self.save(wait=evaluate or stopping)
                     saving.reset()
+                collapsed = progress.collapse and settings.monitor.stop_on_collapse
                 if row and evaluate:
                     observer.log(row | observer.evaluate())
-                    if not last:  # The last one waits for the final status.
+                    if not (last or collapsed):  # The last one waits for the final status.
                         observer.report()
                     evaluating.reset()
                 if stopping and not last:
                     raise Stopped(f"Stopped at step {done:,} of {self.steps:,}. The same command resumes from here.")
-                if progress.collapse and settings.monitor.stop_on_collapse and not last:
+                if collapsed and not last:
                     raise Collapsed(f"{progress.collapse} The run was stopped at step {done:,} of {self.steps:,}.")
 
     def _count_skips(self, outcome: Outcome) -> None:

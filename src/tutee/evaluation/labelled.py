@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tutee import keyed
+from tutee.data.derived import Tiled
 from tutee.data.source import Source
 from tutee.errors import InputError, some
 
@@ -28,5 +29,10 @@ def match_classes(train: Source, val: Source) -> Labelled | None:
         if len(strangers) == len(val.classes):
             raise InputError(f"no validation class ({some(strangers)}) is among the training classes ({some(classes)})")
         notices.append(f"Accuracies leave out classes that only the held-out images have: {some(strangers)}.")
+    if isinstance(val, Tiled):
+        notices.append(
+            f"Accuracies count {len(val):,} tiles of {len(val.whole):,} held-out images. Tiles of one image are alike, "
+            "so the intervals are too narrow."
+        )
     labels, order = (train.labels(classes), val.labels(classes)), keyed.permutation(len(train), "bank")
     return Labelled(classes, labels, order[labels[0][order] >= 0], np.flatnonzero(labels[1] >= 0), notices)

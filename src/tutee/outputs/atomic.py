@@ -77,6 +77,20 @@ def replacing_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def filling_folder(target: Path) -> Iterator[Path]:
+    """For a folder that is new or empty. An empty one stays itself: it may be a mount, or where a shell stands."""
+    if not target.exists():
+        with replacing_folder(target) as draft:
+            yield draft
+        return
+    with tempfile.TemporaryDirectory(".partial", ".", target) as scratch:
+        yield Path(scratch)
+        for file in Path(scratch).iterdir():
+            _sync(file)
+            file.rename(target / file.name)
+
+
 def write_bytes(target: Path, content: bytes) -> None:
     with replacing_file(target) as draft:
         draft.write_bytes(content)

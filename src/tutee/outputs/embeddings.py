@@ -82,6 +82,12 @@ def _csv(file: Path, source: Source, pieces: Pieces) -> None:
                 writer.writerow([_cell(source.path(number)), *(float(f"{value:.9g}") for value in row)])
 
 
+def is_embeddings_csv(file: Path) -> bool:
+    """Or empty. Any other is more likely to be someone's labels."""
+    with file.open(encoding="utf-8-sig", errors="replace") as text:
+        return '"path","e0"'.startswith(text.read(11))
+
+
 _WRITERS = {".npz": _npz, ".parquet": _parquet, ".csv": _csv}
 
 

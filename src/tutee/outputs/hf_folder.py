@@ -87,7 +87,7 @@ def _processor(preprocessing: Preprocessing) -> dict[str, Any]:
         "rescale_factor": 1 / full_scale(pixel_format.dtype),
         "image_mean": mean,
         "image_std": std,
-        "do_convert_rgb": pixel_format.channels == 3 and pixel_format.dtype == "uint8",
+        "do_convert_rgb": pixel_format.channels == 3 and pixel_format.fits_pillow,
     }
 
 

@@ -97,9 +97,11 @@ class WeightsAndBiases(Logger):
         import wandb
 
         self._image = wandb.Image
+        entity, _, project = str(settings.monitor.wandb).rpartition("/")
         try:
             self.run = wandb.init(
-                project=settings.monitor.wandb,
+                entity=entity or None,
+                project=project,
                 name=folder.resolve().name,
                 id=identity,
                 resume="allow",
@@ -110,7 +112,8 @@ class WeightsAndBiases(Logger):
             )
         except (wandb.Error, ValueError) as error:
             raise InputError(
-                f"Weights & Biases refused the run ({first_line(error)}); run `wandb login`, or set WANDB_MODE=offline"
+                f"Weights & Biases refused the run ({first_line(error)}); check the project's name, "
+                "and run `wandb login` or set WANDB_MODE=offline"
             ) from None
         self.run.define_metric("*", step_metric="step")
 

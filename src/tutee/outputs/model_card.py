@@ -22,11 +22,15 @@ def usage(kind: str, path: Path, preprocessing: Preprocessing, family: str) -> s
             f"import onnxruntime\nsession = onnxruntime.InferenceSession({where})\n"
             "features = session.run(None, {'images': images})[0]  # images: preprocessed float32, N x C x H x W"
         )
+    image, given = "image, input_data_format='channels_last'", "a height x width x bands array"
+    if (pixel_format := preprocessing.pixel_format).fits_pillow:
+        image, given = "image" if pixel_format.channels == 3 else "image.convert('L')", "from Pillow"
     pooled = "pooler_output" if family == "vit" else "last_hidden_state.mean((2, 3))"
     return (
         "from transformers import AutoImageProcessor, AutoModel\n"
         f"processor, model = AutoImageProcessor.from_pretrained({where}), AutoModel.from_pretrained({where})\n"
-        f"features = model(**processor(image, return_tensors='pt')).{pooled}"
+        f"inputs = processor({image}, return_tensors='pt')  # image: {given}\n"
+        f"features = model(**inputs).{pooled}"
     )
 
 
@@ -50,7 +54,13 @@ def _steps(kind: str, preprocessing: Preprocessing) -> list[str]:
 
 
 def model_card(
-    kind: str, source: str, summary: Mapping[str, Any], width: int, preprocessing: Preprocessing, snippet: str
+    kind: str,
+    source: str,
+    summary: Mapping[str, Any],
+    tile: tuple[int, int] | None,
+    width: int,
+    preprocessing: Preprocessing,
+    snippet: str,
 ) -> str:
     """It names no local folder, as cards get published."""
 
@@ -59,10 +69,11 @@ def model_card(
 
     origin = f"It was converted from `{public(source)}`, whose licence applies."
     if summary:
+        items = f"tiles of {tile[0]} x {tile[1]} pixels (so give it such tiles)" if tile else "images"
         start = f", starting from `{public(summary['init'])}`" if summary["init"] else ""
         origin = (
-            f"It was trained without labels by {summary['method']} on {summary['images']:,} images for "
-            f"{summary['steps']:,} steps{start}.\n\n{verdict(summary).sentence}"
+            f"It was trained without labels by {summary['method']} on {summary['images']:,} {items} for "
+            f"{summary['backbone_step'] or summary['steps']:,} steps{start}.\n\n{verdict(summary).sentence}"
         )
     return "\n".join(
         [

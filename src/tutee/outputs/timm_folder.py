@@ -47,7 +47,7 @@ def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:
     """Python that turns an image file into a feature vector without tutee."""
     pixel_format = preprocessing.pixel_format
     model = f"model = timm.create_model({f'local-dir:{folder.as_posix()}'!r}, pretrained=True).eval()"
-    if pixel_format.dtype == "uint8" and pixel_format.channels in (1, 3) and not pixel_format.bands:
+    if pixel_format.fits_pillow:
         mode = "RGB" if pixel_format.channels == 3 else "L"
         return (
             f"import timm\nfrom PIL import Image\n{model}\n"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from tutee.evaluation.accuracy import Z
+from tutee.evaluation.accuracy import wilson
 from tutee.evaluation.health import feature_symptom
 
 
@@ -14,8 +14,9 @@ class Verdict(NamedTuple):
 
 
 def _lead(ours: float, theirs: float, images: int) -> int:
-    """1 or -1 where two accuracies differ at 95% confidence, and 0 otherwise."""
-    margin = Z * math.sqrt((ours * (1 - ours) + theirs * (1 - theirs)) / images)
+    """1 or -1 where two accuracies differ at 95% confidence, by Newcombe's interval, and 0 otherwise."""
+    low, high = sorted((ours, theirs))
+    margin = math.hypot(high - wilson(high, images)[0], wilson(low, images)[1] - low)
     return (ours - theirs > margin) - (theirs - ours > margin)
 
 
@@ -63,8 +64,11 @@ def verdict(summary: Mapping[str, Any]) -> Verdict:
         return Verdict("bad", f"The run failed at step {summary['steps']:,} of {summary['planned_steps']:,}.")
     if found := _by_reconstruction(summary):  # kNN says little about masked methods.
         return found
-    if summary["knn"]:
-        return _by_knn(summary)
+    measured = _by_knn(summary) if summary["knn"] else None
+    if summary["symptom"] and not (measured and measured.tone == "good"):  # Too brief to call, but not to be hidden.
+        return Verdict("unsure", f"It may have collapsed, {summary['symptom']}")
+    if measured:
+        return measured
     if summary["status"] != "finished":
         return Verdict("unsure", "There is no accuracy to judge this run by yet.")
     alive = (

@@ -60,6 +60,10 @@ def _from_timm_name(name: str, short: str) -> Pretrained:
 def open_pretrained(model: str | os.PathLike[str]) -> Pretrained:
     name = os.fspath(model)
     folder, short = Path(name.removeprefix("local-dir:")).expanduser(), name.removeprefix("timm/")
+    if (folder / "run.json").is_file() and not (folder / "backbone").is_dir():
+        raise InputError(
+            f"{name} has no backbone yet: a run writes it at its end, and at each --eval-every. Resume it first"
+        )
     if folder.is_dir():
         fetch = _local(folder / "backbone" if (folder / "backbone").is_dir() else folder)
     elif folder.exists():

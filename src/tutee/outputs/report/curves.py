@@ -114,7 +114,7 @@ def _points(rows: Sequence[Mapping[str, Any]], name: str) -> np.ndarray:
 
 def _draw(panel: Panel, series: Mapping[str, np.ndarray], steps: int) -> str:
     figure = Figure(figsize=(3.7, 2.3))
-    axes = figure.add_axes((0.14, 0.11, 0.83, 0.76))
+    axes = figure.add_axes((0.17, 0.11, 0.79, 0.76))
     for (label, points), colour in zip(series.items(), _COLOURS, strict=False):
         axes.plot(
             *points.T, color=colour, label=label, lw=1.4, marker="o" if len(points) < 16 else "", ms=4, clip_on=False
@@ -127,7 +127,10 @@ def _draw(panel: Panel, series: Mapping[str, np.ndarray], steps: int) -> str:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(PercentFormatter(1) if panel.title in ("kNN accuracy", "Match rate") else "{x:g}")
+    axes.yaxis.set_major_formatter("{x:g}")
+    if panel.series.keys() & {"knn", "match_rate"}:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set_ylim(max(0, axes.get_ylim()[0]), min(1, axes.get_ylim()[1]))
     if len(axes.lines) > 1:
         figure.legend(loc="upper center", ncols=3, frameon=False, columnspacing=1, handlelength=1.5, handletextpad=0.4)
     figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
