@@ -177,14 +177,16 @@ def _byol(scale: Scale) -> Table:
 
 def _moco(scale: Scale) -> Table:
     published_resnet = scale.imagenet and scale.family == "resnet"
+    # A small convolutional network learns sooner at a higher rate and a lower temperature.
+    short_lr, temperature = (1.5e-2, scale.between(0.1, 0.2)) if scale.small and scale.batch_norm else (6e-3, 0.2)
     optimizer = _optimizer(
-        scale, {"lr": scale.adamw_lr(6e-3, 1.5e-4), "weight_decay": 0.1}, "lars" if published_resnet else "adamw"
+        scale, {"lr": scale.adamw_lr(short_lr, 1.5e-4), "weight_decay": 0.1}, "lars" if published_resnet else "adamw"
     )
     return {
         "method": {
             "hidden_dim": 4096 if scale.imagenet else 512,
             "out_dim": 256 if scale.imagenet else 128,
-            "temperature": 1.0 if published_resnet else 0.2,
+            "temperature": 1.0 if published_resnet else temperature,
         },
         "teacher": {"momentum": scale.momentum(0.99)},
         "optimizer": optimizer
