@@ -10,9 +10,12 @@ import time
 import psutil
 import pytest
 
+from tests.engine import failing_ranks
 from tests.support import assert_same, command, final_state, flags, pretrain, tiny
+from tutee import TrainingError
 from tutee.cli.main import run
 from tutee.engine import checkpoints
+from tutee.engine.launch import launch
 from tutee.outputs.loggers import read_metrics
 
 FP64 = {"runtime.precision": "fp64"}
@@ -61,22 +64,17 @@ def test_sigterm_checkpoints_and_a_killed_rank_is_named(images, tmp_path):
     assert_same(final_state(out), final_state(tmp_path / "whole"), 1e-8)
 
 
-def _fail_on_rank_one():
-    import torch
-
-    from tutee.engine.world import joined
-
-    with joined(torch.device("cpu")) as world:
-        return 1 / (1 - world.rank), world.gather(None)
-
-
 @pytest.mark.slow
-def test_a_failing_rank_is_named_rather_than_the_one_that_waited_for_it():
-    from tutee import TrainingError
-    from tutee.engine.launch import launch
-
-    with pytest.raises(TrainingError, match="rank 1 failed: ZeroDivisionError"):
-        launch(2, _fail_on_rank_one)
+@pytest.mark.parametrize(
+    ("work", "message"),
+    [
+        (failing_ranks.divide_by_zero_on_rank_one, "rank 1 failed: ZeroDivisionError"),
+        (failing_ranks.kill_rank_one_slowly, "rank 1 was killed by SIGKILL"),
+    ],
+)
+def test_a_failing_rank_is_named_rather_than_the_one_that_waited_for_it(work, message):
+    with pytest.raises(TrainingError, match=message):
+        launch(2, work)
 
 
 @pytest.mark.slow

@@ -42,8 +42,10 @@ def _rank_main(reports: Path, work: Callable[..., Result], arguments: tuple[Any,
         (draft := reports / f"{rank}.draft").write_text(json.dumps(report))
         draft.rename(draft.with_suffix(".json"))
         sys.stdout.flush()
-        if rank and kind in _OURS:
-            time.sleep(2)  # The launcher ends all ranks when one exits, and the first has a summary to write.
+        # The launcher blames the first exit that it sees and ends the other ranks. So wait for the first rank to write
+        # its summary, and for a killed rank, whose closed connection this error may be, to be gone.
+        if rank or kind not in _OURS:
+            time.sleep(2)
         os._exit(1)  # A normal exit could wait on a process group that is broken.
 
 
