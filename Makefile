@@ -16,6 +16,9 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/tutee demo
 
+# Huge pages spare the tests' many short-lived processes most of their page faults.
+test quick: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
+
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 

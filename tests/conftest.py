@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests run side by side and start processes of their own.
@@ -8,6 +9,10 @@ import pytest
 
 from tests.ranks import Ranks
 from tests.support import pretrain, tiny, write_images
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection, also in a forked process, walks every imported library.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -33,7 +33,8 @@ class Ranks:
         self.size, self.processes = size, []
 
     def _start(self):
-        context, self.folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+        context, self.folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
+        context.set_forkserver_preload([__name__])  # torch is then imported once, and not by each rank.
         self.pipes, theirs = zip(*(context.Pipe() for _ in range(self.size)), strict=True)
         for rank, pipe in enumerate(theirs):
             self.processes.append(
