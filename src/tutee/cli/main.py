@@ -53,7 +53,7 @@ def demo(
     out: Annotated[Path, typer.Option(help="The run's folder.", metavar="RUN")] = Path("runs/demo"),
     seed: int = 0,
 ) -> None:
-    """Train on bundled photographs: offline, in about a minute."""
+    """Train on bundled photographs: offline, in a minute or two."""
     from tutee.demo.run import demo
 
     demo(out, seed)
