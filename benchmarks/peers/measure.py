@@ -32,8 +32,13 @@ def _attention(query, key, *_, **__):
     return 4 * math.prod(query) * key[-2]
 
 
-# The CPU kernels that torch's counter does not know.
+def _convolution_backward(gradient, _, weight, *rest, **__):
+    return sum(rest[-1][:2]) * 2 * math.prod(gradient) * math.prod(weight[1:])
+
+
+# The CPU kernels that torch's counter does not know. It also counts a depthwise convolution's backward pass as dense.
 _MORE = {
+    aten.convolution_backward: _convolution_backward,
     aten.mkldnn_linear: _product,
     aten.mkldnn_linear_backward: lambda x, _, weight, wanted, **__: sum(wanted[:2]) * _product(x, weight),
     aten._scaled_dot_product_flash_attention_for_cpu: _attention,
