@@ -184,7 +184,7 @@ def test_names_and_tolerances_from_the_command_line(capsys):
 
 
 def test_a_missing_blur_is_named():
-    with mock.patch("cv2.GaussianBlur"):
+    with mock.patch("cv2.sepFilter2D", lambda plane, *_, **__: plane):
         assert (
             first_divergence(tiny("byol", {"views.size": 96, "views.blur": 1.0, "backbone.args.patch_size": 16}))
             == "views/first/sharpness"

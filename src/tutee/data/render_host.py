@@ -84,13 +84,15 @@ def colour(view: Pixels, draw: Sequence[float]) -> None:
             view[:] = cv2.transform(view, _TO_GREY + amount * (_IDENTITY - _TO_GREY))
         elif change == HUE and rgb:
             hsv = cv2.cvtColor(view, cv2.COLOR_RGB2HSV_FULL)
-            hsv.reshape(-1)[::3] += np.uint8(round(amount * 256) % 256)  # Wraps round, as hue does.
+            turn = np.frombuffer(bytes((round(amount * 256) % 256, 0, 0)) * hsv.shape[1], np.uint8)
+            hsv += turn.reshape(-1, 3)  # Wraps round, as hue does.
             cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, dst=view)
     # A grey view needs its blur on one channel only.
     plane = cv2.cvtColor(view, cv2.COLOR_RGB2GRAY) if draw[GREY] and rgb else view
     if sigma := draw[SIGMA]:
-        side = 2 * blur_radius(sigma) + 1
-        cv2.GaussianBlur(plane, (side, side), sigma, dst=plane, borderType=cv2.BORDER_REPLICATE)
+        kernel = cv2.getGaussianKernel(2 * blur_radius(sigma) + 1, sigma, cv2.CV_32F)
+        # GaussianBlur's fixed-point code takes two or three times as long.
+        plane[:] = cv2.sepFilter2D(plane, -1, kernel, kernel, borderType=cv2.BORDER_REPLICATE)
     if draw[SOLARISE]:
         np.minimum(plane, 255 - plane, out=plane)
     if plane is not view:
