@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import tutee
-from tutee.engine.launch import launch
+from tutee.parallel.launch import launch
 
 SMALL = {
     "backbone.name": "vit_mini",
@@ -68,10 +68,10 @@ def main():
     parser.add_argument("--only", nargs="+", default=[*ALONE, *SPREAD])
     args = parser.parse_args()
 
-    def cases(setups):
+    def cases(resolved_runs):
         return [
             (method, name, options)
-            for name, options in setups.items()
+            for name, options in resolved_runs.items()
             if name in args.only
             for method in ("dino", "hpm")
         ]

@@ -26,7 +26,7 @@ def fill(root, count):
 
 
 def index(root):
-    from tutee.data.folder import Folder
+    from tutee.data.sources.folder import Folder
 
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     count = len(Folder(root))
@@ -42,18 +42,18 @@ def worker_memory(root, epochs=3):
     import torch
 
     from tutee.config.settings import Views
-    from tutee.data.draws import ViewGroup
-    from tutee.data.feed import Feed
-    from tutee.data.folder import Folder
-    from tutee.data.pixels import PixelFormat
-    from tutee.data.views import ViewMaker
+    from tutee.data.augment.draws import ViewGroup
+    from tutee.data.augment.views import ViewMaker
+    from tutee.data.images.pixels import PixelFormat
+    from tutee.data.loader import Loader
+    from tutee.data.sources.folder import Folder
 
     source, views = Folder(root), Views(size=16, jitter=0, blur=0)
-    feed = Feed(
+    loader = Loader(
         ViewMaker(source, [ViewGroup("image", ("first",))], views, PixelFormat(), 0, "device"), 1000, np.arange(1000)
     )
     steps = len(source) // 1000
-    for step, _ in enumerate(feed.batches(range(epochs * steps), 2, torch.device("cpu")), 1):
+    for step, _ in enumerate(loader.batches(range(epochs * steps), 2, torch.device("cpu")), 1):
         if step % steps == 0:
             private = max(
                 child.memory_full_info().uss for child in psutil.Process().children() if child.memory_info().rss > 2**27

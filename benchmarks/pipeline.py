@@ -14,20 +14,19 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
 
-from tutee.config.request import build_request
 from tutee.data.preprocess import Preprocessing
-from tutee.engine.launch import launch
-from tutee.engine.learner import Learner
-from tutee.engine.memory import keeping_freed_memory
-from tutee.engine.plans.choose import make_plan
-from tutee.engine.plans.table import Work, table
-from tutee.engine.prepare import make_feed, prepare
-from tutee.engine.setup import Job
-from tutee.engine.trial import perturb, trial_setup
-from tutee.engine.world import joined
-from tutee.nets.architecture import Architecture
-from tutee.nets.backbone import fitted
-from tutee.outputs.timm_folder import write_timm_folder
+from tutee.model_io.timm_folder import write_timm_folder
+from tutee.nets.backbones.architecture import Architecture
+from tutee.nets.backbones.families import fitted
+from tutee.parallel.choose import make_plan
+from tutee.parallel.launch import launch
+from tutee.parallel.pipeline.schedule import Workload, make_schedule
+from tutee.parallel.world import joined
+from tutee.request import Request
+from tutee.training.build import build_run, make_loader
+from tutee.training.memory import keeping_freed_memory
+from tutee.training.step import TrainStep
+from tutee.training.trial import perturb, resolve_trial
 
 BATCH, MICRO, SIZE = 128, 16, 96
 CASES = {
@@ -54,22 +53,26 @@ def peak_tensor_mb(step):
 def compare(world, options, rounds):
     steps, forecasts, memory = {}, {}, {}
     for name, case in CASES.items():
-        request = build_request(backbone="vit_tiny_patch16_224", image_size=SIZE, batch_size=BATCH, **options, **case)
-        prepared = prepare(trial_setup(Job(request)))
-        perturb(prepared.method)
-        learner, layout = Learner(make_plan(prepared.method, world, prepared.layout)), prepared.layout
+        request = Request.of(backbone="vit_tiny_patch16_224", image_size=SIZE, batch_size=BATCH, **options, **case)
+        built = build_run(resolve_trial(request))
+        perturb(built.method)
+        train_step, layout = TrainStep(make_plan(built.method, world, built.layout)), built.layout
         batch, numbers = (
-            next(make_feed(prepared.setup, learner.plan).batches(range(1), 0, world.device)),
+            next(make_loader(built.resolved, train_step.plan).batches(range(1), 0, world.device)),
             iter(range(500, 999)),
         )
-        steps[name] = lambda learner=learner, batch=batch, numbers=numbers: learner.step(next(numbers), batch, batch)
+        steps[name] = lambda train_step=train_step, batch=batch, numbers=numbers: train_step.step(
+            next(numbers), batch, batch
+        )
         steps[name]()
-        held = sum(w.nbytes for network in (learner.plan.student, learner.plan.teacher) for w in network.parameters())
-        held += sum(x.nbytes for x in learner.optimizer.state().values())
+        held = sum(
+            w.nbytes for network in (train_step.plan.student, train_step.plan.teacher) for w in network.parameters()
+        )
+        held += sum(x.nbytes for x in train_step.optimizer.state().values())
         memory[name] = world.gather(round(held / 2**20 + peak_tensor_mb(steps[name])))
-        if layout.cut:
-            work = layout.work(prepared.method, len(learner.plan.micro_batches))
-            forecasts[name] = table(layout.schedule, work).step_time * case["micro_batch_size"]
+        if layout.partition:
+            work = layout.work(built.method, len(train_step.plan.micro_batches))
+            forecasts[name] = make_schedule(layout.schedule, work).step_time * case["micro_batch_size"]
     times = {name: [] for name in CASES}
     for _ in range(rounds):  # In turn, so that a slow spell of the machine hits all alike.
         for name, step in steps.items():
@@ -113,7 +116,7 @@ def main():
     for stages in (4, 8, 16):
         costs = (2.0,) * stages, (3.0,) * stages, (6.0,) * stages
         tables = {
-            s: table(s, Work(2 * stages, *costs, teach=s != "tspipe", ahead=s == "tspipe"))
+            s: make_schedule(s, Workload(2 * stages, *costs, teach=s != "tspipe", ahead=s == "tspipe"))
             for s in ("gpipe", "1f1b", "tspipe")
         }
         cells = (f"{name} {t.step_time:.0f}, {t.idle_share:.0%}, {t.peak_activations}" for name, t in tables.items())

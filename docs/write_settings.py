@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tutee.config.request import OPTIONS, SECTIONS
+from tutee.config.tables import OPTIONS, SECTIONS
 from tutee.methods import METHODS
 
 PAGE = Path(__file__).with_name("settings.md")

@@ -1,6 +1,6 @@
-"""A classifier on a backbone's embeddings, for folders with one subfolder a class.
+"""A classifier on a backbone's embeddings. The class is in a folder's name, or else in the file's: scratch_12.jpg.
 
-python examples/classifier.py runs/a labelled/ new-photo.jpg
+python examples/classifier.py runs/a labelled/ [new-photo.jpg ...]
 """
 
 import sys
@@ -16,19 +16,36 @@ from sklearn.preprocessing import StandardScaler
 import tutee
 
 
+def classes_of(paths):
+    """The deepest level of folders that differs between the images, or else their names without the numbers."""
+    levels = zip(*(Path(path).parent.parts[::-1] for path in paths), strict=False)
+    names = [Path(path).stem.rstrip("0123456789").rstrip("_- ") for path in paths]
+    for labels in (*levels, names):
+        if 1 < len(set(labels)) < len(paths):
+            return list(labels)
+    raise tutee.InputError("neither the folders nor the file names give two classes; make one folder for each class")
+
+
 def main(model, labelled, *images):
     with tempfile.TemporaryDirectory() as folder:
         tutee.embed(model, labelled, out := Path(folder, "labelled.npz"))
         with np.load(out) as stored:
-            features, labels = stored["embeddings"], [Path(path).parent.name for path in stored["paths"]]
+            features, labels = stored["embeddings"], classes_of(stored["paths"].tolist())
     classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)).fit(features, labels)
+    print(f"Fitted to {len(labels):,} images of {len(classifier.classes_)} classes.")
 
     backbone = tutee.load(model)
-    with torch.no_grad():
-        new = backbone(torch.stack([backbone.preprocess(image) for image in images])).numpy()
-    for image, label, chances in zip(images, classifier.predict(new), classifier.predict_proba(new), strict=True):
-        print(f"{image}: {label} ({chances.max():.0%})")
+    for image in images:
+        with torch.no_grad():
+            chances = classifier.predict_proba(backbone(backbone.preprocess(image)[None]).numpy())[0]
+        print(f"{image}: {classifier.classes_[chances.argmax()]} ({chances.max():.0%})")
+    return classifier
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    try:
+        main(*sys.argv[1:])
+    except tutee.InputError as error:
+        sys.exit(f"error: {error}")

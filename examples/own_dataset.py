@@ -34,6 +34,7 @@ def main(out, steps=300):
     results = tutee.evaluate(out, train, val, probe="few-label")["results"]
     for name, found in results.items():
         print(f"{name}: {found['few-label']['5']['top1']:.1%} with five labels a class")
+    return rows, results
 
 
 if __name__ == "__main__":

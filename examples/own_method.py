@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tutee
+from tutee.methods import Panel
 
 
 class Ressl(tutee.Method):
@@ -25,6 +26,15 @@ class Ressl(tutee.Method):
         width: int = 128
         student_temperature: float = 0.1
         teacher_temperature: float = 0.04
+
+    @classmethod
+    def defaults(cls, scale):
+        """Sized to the run, and overridden by whatever the user gives."""
+        return {"method": {"width": 512 if scale.imagenet else 128}}
+
+    @classmethod
+    def panels(cls, settings, findings):
+        return [Panel("Relations", "Cross-entropy with the teacher's similarities.", {"relation_loss": "student"})]
 
     def build(self, backbone):
         hidden = 4 * self.options.width

@@ -8,12 +8,12 @@ import traceback
 import torch
 from torch import distributed as dist
 
-from tests.support import CPU, perturbed_method, setup_for
-from tutee.engine.layout import plan_layout
-from tutee.engine.learner import Learner
-from tutee.engine.plans.choose import make_plan
-from tutee.engine.prepare import step_inputs
-from tutee.engine.world import joined
+from tests.support import CPU, perturbed_method, resolved_for
+from tutee.parallel.choose import make_plan
+from tutee.parallel.layout import plan_layout
+from tutee.parallel.world import joined
+from tutee.training.build import step_inputs
+from tutee.training.step import TrainStep
 
 
 def _serve(rank, size, store, pipe):
@@ -65,22 +65,22 @@ class Ranks:
         self.processes = []
 
 
-def learner_on(world, setup):
-    method = perturbed_method(setup)
-    return Learner(make_plan(method, world, plan_layout(method, CPU)))
+def train_step_on(world, resolved):
+    method = perturbed_method(resolved)
+    return TrainStep(make_plan(method, world, plan_layout(method, CPU)))
 
 
 def trained_on_ranks(data, settings, steps=range(3, 6), start=None, poison=None):
     """The state after some steps, from `start` if given. The last rank that loads gets NaN images at step `poison`."""
-    setup = setup_for(data, settings)
+    resolved = resolved_for(data, settings)
     with joined(CPU) as world:
-        learner = learner_on(world, setup)
+        train_step = train_step_on(world, resolved)
         if start:
-            learner.load_state({name: torch.from_numpy(value) for name, value in start.items()})
-        plan, inputs = learner.plan, list(step_inputs(setup, learner.plan, steps, 0))
+            train_step.load_state({name: torch.from_numpy(value) for name, value in start.items()})
+        plan, inputs = train_step.plan, list(step_inputs(resolved, train_step.plan, steps, 0))
         if poison and plan.replica == plan.layout.replicas - 1:
             batch = inputs[poison - steps.start][0]
             batch.pixels = {name: pixels * torch.nan for name, pixels in batch.pixels.items()}
         for step, (batch, upcoming) in zip(steps, inputs, strict=True):
-            assert learner.step(step, batch, upcoming).skipped == (step == poison)
-        return {name: value.numpy() for name, value in learner.state().items()}
+            assert train_step.step(step, batch, upcoming).skipped == (step == poison)
+        return {name: value.numpy() for name, value in train_step.state().items()}

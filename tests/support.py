@@ -16,18 +16,18 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import tutee
-from tutee.config.request import build_request
 from tutee.data.preprocess import Preprocessing
-from tutee.engine import checkpoints
-from tutee.engine.assemble import build_method
-from tutee.engine.learner import Learner
-from tutee.engine.plans.local import Plan
-from tutee.engine.prepare import make_feed
-from tutee.engine.setup import Job, open_sources, resolve
-from tutee.engine.world import World
-from tutee.nets.architecture import Architecture
-from tutee.nets.backbone import fitted
-from tutee.outputs.timm_folder import write_timm_folder
+from tutee.model_io.timm_folder import write_timm_folder
+from tutee.nets.backbones.architecture import Architecture
+from tutee.nets.backbones.families import fitted
+from tutee.parallel.plan import Plan
+from tutee.parallel.world import World
+from tutee.request import Request
+from tutee.runs import checkpoints
+from tutee.training.build import make_loader
+from tutee.training.networks import build_method
+from tutee.training.resolve import open_inputs, resolve
+from tutee.training.step import TrainStep
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CPU = torch.device("cpu")
@@ -134,14 +134,14 @@ def write_images(root, count, size=(24, 28), seed=0):
     return root
 
 
-def setup_for(data, settings):
-    job = Job(build_request(data=data, settings=settings))
-    return resolve(job, open_sources(job))
+def resolved_for(data, settings):
+    request = Request.of(data, settings=settings)
+    return resolve(request, open_inputs(request))
 
 
-def perturbed_method(setup):
+def perturbed_method(resolved):
     """Away from the start, where the teacher equals the student and zeroed layers stop gradients."""
-    method = build_method(setup)
+    method = build_method(resolved)
     generator = torch.Generator().manual_seed(1)
     for network in filter(None, (method.student, method.teacher)):
         for _, weight in sorted(network.weights().items()):
@@ -149,21 +149,21 @@ def perturbed_method(setup):
     return method
 
 
-def learner_for(setup, device=CPU):
-    return Learner(Plan(perturbed_method(setup), World(device)))
+def train_step_for(resolved, device=CPU):
+    return TrainStep(Plan(perturbed_method(resolved), World(device)))
 
 
-def batches_for(setup, learner, steps=range(3, 6)):
-    return zip(steps, make_feed(setup, learner.plan).batches(steps, 0, learner.plan.device), strict=True)
+def batches_for(resolved, train_step, steps=range(3, 6)):
+    return zip(steps, make_loader(resolved, train_step.plan).batches(steps, 0, train_step.plan.device), strict=True)
 
 
 def trained(data, settings):
     """The state after three steps from the middle of a run."""
-    setup = setup_for(data, settings)
-    learner = learner_for(setup)
-    for step, batch in batches_for(setup, learner):
-        assert not learner.step(step, batch).skipped
-    return learner.state()
+    resolved = resolved_for(data, settings)
+    train_step = train_step_for(resolved)
+    for step, batch in batches_for(resolved, train_step):
+        assert not train_step.step(step, batch).skipped
+    return train_step.state()
 
 
 def assert_same(actual, expected, tolerance=0.0):

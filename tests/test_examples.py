@@ -1,13 +1,19 @@
+import shutil
+
+import numpy as np
 import pytest
 import torch
+from sklearn.neighbors import KNeighborsClassifier
 
+import tutee
 from examples import classifier, own_dataset, own_method
-from tests.ranks import learner_on
-from tests.support import CPU, VIT, assert_same, learner_for
-from tutee.config.request import build_request
-from tutee.engine.prepare import step_inputs
-from tutee.engine.setup import Job, open_sources, resolve
-from tutee.engine.world import joined
+from tests.ranks import train_step_on
+from tests.support import CPU, VIT, assert_same, train_step_for
+from tutee.parallel.world import joined
+from tutee.request import Request
+from tutee.runs.loggers import read_metrics
+from tutee.training.build import step_inputs
+from tutee.training.resolve import open_inputs, resolve
 
 SMALL = VIT | {"views.size": 16, "train.batch_size": 8, "train.steps": 8, "optimizer.eps": 1e-4, "method.width": 8}
 PLANS = [{"runtime.plan": "ddp"}, {"runtime.plan": "fsdp"}, {"runtime.schedule": "gpipe"}, {"runtime.schedule": "1f1b"}]
@@ -15,13 +21,13 @@ PLANS = [{"runtime.plan": "ddp"}, {"runtime.plan": "fsdp"}, {"runtime.schedule":
 
 def three_steps(images, plan):
     settings = SMALL | {"runtime.precision": "fp64", "runtime.micro_batch_size": 4, "runtime.device": "cpu"} | plan
-    job = Job(build_request(data=images, method="ressl", settings=settings), own_method.Ressl)
-    setup = resolve(job, open_sources(job))
+    request = Request.of(images, method=own_method.Ressl, settings=settings)
+    resolved = resolve(request, open_inputs(request))
     with joined(CPU) as world:
-        learner = learner_on(world, setup) if plan else learner_for(setup)
-        for step, inputs in enumerate(step_inputs(setup, learner.plan, range(3, 6), 0), 3):
-            assert not learner.step(step, *inputs).skipped
-        return {name: x.numpy() for name, x in learner.state("student.", "teacher.").items()}
+        train_step = train_step_on(world, resolved) if plan else train_step_for(resolved)
+        for step, inputs in enumerate(step_inputs(resolved, train_step.plan, range(3, 6), 0), 3):
+            assert not train_step.step(step, *inputs).skipped
+        return {name: x.numpy() for name, x in train_step.state("student.", "teacher.").items()}
 
 
 def as_tensors(state):
@@ -44,10 +50,31 @@ def test_the_new_method_aligns_and_trains(images, tmp_path):
 
 @pytest.mark.slow
 def test_the_dataset_example(tmp_path, capsys):
-    own_dataset.main(tmp_path / "run", steps=3)
-    assert "with five labels a class" in capsys.readouterr().out
+    rows, results = own_dataset.main(tmp_path / "run", steps=3)
+    assert rows == read_metrics(tmp_path / "run/metrics.jsonl")
+    assert f"model: {results['model']['few-label']['5']['top1']:.1%} with five labels" in capsys.readouterr().out
+    model, sets = tutee.load(tmp_path / "run"), []
+    for part in (own_dataset.Digits(slice(1400)), own_dataset.Digits(slice(1400, None))):
+        with torch.no_grad():
+            sets.append((model(torch.stack([model.preprocess(image) for image in part.images])), part.labels))
+    knn = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
+    assert results["model"]["knn"]["top1"] == pytest.approx(knn.fit(*sets[0]).score(*sets[1]), abs=0.006)
+    assert results["model"]["knn"]["top1"] > 0.5  # Chance is a tenth.
 
 
-def test_the_classifier_example(run, split, capsys):
-    classifier.main(run, split / "train", split / "val/b/001.png")
-    assert "001.png: b (" in capsys.readouterr().out
+@pytest.mark.parametrize("place", ["{label}/{number}.png", "{label}/Imgs/{number}.png", "{label}_{number}.png"])
+def test_the_classifier_example_names_each_images_class(run, split, tmp_path, capsys, place):
+    for path in (split / "train").glob("*/*"):
+        target = tmp_path / place.format(label=path.parent.name, number=path.stem)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, target)
+    new = sorted((split / "val").glob("*/*"))
+    assert list(classifier.main(run, tmp_path, *new).classes_) == ["a", "b", "c"]
+    printed = capsys.readouterr().out.splitlines()[1:]
+    assert [line.split(" (")[0] for line in printed] == [f"{path}: {path.parent.name}" for path in new]
+
+
+def test_the_classifier_example_needs_classes_and_no_new_image(run, split):
+    assert len(classifier.main(run, split).classes_) == 3
+    with pytest.raises(tutee.InputError, match="one folder for each class"):
+        classifier.main(run, split / "train/a")

@@ -25,7 +25,7 @@ def test_a_stopped_run_resumes_to_the_weights_that_it_was_heading_for(copy):
     request = json.loads((STORED / "stopped/run.json").read_text())["request"]
     settings = {f"{section}.{name}": value for section, values in request.items() for name, value in values.items()}
     assert pretrain(None, "stopped", settings)["status"] == "finished"
-    assert_same(final_state("stopped"), final_state("finished"), 1e-3)  # OpenCV's rounding may vary with the CPU.
+    assert_same(final_state("stopped"), final_state("finished"), 1e-7)  # The samples come from another processor.
 
 
 def test_a_finished_run_its_settings_and_its_backbone_open(copy):
@@ -35,8 +35,9 @@ def test_a_finished_run_its_settings_and_its_backbone_open(copy):
     torch.testing.assert_close(timm.create_model("local-dir:finished/backbone", pretrained=True)(inputs), model(inputs))
 
 
-def test_an_inpainting_run_still_paints(copy):
-    filled = tutee.load("inpaint").inpaint("images/a/000.png", np.eye(10))
+@pytest.mark.parametrize("name", ["inpaint", "inpaint/backbone", "local-dir:inpaint/backbone/"])
+def test_an_inpainting_run_still_paints(copy, name):
+    filled = tutee.load(name).inpaint("images/a/000.png", np.eye(10))
     np.testing.assert_allclose(filled, tutee.read_image("filled.png"), atol=1)
 
 

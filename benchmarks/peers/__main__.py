@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.peers import inputs, measure
 from benchmarks.peers.cases import CASES, RACE_SECONDS, WITHOUT_ONEDNN
-from tutee.engine.world import cores
-from tutee.nets.linear import onednn_is_faster
+from tutee.devices import cores
+from tutee.nets.layers.linear import onednn_is_faster
 
 
 def arguments():

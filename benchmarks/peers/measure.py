@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from tutee.engine.memory import peak_resident_mb
+from tutee.training.memory import peak_resident_mb
 
 aten = torch.ops.aten
 

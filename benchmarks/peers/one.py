@@ -11,7 +11,7 @@ def main(options, side, work, *arguments):
     else:
         from benchmarks.peers import with_tutee as module
     if side == "mkl":
-        from tutee.nets import linear
+        from tutee.nets.layers import linear
 
         linear.onednn_is_faster = lambda: False
     plain = {"fast": False} if side == "plain" else {}

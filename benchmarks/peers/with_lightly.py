@@ -28,11 +28,11 @@ from torch.utils.data import DataLoader
 
 import tutee
 from benchmarks.peers import cases, measure
-from tutee.config.request import build_request
 from tutee.data.preprocess import Preprocessing
-from tutee.engine.setup import Job, open_sources, resolve
-from tutee.engine.world import cores
-from tutee.outputs.timm_folder import write_timm_folder
+from tutee.devices import cores
+from tutee.model_io.timm_folder import write_timm_folder
+from tutee.request import Request
+from tutee.training.resolve import open_inputs, resolve
 
 
 def _adamw(model, **options):
@@ -128,9 +128,9 @@ def step(given, name):
 class _TwoViews:
     """BYOL or MoCo v3."""
 
-    def __init__(self, given, setup):
-        self.given, self.settings = given, (settings := setup.settings)
-        method, backbone = settings.method, setup.architecture.create()
+    def __init__(self, given, resolved):
+        self.given, self.settings = given, (settings := resolved.settings)
+        method, backbone = settings.method, resolved.architecture.create()
         widths = backbone.num_features, method["hidden_dim"], method["out_dim"]
         predictor = modules.BYOLPredictionHead(widths[2], *widths[1:])
         if method["name"] == "byol":
@@ -203,16 +203,16 @@ def _batches(given, settings, workers):
 
 def _setup(given, method, **length):
     """tutee's settings for this data and length."""
-    job = Job(build_request(data=f"{given.cifar10}/train", method=method, **length))
-    return resolve(job, open_sources(job))
+    request = Request.of(f"{given.cifar10}/train", method=method, **length)
+    return resolve(request, open_inputs(request))
 
 
-def _ready(given, setup):
+def _ready(given, resolved):
     """Take the quickest split of the cores between loading and the step. Returns its workers and seconds a step."""
-    trial, times = _TwoViews(given, setup), {}
+    trial, times = _TwoViews(given, resolved), {}
     for workers, threads in {(0, cores()), (cores() // 2, math.ceil(cores() / 2)), (cores(), cores())}:
         torch.set_num_threads(threads)
-        for number, batch in enumerate(itertools.islice(_batches(given, setup.settings, workers), 18)):
+        for number, batch in enumerate(itertools.islice(_batches(given, resolved.settings, workers), 18)):
             if number == 6:
                 start = time.perf_counter()
             trial.step(batch, 0.5)
@@ -225,27 +225,31 @@ def _ready(given, setup):
 
 
 def run(given, method):
-    workers, _ = _ready(given, setup := _setup(given, method, epochs=cases.RUN_EPOCHS))
-    start, steps = time.perf_counter(), setup.timeline.steps
-    learner = _TwoViews(given, setup)
-    for number, batch in enumerate(itertools.islice(_batches(given, setup.settings, workers), steps)):
-        learner.step(batch, number / steps)
+    workers, _ = _ready(given, resolved := _setup(given, method, epochs=cases.RUN_EPOCHS))
+    start, steps = time.perf_counter(), resolved.timeline.steps
+    train_step = _TwoViews(given, resolved)
+    for number, batch in enumerate(itertools.islice(_batches(given, resolved.settings, workers), steps)):
+        train_step.step(batch, number / steps)
     measure.wait(given.device)
     seconds = time.perf_counter() - start
-    return {"images_per_s": steps * setup.settings.train.batch_size / seconds, "seconds": seconds, "workers": workers}
+    return {
+        "images_per_s": steps * resolved.settings.train.batch_size / seconds,
+        "seconds": seconds,
+        "workers": workers,
+    }
 
 
 def race(given, method):
     """Its schedules follow the clock, so that it uses all of the time."""
     workers, each = _ready(given, _setup(given, method))
-    setup = _setup(given, method, steps=round(cases.RACE_SECONDS / each))
+    resolved = _setup(given, method, steps=round(cases.RACE_SECONDS / each))
     start, steps = time.perf_counter(), 0
-    learner, batches = _TwoViews(given, setup), _batches(given, setup.settings, workers)
+    train_step, batches = _TwoViews(given, resolved), _batches(given, resolved.settings, workers)
     while (seconds := time.perf_counter() - start) < cases.RACE_SECONDS:
-        learner.step(next(batches), seconds / cases.RACE_SECONDS)
+        train_step.step(next(batches), seconds / cases.RACE_SECONDS)
         steps += 1
     with tempfile.TemporaryDirectory() as folder:
-        state = learner.student[0][0].cpu().state_dict()
-        write_timm_folder(Path(folder), setup.architecture, state, Preprocessing.of(setup.settings))
+        state = train_step.student[0][0].cpu().state_dict()
+        write_timm_folder(Path(folder), resolved.architecture, state, Preprocessing.of(resolved.settings))
         knn = tutee.evaluate(folder, given.cifar10, probe="knn", baselines=False, quiet=True)["knn"]["20"]
     return {"knn": knn, "seconds": seconds, "steps": steps, "workers": workers}

@@ -10,20 +10,19 @@ import torch
 
 import tutee
 from benchmarks.peers import cases, measure
-from tutee.config.recipes import recipe
-from tutee.config.request import build_request
 from tutee.config.settings import Views
-from tutee.data.draws import ViewGroup
-from tutee.data.locate import open_source
-from tutee.data.pixels import PixelFormat
-from tutee.data.views import Batch, ViewMaker
-from tutee.engine.learner import Learner
-from tutee.engine.memory import keeping_freed_memory
-from tutee.engine.plans.choose import make_plan
-from tutee.engine.prepare import make_feed, prepare
-from tutee.engine.setup import Job
-from tutee.engine.trial import perturb, trial_setup
-from tutee.engine.world import joined
+from tutee.data.augment.draws import ViewGroup
+from tutee.data.augment.views import Batch, ViewMaker
+from tutee.data.images.pixels import PixelFormat
+from tutee.data.sources.locate import open_source
+from tutee.methods import recipe
+from tutee.parallel.choose import make_plan
+from tutee.parallel.world import joined
+from tutee.request import Request
+from tutee.training.build import build_run, make_loader
+from tutee.training.memory import keeping_freed_memory
+from tutee.training.step import TrainStep
+from tutee.training.trial import perturb, resolve_trial
 
 
 def _runtime(given):
@@ -50,19 +49,19 @@ def views(given, folder, path):
 def stepper(given, name, fast=True):
     """One step from the middle of a run, on views that are already on the device."""
     size = cases.batch_size(name, given.device)
-    request = build_request(recipe=name, batch_size=size, fast=fast, workers=0, **_runtime(given))
-    prepared = prepare(trial_setup(Job(request)))
-    perturb(prepared.method)
-    with joined(prepared.device) as world:
-        learner = Learner(make_plan(prepared.method, world, prepared.layout))
-    batch = next(make_feed(prepared.setup, learner.plan).batches(range(1), 0, world.device))
+    request = Request.of(recipe=name, batch_size=size, fast=fast, workers=0, **_runtime(given))
+    built = build_run(resolve_trial(request))
+    perturb(built.method)
+    with joined(built.device) as world:
+        train_step = TrainStep(make_plan(built.method, world, built.layout))
+    batch = next(make_loader(built.resolved, train_step.plan).batches(range(1), 0, world.device))
     if batch.colour:  # On a GPU the colour is still to do, and the other side's step has none.
         finished = batch.views(slice(None), torch.float32)
         batch = Batch({group: x.unflatten(0, (-1, size)).permute(1, 0, 3, 4, 2) for group, x in finished.items()})
-    steps = itertools.count(prepared.setup.timeline.steps // 2)
+    steps = itertools.count(built.resolved.timeline.steps // 2)
 
     def one():
-        assert not learner.step(next(steps), batch).skipped
+        assert not train_step.step(next(steps), batch).skipped
 
     return one
 

@@ -1,6 +1,7 @@
 """Turn a folder of unlabelled images into a trained vision backbone, with evidence that it is good.
 
-Only the names in `__all__` are public. They are imported on first use, so that `tutee --help` does not wait for torch.
+Only the names in `__all__`, here and in `tutee.methods`, are public. They are imported on first use, so that
+`tutee --help` does not wait for torch.
 """
 
 import importlib
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tutee.api import align, check, embed, evaluate, export, pretrain
-    from tutee.data.decode import read_image
+    from tutee.data.images.decode import read_image
     from tutee.errors import InputError, TrainingError
     from tutee.methods.base import Method
     from tutee.model import load
@@ -32,7 +33,7 @@ _HOMES = {
     "TrainingError": "errors",
     "Method": "methods.base",
     "load": "model",
-    "read_image": "data.decode",
+    "read_image": "data.images.decode",
 }
 
 

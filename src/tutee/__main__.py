@@ -1,3 +1,5 @@
+"""`python -m tutee`, which is how torchrun starts it."""
+
 from tutee.cli.main import main
 
 if __name__ == "__main__":

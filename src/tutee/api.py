@@ -1,45 +1,16 @@
-"""The verbs of the command line, for Python."""
+"""The verbs of the command line, for Python. Each imports its command late, so only training loads the trainer."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tutee.alignment import run as alignment
-from tutee.config.request import build_request
-from tutee.data import check as checks
-from tutee.data.locate import open_split
-from tutee.data.memory import FromDataset
-from tutee.data.source import is_dataset
-from tutee.downstream import embed as embedding
-from tutee.downstream import evaluate as evaluation
-from tutee.downstream import export as exporting
-from tutee.engine import pretrain as engine
-from tutee.engine.setup import Job
-from tutee.engine.world import cores
 from tutee.errors import InputError
-from tutee.methods.base import Method
-from tutee.outputs.loggers import Callback
-from tutee.outputs.terminal import Terminal
+from tutee.request import Request
+from tutee.runs.loggers import Callback
+from tutee.runs.terminal import Terminal
 
 PathLike = str | os.PathLike[str]
-
-
-def _job(data: Any, options: Mapping[str, Any]) -> Job:
-    """Datasets and a user's own method travel beside the request, which holds only what a file can."""
-    named, own = dict(options, data=data), options.get("method")
-    handed = {
-        key: FromDataset(named.pop(key), labelled=options.get("val") is not None, name=key)
-        for key in ("data", "val")
-        if is_dataset(named.get(key))
-    }
-    if own is None or isinstance(own, str):
-        own = None
-    elif isinstance(own, type) and issubclass(own, Method) and hasattr(own, "name"):
-        named["method"] = own.name
-    else:
-        raise InputError("method must be a name, or a subclass of tutee.Method that has a `name`")
-    return Job(build_request(**named), own, handed.get("data"), handed.get("val"))
 
 
 def pretrain(
@@ -66,13 +37,15 @@ def pretrain(
     Returns:
         The content of summary.json.
     """
-    job = _job(data, options | {"settings": settings})
+    from tutee.commands import pretrain as command
+
+    request = Request.of(data, settings=settings, **options)
     if callback and not callable(callback):
         raise InputError("callback must be a function that takes a row of metrics")
     if not out and not dry_run:
         raise InputError("give the run's folder with --out")
-    return engine.pretrain(
-        job, Path(out).expanduser() if out else None, quiet, dry_run, [Callback(callback)] if callback else []
+    return command.pretrain(
+        request, Path(out).expanduser() if out else None, quiet, dry_run, [Callback(callback)] if callback else []
     )
 
 
@@ -100,12 +73,14 @@ def align(
     Returns:
         "aligned", "first_divergence" (a tensor's name, or None) and "rows".
     """
+    from tutee.commands.align import run as command
+
     folders = (Path(folder) if folder else None for folder in (record, against))
     patterns = [only] if isinstance(only, str) else only
-    job = _job(data, options)
+    request = Request.of(data, **options)
     if options.get("batch_size") is None and "train.batch_size" not in (options.get("settings") or {}):
-        job.request.get("train", {}).pop("batch_size", None)  # A recipe's would take the reference hours.
-    return alignment.align(job, steps, next(folders), next(folders), patterns, tolerances)
+        request.given.get("train", {}).pop("batch_size", None)  # A recipe's would take the reference hours.
+    return command.align(request, steps, next(folders), next(folders), patterns, tolerances)
 
 
 def check(
@@ -117,11 +92,9 @@ def check(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Read every image of `data` (and `val`), and report counts, sizes, values and problems."""
-    job = _job(data, {"val": val, "workers": workers, "settings": settings})
-    given = job.request.get("data", {})
-    split = open_split(given, job.train, job.val)
-    with Terminal(quiet, stderr=True).counting("Reading", len(split.train) + len(split.val or ())) as advance:
-        return checks.check(split, given, min(16, cores()) if workers is None else workers, advance)
+    from tutee.commands import check as command
+
+    return command.check(Request.of(data, val=val, workers=workers, settings=settings), Terminal(quiet, stderr=True))
 
 
 def evaluate(
@@ -155,11 +128,12 @@ def evaluate(
     Returns:
         "knn" as in summary.json, and "results"[model or baseline][probe] with "top1", "top5" and "per_class".
     """
-    options = {"val": val, "seed": seed, "device": device, "workers": workers, "settings": settings}
+    from tutee.commands import evaluate as command
+
     tuning = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
-    return evaluation.evaluate(
+    return command.evaluate(
         os.fspath(model),
-        _job(train, options),
+        Request.of(train, val=val, seed=seed, device=device, workers=workers, settings=settings),
         [probe] if isinstance(probe, str) else probe,
         baselines,
         {name: value for name, value in tuning.items() if value is not None},
@@ -182,8 +156,10 @@ def embed(
     Returns:
         "out", "images", "width", and the unreadable images as "skipped_files" and "skip_reasons".
     """
-    job = _job(data, {"device": device, "workers": workers, "settings": settings})
-    return embedding.embed(os.fspath(model), job, Path(out).expanduser(), Terminal(quiet, stderr=True))
+    from tutee.commands import embed as command
+
+    request = Request.of(data, device=device, workers=workers, settings=settings)
+    return command.embed(os.fspath(model), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
 
 
 def export(model: PathLike, out: PathLike, *, format: str | None = None) -> dict[str, Any]:
@@ -194,4 +170,6 @@ def export(model: PathLike, out: PathLike, *, format: str | None = None) -> dict
     Returns:
         "out", "format", "error" (relative, of the features loaded back) and "usage" (code that loads it).
     """
-    return exporting.export(os.fspath(model), format, Path(out).expanduser())
+    from tutee.commands import export as command
+
+    return command.export(os.fspath(model), format, Path(out).expanduser())

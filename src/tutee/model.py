@@ -1,43 +1,43 @@
 """A trained backbone ready to use: `tutee.load`."""
 
+import functools
 import os
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from tutee.config.request import validate
 from tutee.config.settings import Settings, Timeline
-from tutee.data.decode import Pixels, full_scale, read_image
-from tutee.data.pixels import as_pixels, to_unit
-from tutee.engine.setup import method_options
+from tutee.config.tables import validate
+from tutee.data.images.pixels import pixels_of, to_unit
 from tutee.errors import InputError
-from tutee.methods.inpaint import Inpaint, InpaintOptions
-from tutee.nets.backbone import adaptor_for
-from tutee.nets.stage import Context
-from tutee.outputs.run_folder import RunFolder
-from tutee.pretrained.locate import open_pretrained
-from tutee.pretrained.weights import Pretrained
-
-
-def _pixels(image: Any) -> Pixels:
-    return read_image(image) if isinstance(image, str | os.PathLike) else as_pixels(image)
+from tutee.methods import METHODS
+from tutee.methods.base import Method
+from tutee.model_io.locate import open_pretrained
+from tutee.model_io.pretrained import Pretrained
+from tutee.nets.backbones.families import adaptor_for
+from tutee.runs.folder import RunFolder
 
 
 class Model(nn.Module):
-    """A backbone with its preprocessing. Calling it on a (N, C, H, W) batch gives (N, num_features)."""
+    """A backbone with its preprocessing. Calling it on a (N, C, H, W) batch gives (N, num_features).
 
-    def __init__(self, source: Pretrained, run: RunFolder) -> None:
+    It also has the functions that its run's method names in `inference`.
+    """
+
+    def __init__(self, source: Pretrained, run: RunFolder, own_method: type[Method[Any]] | None = None) -> None:
         super().__init__()
         self.backbone: nn.Module = source.create()
         """The timm model."""
         self.num_features: int = adaptor_for(self.backbone)(self.backbone, source.preprocessing.size).width
         self._preprocessing, self._name = source.preprocessing, source.name
-        self._painter = self._load_painter(run) if run.decoder.is_file() else None
+        self._method: Method[Any] | None = None
+        self._known_methods = METHODS | ({own_method.name: own_method} if own_method else {})
+        self._trained_by: str | None = None
+        if run.decoder.is_file():
+            self._restore_method(source, run)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -45,64 +45,53 @@ class Model(nn.Module):
 
     def preprocess(self, image: Any) -> Tensor:
         """A path, Pillow image, (H, W, C) array or (C, H, W) tensor as the (C, H, W) input of this model."""
-        crop = torch.from_numpy(self._preprocessing.crop(_pixels(image)).copy())
+        crop = torch.from_numpy(self._preprocessing.crop(pixels_of(image)).copy())
         return self._preprocessing.normalise(to_unit(crop[None]))[0]
 
-    def _load_painter(self, run: RunFolder) -> Inpaint:
+    def _restore_method(self, source: Pretrained, run: RunFolder) -> None:
         settings = validate(Settings, run.read_settings())
-        options = method_options(Inpaint, settings.method)
-        assert isinstance(options, InpaintOptions)
+        self._trained_by = settings.method["name"]
+        if (method_type := self._known_methods.get(settings.method["name"])) is None:
+            return
+        teacher = open_pretrained(settings.teacher.model) if settings.teacher.model else None
+        adaptor = adaptor_for(self.backbone)(self.backbone, settings.views.size)
         with torch.random.fork_rng(devices=[]):
-            painter = Inpaint(
-                options, settings, Timeline(1, 1), adaptor_for(self.backbone)(self.backbone, settings.views.size)
+            method = method_type(method_type.options_from(settings.method), settings, Timeline(1, 1), adaptor, teacher)
+        source.load_into(self.backbone)  # A method may initialise the backbone as it builds.
+        kept, heads = load_file(run.decoder), method.student.heads()
+        for stage in heads:
+            stage.load_state_dict({name: kept[name] for name in stage.state_dict()})
+        method.state = {name: kept[f"method.{name}"] for name in method.state}
+        self._decoder = heads[0] if len(heads) == 1 else nn.ModuleList(heads)  # Registered, so that `to` moves them.
+        self._method = method
+
+    def __getattr__(self, name: str) -> Any:
+        known = self.__dict__.get("_known_methods", {})
+        if offering := [method.name for method in known.values() if name in method.inference]:
+            return functools.partial(self._infer, name, offering[0])
+        if self.__dict__.get("_trained_by") not in (None, *known) and not name.startswith("_") and name != "backbone":
+            raise AttributeError(
+                f"the model has no '{name}'; for the functions of {self._trained_by}, give its class: "
+                "tutee.load(run, method=...)"
             )
-        self._decoder = painter.student.stages[-1]
-        self._decoder.load_state_dict(load_file(run.decoder))
-        return painter
+        return super().__getattr__(name)
 
-    @torch.no_grad()
-    def inpaint(self, image: Any, mask: Any) -> Pixels:
-        """Fill the pixels where `mask` is not zero, and return an (H, W, C) array of the image's own type.
-
-        The fill is painted at the run's image size and enlarged. All other pixels stay as they are.
-        """
-        if self._painter is None:
-            raise InputError(f"{self._name} cannot inpaint: only a run of --method inpaint keeps a decoder")
-        pixels, hidden = _pixels(image), _pixels(mask).astype(bool).max(2)
-        pixel_format, size = self._preprocessing.pixel_format, self._preprocessing.size
-        if hidden.shape != pixels.shape[:2]:
-            raise InputError(
-                f"the mask is {hidden.shape[0]}x{hidden.shape[1]} and the image {pixels.shape[0]}x{pixels.shape[1]}"
-            )
-        weight = next(self.parameters())
-        unit = to_unit(torch.from_numpy(pixel_format.conform(pixels)[None]), weight.dtype).to(weight.device)
-        known = torch.from_numpy(~hidden)[None, None].to(weight)
-        # What is under the mask must not leak into its border, and the network has only seen whole patches hidden.
-        small = F.interpolate(unit * known, size, mode="area") / F.interpolate(known, size, mode="area").clamp_min(1e-6)
-        holes = F.interpolate(F.adaptive_max_pool2d(1 - known, self._painter.grid), size) > 0
-        self._painter.student.eval()
-        painted = self._painter.paint(small, holes, Context(0, 0, np.arange(1), weight.device))
-        self.train(self.training)
-        fill = (
-            F.interpolate(painted, hidden.shape, mode="bicubic", antialias=True)
-            .clamp(0, 1)[0]
-            .permute(1, 2, 0)
-            .cpu()
-            .numpy()
-        )
-        black, white = (
-            pixel_format.range if pixel_format.range and pixels.dtype != np.uint8 else (0, full_scale(pixels.dtype))
-        )
-        fill = black + fill * (white - black)
-        filled = pixels.copy()
-        bands = list(pixel_format.bands or range(pixels.shape[2]))
-        fill = fill.mean(2, keepdims=True) if len(bands) == 1 else fill
-        filled[..., bands] = np.where(
-            hidden[..., None], fill if pixels.dtype.kind == "f" else np.rint(fill), pixels[..., bands]
-        )
-        return filled
+    def _infer(self, name: str, offered_by: str, /, *arguments: Any, **named: Any) -> Any:
+        if self._method is None or name not in self._method.inference:
+            raise InputError(f"{self._name} cannot {name}: only a run of --method {offered_by} keeps a decoder for it")
+        function: Callable[..., Any] = getattr(self._method, name)
+        self._method.student.eval()
+        try:
+            return function(*arguments, **named)
+        finally:
+            self.train(self.training)
 
 
-def load(model: str | os.PathLike[str]) -> Model:
-    """A run, a timm name, a Hugging Face id or a model folder as an `nn.Module` in evaluation mode."""
-    return Model(open_pretrained(model), RunFolder(Path(model).expanduser()))
+def load(model: str | os.PathLike[str], *, method: type[Method[Any]] | None = None) -> Model:
+    """A run, a timm name, a Hugging Face id or a model folder as an `nn.Module` in evaluation mode.
+
+    Args:
+        model: What to load.
+        method: The class of your own method, if the model should have the functions that it names in `inference`.
+    """
+    return Model(open_pretrained(model), RunFolder.behind(model), method)

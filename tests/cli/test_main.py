@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from tutee.cli.main import run
-from tutee.demo import run as demo
-from tutee.demo.tiles import write_tiles
+from tutee.commands.demo import run as demo
+from tutee.commands.demo.tiles import write_tiles
 
 
 def test_help_does_not_import_torch():

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import tutee
-from tests.support import batches_for, learner_for, pretrain, setup_for, teacher_folder, tiny
-from tutee.data.pixels import PixelFormat
+from tests.support import batches_for, pretrain, resolved_for, teacher_folder, tiny, train_step_for
+from tutee.data.images.pixels import PixelFormat
 
 
 def write_bands(folder, bands=5, dtype="uint16", top=4095, count=16):
@@ -44,9 +44,9 @@ def test_bands_and_depth_carry_through_to_timm(tmp_path, capsys, monkeypatch, me
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_twelve_bits_in_sixteen_keep_their_contrast(tmp_path, fast):
-    setup = setup_for(write_bands(tmp_path), tiny("mae", {"runtime.fast": fast}))
-    assert setup.settings.data.range == pytest.approx((410, 4095), abs=30)
-    views = next(batches_for(setup, learner_for(setup)))[1].views(slice(None), torch.float32)["image"]
+    resolved = resolved_for(write_bands(tmp_path), tiny("mae", {"runtime.fast": fast}))
+    assert resolved.settings.data.range == pytest.approx((410, 4095), abs=30)
+    views = next(batches_for(resolved, train_step_for(resolved)))[1].views(slice(None), torch.float32)["image"]
     assert views.std() > 0.2
     assert len(views.unique()) > 4096  # Nothing went through 8 bits.
 
@@ -56,18 +56,20 @@ def test_many_bands_align(tmp_path):
 
 
 def test_range_mean_and_deviation_can_be_set(tmp_path):
-    data = setup_for(write_bands(tmp_path, 1), tiny("mae", {"data.range": [0, 8190], "data.std": [0.5]})).settings.data
+    data = resolved_for(
+        write_bands(tmp_path, 1), tiny("mae", {"data.range": [0, 8190], "data.std": [0.5]})
+    ).settings.data
     assert (data.range, data.std, data.mean[0]) == ((0, 8190), (0.5,), pytest.approx(0.275, abs=0.02))
 
 
 def test_mixed_images_get_a_message_that_names_the_cause(tmp_path):
     write_bands(write_bands(tmp_path / "bands"), 2)
     with pytest.raises(tutee.InputError, match=r"number of channels \(2 in .*, 5 in .*data.bands"):
-        setup_for(tmp_path / "bands", {})
+        resolved_for(tmp_path / "bands", {})
     Image.new("L", (24, 24), 9).save(write_bands(tmp_path / "depths", 1) / "plain.png")
     with pytest.raises(tutee.InputError, match=r"mix uint16 and uint8 .*data.range"):
-        setup_for(tmp_path / "depths", {})
-    assert setup_for(tmp_path / "depths", {"data.range": [0, 4095]}).settings.data.dtype == "uint16"
+        resolved_for(tmp_path / "depths", {})
+    assert resolved_for(tmp_path / "depths", {"data.range": [0, 4095]}).settings.data.dtype == "uint16"
 
 
 def test_rgb_weights_start_a_five_band_run(tmp_path):
@@ -78,7 +80,7 @@ def test_rgb_weights_start_a_five_band_run(tmp_path):
 
 @pytest.mark.parametrize("preset", ["microscopy", "satellite", "industrial"])
 def test_presets_turn_and_flip_but_keep_colour_and_stay_adjustable(images, preset):
-    views = setup_for(images, {"views.size": 128, "views.preset": preset, "views.vertical_flip": 0.1}).settings.views
+    views = resolved_for(images, {"views.size": 128, "views.preset": preset, "views.vertical_flip": 0.1}).settings.views
     assert (views.quarter_turns, views.hue, views.grey, views.solarise, views.vertical_flip) == (
         True,
         0,
@@ -91,7 +93,7 @@ def test_presets_turn_and_flip_but_keep_colour_and_stay_adjustable(images, prese
 def test_a_no_data_marker_does_not_flatten_the_images(tmp_path):
     for path in write_bands(tmp_path, 1, "float32", 1.0).iterdir():
         tifffile.imwrite(path, np.pad(tifffile.imread(path), 2, constant_values=-9999))
-    data = setup_for(tmp_path, tiny("mae")).settings.data
+    data = resolved_for(tmp_path, tiny("mae")).settings.data
     assert data.range == pytest.approx((0.1, 1.0), abs=0.02)
     assert PixelFormat.of(data).conform(tutee.read_image(path)).min() == 0
 
@@ -104,7 +106,7 @@ def test_twelve_bit_images_beside_an_eight_bit_run_are_reported(images, tmp_path
 def test_init_from_a_run_reads_the_images_as_that_run_did(images, tmp_path):
     data, short = write_bands(tmp_path / "data"), {"method.name": "byol", "train.steps": 1}
     pretrain(data, tmp_path / "deep", short | {"data.range": [0, 20000], "data.bands": [3, 1]})
-    settings = setup_for(data, {"backbone.init": str(tmp_path / "deep")}).settings
+    settings = resolved_for(data, {"backbone.init": str(tmp_path / "deep")}).settings
     assert (settings.data.range, settings.data.bands, settings.backbone.name) == ((0, 20000), (3, 1), "resnet_mini")
     pretrain(images, tmp_path / "rgb", short)
     assert pretrain(data, tmp_path / "spread", short, init=tmp_path / "rgb")["status"] == "finished"

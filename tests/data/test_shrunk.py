@@ -8,9 +8,9 @@ from PIL import Image
 
 import tutee
 from tests.support import assert_same, final_state, pretrain, tiny
-from tutee.data.locate import open_source
-from tutee.data.pixels import PixelFormat
+from tutee.data.images.pixels import PixelFormat
 from tutee.data.shrunk import Shrunk
+from tutee.data.sources.locate import open_source
 
 
 @pytest.fixture(autouse=True)

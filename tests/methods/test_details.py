@@ -16,11 +16,11 @@ from tests.support import (
     assert_same,
     batches_for,
     final_state,
-    learner_for,
     perturbed_method,
     pretrain,
-    setup_for,
+    resolved_for,
     tiny,
+    train_step_for,
     under,
 )
 from tutee.evaluation.image_quality import neighbour_fill, ssim
@@ -34,7 +34,7 @@ def randn(*shape, seed=0):
 
 
 def test_moco_loss_is_lightlys_contrastive_loss_against_the_whole_batch(images):
-    method = perturbed_method(setup_for(images, tiny("moco")))
+    method = perturbed_method(resolved_for(images, tiny("moco")))
     queries, keys = ({view: randn(8, 5, seed=s + n) for n, view in enumerate(("first", "second"))} for s in (0, 2))
     found = method.loss({view: rows[5:6] for view, rows in queries.items()}, keys, Context(0, 0, np.array([5]), CPU))
     expected = 0
@@ -47,22 +47,22 @@ def test_moco_loss_is_lightlys_contrastive_loss_against_the_whole_batch(images):
 
 @pytest.mark.parametrize(("backbone", "layers"), [({}, 3), (RESNET, 2)])
 def test_moco_heads_and_frozen_parts(images, backbone, layers):
-    weights = perturbed_method(setup_for(images, tiny("moco", backbone))).student.weights()
+    weights = perturbed_method(resolved_for(images, tiny("moco", backbone))).student.weights()
     assert sum(w.ndim == 2 for w in under("projector.", weights).values()) == layers
     fixed = {name.split(".")[1] for name, w in weights.items() if not w.requires_grad}
     assert fixed == (set() if backbone else {"pos_embed", "patch_embed"})
 
 
 def test_hpm_hides_more_hard_patches_each_epoch_and_skips_an_unused_teacher(images):
-    method = perturbed_method(setup_for(images, tiny("hpm", {"train.steps": 30})))
+    method = perturbed_method(resolved_for(images, tiny("hpm", {"train.steps": 30})))
     assert [method.hard_count(step) for step in (0, 2, 3, 14, 29)] == [0, 0, 1, 3, 6]
     assert [method.needs_teacher(step) for step in (2, 3)] == [False, True]
-    setups = [
-        setup_for(images, tiny("hpm", {"train.steps": 30, "runtime.precision": "fp64", "runtime.fast": f}))
+    resolved_runs = [
+        resolved_for(images, tiny("hpm", {"train.steps": 30, "runtime.precision": "fp64", "runtime.fast": f}))
         for f in (True, False)
     ]
-    fast, plain = map(learner_for, setups)
-    for step, batch in batches_for(setups[0], fast, range(2, 4)):
+    fast, plain = map(train_step_for, resolved_runs)
+    for step, batch in batches_for(resolved_runs[0], fast, range(2, 4)):
         fast.step(step, batch), plain.step(step, batch)
     assert_same(fast.state(), plain.state(), 1e-10)
 
@@ -74,7 +74,7 @@ def test_hpm_counts_only_pairs_that_differ_and_correlates_as_scipy():
 
 
 def test_mae_previews_undo_the_patch_normalisation(images):
-    method, context = perturbed_method(setup_for(images, tiny("mae"))), Context(0, 0, np.arange(2), CPU)
+    method, context = perturbed_method(resolved_for(images, tiny("mae"))), Context(0, 0, np.arange(2), CPU)
     originals = randn(2, 3, 16, 16).sigmoid()
     output = method.student_input({"image": originals}, {}, context)
     patches = output["_pixels"]

@@ -10,15 +10,15 @@ from tests.support import (
     RESNET,
     assert_same,
     batches_for,
-    learner_for,
     perturbed_method,
-    setup_for,
+    resolved_for,
     tiny,
+    train_step_for,
     trained,
 )
-from tutee.engine.learner import Learner
-from tutee.engine.plans.local import Plan
-from tutee.engine.world import World
+from tutee.parallel.plan import Plan
+from tutee.parallel.world import World
+from tutee.training.step import TrainStep
 
 FP64 = {"runtime.precision": "fp64"}
 every_method = pytest.mark.parametrize("method", METHODS)
@@ -37,11 +37,11 @@ def without_batch_norm(method):
 def test_micro_batch_size_leaves_the_weights_alone(images, method):
     def state(micro):
         dropout = {"backbone.args.proj_drop_rate": 0.1 if method == "byol" else 0.0}
-        setup = setup_for(images, tiny(method, FP64, dropout, {"runtime.micro_batch_size": micro}))
-        learner = Learner(Plan(without_batch_norm(perturbed_method(setup)), World(CPU)))
-        for step, batch in batches_for(setup, learner):
-            learner.step(step, batch)
-        return learner.state()
+        resolved = resolved_for(images, tiny(method, FP64, dropout, {"runtime.micro_batch_size": micro}))
+        train_step = TrainStep(Plan(without_batch_norm(perturbed_method(resolved)), World(CPU)))
+        for step, batch in batches_for(resolved, train_step):
+            train_step.step(step, batch)
+        return train_step.state()
 
     whole = state(8)
     for micro in (1, 3, 4):
@@ -55,19 +55,19 @@ def test_stochastic_depth_is_really_on(images):
 
 @every_method
 def test_fast_paths_equal_their_plain_twins(images, method):
-    setups = [setup_for(images, tiny(method, FP64, {"runtime.fast": fast})) for fast in (True, False)]
-    fast, plain = map(learner_for, setups)
-    for step, batch in batches_for(setups[0], fast):
+    resolved_runs = [resolved_for(images, tiny(method, FP64, {"runtime.fast": fast})) for fast in (True, False)]
+    fast, plain = map(train_step_for, resolved_runs)
+    for step, batch in batches_for(resolved_runs[0], fast):
         assert fast.step(step, batch).metrics() == pytest.approx(plain.step(step, batch).metrics(), abs=1e-10)
     assert_same(fast.state(), plain.state(), 1e-10)
 
 
 @every_method
 def test_every_trainable_tensor_gets_a_gradient(images, method):
-    setup = setup_for(images, tiny(method))
-    learner = learner_for(setup)
-    learner.plan.run(*next(batches_for(setup, learner)), 1.0)
-    weights = learner.plan.student.weights()
+    resolved = resolved_for(images, tiny(method))
+    train_step = train_step_for(resolved)
+    train_step.plan.run(*next(batches_for(resolved, train_step)), 1.0)
+    weights = train_step.plan.student.weights()
     assert [name for name, w in weights.items() if w.requires_grad and w.grad is None] == []
     # HPM's relative loss compares predictions, so a shift of them all has no effect.
     idle = {name for name, w in weights.items() if w.requires_grad and not w.grad.any()}
@@ -77,12 +77,12 @@ def test_every_trainable_tensor_gets_a_gradient(images, method):
 @every_method
 def test_forward_and_backward_read_nothing_back(images, method):
     """The meta device has no values: reading one, or a shape that depends on one, raises."""
-    setup = setup_for(images, tiny(method, {"runtime.micro_batch_size": 4}))
-    learner = learner_for(setup, torch.device("meta"))
-    step, batch = next(batches_for(setup, learner))
+    resolved = resolved_for(images, tiny(method, {"runtime.micro_batch_size": 4}))
+    train_step = train_step_for(resolved, torch.device("meta"))
+    step, batch = next(batches_for(resolved, train_step))
     assert batch.colour  # The colour work is on the device too.
-    ledger = learner.plan.run(step, batch, 1.0)
-    assert all(mean.is_meta for mean in ledger.means().values())
+    losses = train_step.plan.run(step, batch, 1.0)
+    assert all(mean.is_meta for mean in losses.means().values())
 
 
 @pytest.mark.parametrize(("method", "backbone"), [*((method, {}) for method in METHODS), ("byol", RESNET)])
@@ -93,13 +93,13 @@ def test_recomputation_changes_nothing_not_even_batch_norm(images, method, backb
 
 @every_method
 def test_a_non_finite_step_changes_nothing(images, method):
-    setup = setup_for(images, tiny(method))
-    learner = learner_for(setup)
-    (step, good), (_, bad), _ = batches_for(setup, learner)
-    learner.step(step, good)
-    before = learner.state()
+    resolved = resolved_for(images, tiny(method))
+    train_step = train_step_for(resolved)
+    (step, good), (_, bad), _ = batches_for(resolved, train_step)
+    train_step.step(step, good)
+    before = train_step.state()
     bad.pixels = {name: pixels * torch.nan for name, pixels in bad.pixels.items()}
-    outcome = learner.step(step + 1, bad)
+    outcome = train_step.step(step + 1, bad)
     assert outcome.skipped
     assert next(iter(outcome.terms)) in outcome.culprit()
-    assert_same(learner.state(), before)
+    assert_same(train_step.state(), before)

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import CPU, reference, setup_for, tiny, under
-from tutee.data.views import Batch
-from tutee.engine.assemble import build_method
-from tutee.engine.learner import Learner
-from tutee.engine.plans.local import Plan
-from tutee.engine.world import World
+from tests.support import CPU, reference, resolved_for, tiny, under
+from tutee.data.augment.views import Batch
 from tutee.methods.hpm import absolute_loss
 from tutee.methods.inpaint import quality
 from tutee.nets.decoders import FEATURES
-from tutee.nets.positions import sine_cosine
+from tutee.nets.layers.positions import sine_cosine
 from tutee.nets.stage import Context
+from tutee.parallel.plan import Plan
+from tutee.parallel.world import World
+from tutee.training.networks import build_method
+from tutee.training.step import TrainStep
 
 
 def constant(lr, batch_size, decay):
@@ -36,13 +36,13 @@ def constant(lr, batch_size, decay):
 
 
 def learner_from(images, settings, weights):
-    setup = setup_for(images, settings)
-    learner = Learner(Plan(build_method(setup), World(CPU)))
-    assert learner.plan.student.weights().keys() == weights.keys()
-    for network in (learner.plan.student, learner.plan.teacher):
+    resolved = resolved_for(images, settings)
+    train_step = TrainStep(Plan(build_method(resolved), World(CPU)))
+    assert train_step.plan.student.weights().keys() == weights.keys()
+    for network in (train_step.plan.student, train_step.plan.teacher):
         for name, weight in network.weights().items():
             weight.data.copy_(weights[name])
-    return learner
+    return train_step
 
 
 def as_batch(**groups):
@@ -50,15 +50,17 @@ def as_batch(**groups):
     return Batch({name: views.permute(1, 0, 3, 4, 2) for name, views in groups.items()})
 
 
-def check_gradients(learner, batch, expected, step=0):
-    ledger = learner.plan.run(step, batch, 1.0)
-    found = {n: w.grad * ledger.correction() for n, w in learner.plan.student.weights().items() if w.grad is not None}
+def check_gradients(train_step, batch, expected, step=0):
+    losses = train_step.plan.run(step, batch, 1.0)
+    found = {
+        n: w.grad * losses.correction() for n, w in train_step.plan.student.weights().items() if w.grad is not None
+    }
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-7)
-    learner.plan.student.zero_grad()
+    train_step.plan.student.zero_grad()
 
 
-def check_weights(learner, stored):
-    for network in (learner.plan.student, learner.plan.teacher):
+def check_weights(train_step, stored):
+    for network in (train_step.plan.student, train_step.plan.teacher):
         for name, weight in network.weights().items():
             found, expected = weight.detach(), stored[f"{network.role}.{name}"]
             if name.endswith("qkv.bias"):  # The key's bias has no gradient, and Adam magnifies its rounding noise.
@@ -70,25 +72,25 @@ def check_weights(learner, stored):
 def test_dino(images, fast, micro):
     stored = reference("dino")
     runtime = {"runtime.fast": fast, "runtime.micro_batch_size": micro, "method.freeze_last_layer_epochs": 0.1}
-    learner = learner_from(images, tiny("dino", constant(0.01, 4, 0.04), runtime), under("init.", stored))
+    train_step = learner_from(images, tiny("dino", constant(0.01, 4, 0.04), runtime), under("init.", stored))
     batches = [as_batch(**{size: stored[f"input.{size}"][step] for size in ("global", "local")}) for step in range(3)]
-    check_gradients(learner, batches[0], under("grad0.", stored))
-    losses = [learner.step(step, batch).metrics()["loss"] for step, batch in enumerate(batches)]
+    check_gradients(train_step, batches[0], under("grad0.", stored))
+    losses = [train_step.step(step, batch).metrics()["loss"] for step, batch in enumerate(batches)]
     assert losses == pytest.approx(stored["loss"].tolist(), abs=1e-7)
-    torch.testing.assert_close(learner.method.state["center"], stored["center"][0], rtol=0, atol=1e-7)
-    check_weights(learner, stored)
+    torch.testing.assert_close(train_step.method.state["center"], stored["center"][0], rtol=0, atol=1e-7)
+    check_weights(train_step, stored)
 
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_byol(images, fast):
     stored = reference("byol")
     settings = tiny("byol", constant(0.2, 6, 0.01), {"optimizer.name": "lars", "runtime.fast": fast})
-    learner = learner_from(images, settings, under("init.", stored))
+    train_step = learner_from(images, settings, under("init.", stored))
     batches = [as_batch(first=views[:1], second=views[1:]) for views in stored["input.views"]]
-    check_gradients(learner, batches[0], under("grad0.", stored))
-    losses = [learner.step(step, batch).metrics()["loss"] for step, batch in enumerate(batches)]
+    check_gradients(train_step, batches[0], under("grad0.", stored))
+    losses = [train_step.step(step, batch).metrics()["loss"] for step, batch in enumerate(batches)]
     assert losses == pytest.approx(stored["loss"].tolist(), abs=1e-7)
-    check_weights(learner, stored)
+    check_weights(train_step, stored)
 
 
 def hpm_names(tensors):
@@ -108,12 +110,12 @@ def hpm_names(tensors):
 
 def hpm_pass(images, overrides):
     stored = reference("hpm")
-    learner = learner_from(images, tiny("hpm", constant(0.1, 4, 0.0), overrides), hpm_names(under("init.", stored)))
-    method, context = learner.method, Context(0, 0, np.arange(4), CPU)
+    train_step = learner_from(images, tiny("hpm", constant(0.1, 4, 0.0), overrides), hpm_names(under("init.", stored)))
+    method, context = train_step.method, Context(0, 0, np.arange(4), CPU)
     method.mask = lambda *_: stored["input.mask"]
     views = {"image": stored["input.images"].double() / 255}
     target = method.teacher(method.teacher_input(views, context), context)
-    return stored, learner, method.student(method.student_input(views, {}, context), context), target
+    return stored, train_step, method.student(method.student_input(views, {}, context), context), target
 
 
 def close(found, expected):
@@ -122,8 +124,8 @@ def close(found, expected):
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_hpm_outputs_losses_and_gradients(images, fast):
-    stored, learner, output, target = hpm_pass(images, {"runtime.fast": fast})
-    losses, _ = learner.method.patch_losses(output, target)
+    stored, train_step, output, target = hpm_pass(images, {"runtime.fast": fast})
+    losses, _ = train_step.method.patch_losses(output, target)
     close(target["difficulty"], stored["unmasked.predicted_loss"])
     close(output["decoder"], stored["masked.prediction"])
     close(output["difficulty"], stored["masked.predicted_loss"])
@@ -131,23 +133,26 @@ def test_hpm_outputs_losses_and_gradients(images, fast):
     absolute = absolute_loss(output["difficulty"], losses)
     close(absolute.total / absolute.count, stored["loss.absolute"])
     batch = as_batch(image=stored["input.images"][None])
-    check_gradients(learner, batch, hpm_names(under("grad0.", stored)))
-    terms = learner.step(0, batch).terms
+    check_gradients(train_step, batch, hpm_names(under("grad0.", stored)))
+    terms = train_step.step(0, batch).terms
     close(terms["reconstruction_loss"], stored["loss.pixels_normalised"])
     close(terms["difficulty_loss"], stored["loss.relative"])
 
 
 def test_hpm_raw_pixel_and_feature_losses(images):
-    stored, learner, output, target = hpm_pass(images, {"method.normalise_pixels": False})
-    method = learner.method
+    stored, train_step, output, target = hpm_pass(images, {"method.normalise_pixels": False})
+    method = train_step.method
     close(method.patch_losses(output, target)[0].mean(), stored["loss.pixels_raw"])
     method.options = method.options.model_copy(update={"target": "ema"})
     close(method.patch_losses(output, {FEATURES: stored["input.feature_target"]})[0].mean(), stored["loss.features"])
 
 
 def test_hpm_ema_features_and_fixed_positions(images):
-    stored, setup = reference("hpm"), setup_for(images, tiny("hpm", constant(0.1, 4, 0.0), {"method.target": "ema"}))
-    method, context = build_method(setup), Context(0, 0, np.arange(4), CPU)
+    stored, resolved = (
+        reference("hpm"),
+        resolved_for(images, tiny("hpm", constant(0.1, 4, 0.0), {"method.target": "ema"})),
+    )
+    method, context = build_method(resolved), Context(0, 0, np.arange(4), CPU)
     close(method.student.weights()["backbone.pos_embed"].double(), stored["init.pos_embed"])
     close(sine_cosine((4, 4), 8, 1), stored["init.decoder_pos_embed"])
     method.teacher.double()
@@ -159,7 +164,7 @@ def test_hpm_ema_features_and_fixed_positions(images):
 
 
 def test_inpaint_loss_psnr_and_ssim(images):
-    stored, method = reference("inpaint"), build_method(setup_for(images, tiny("inpaint")))
+    stored, method = reference("inpaint"), build_method(resolved_for(images, tiny("inpaint")))
     painted, originals, holes = stored["input.output"], stored["input.images"].double() / 255, stored["input.mask"]
     loss = method.loss({"image": painted, "_images": originals, "_holes": holes}, {}, None).terms["hole_loss"]
     close(loss.total / loss.count, stored["loss"])

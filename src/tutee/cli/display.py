@@ -89,7 +89,7 @@ def timings(result: Result) -> None:
 
 def _listed(title: str, lines: Sequence[str]) -> None:
     if lines:
-        more = [f"and {len(lines) - 10:,} more; --json lists all"] * (len(lines) > 10)
+        more = [f"and {len(lines) - 10:,} more; --json lists all"] if len(lines) > 10 else []
         print(f"\n{title}: {len(lines):,}", *(f"  {printable(line)}" for line in [*lines[:10], *more]), sep="\n")
 
 

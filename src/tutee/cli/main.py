@@ -54,7 +54,7 @@ def demo(
     seed: int = 0,
 ) -> None:
     """Train on bundled photographs: offline, in a minute or two."""
-    from tutee.demo.run import demo
+    from tutee.commands.demo.run import demo
 
     demo(out, seed)
 
@@ -86,7 +86,7 @@ def check(
 ) -> None:
     """Read every image, and report counts, sizes and values, and unreadable, blank and duplicate images."""
     from tutee import api
-    from tutee.config.request import parse_assignments
+    from tutee.config.tables import parse_assignments
 
     found = api.check(data or None, val=val or None, workers=workers, settings=parse_assignments(settings or ()))
     _show(found, json, display.contents)
@@ -122,7 +122,7 @@ def evaluate(
 ) -> None:
     """Measure how well a model's features classify held-out images."""
     from tutee import api
-    from tutee.config.request import parse_assignments
+    from tutee.config.tables import parse_assignments
 
     options: dict[str, Any] = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
     options |= {"seed": seed, "device": device, "workers": workers, "settings": parse_assignments(settings or ())}
@@ -143,7 +143,7 @@ def embed(
 ) -> None:
     """Write each image's path and feature vector to a file."""
     from tutee import api
-    from tutee.config.request import parse_assignments
+    from tutee.config.tables import parse_assignments
 
     given = parse_assignments(settings or ())
     _show(api.embed(model, data or None, out, device=device, workers=workers, settings=given), json, display.embedding)
@@ -167,8 +167,8 @@ def report(
     folder: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN", show_default=False)],
 ) -> None:
     """Refresh a run's report.html, also while it trains."""
-    from tutee.outputs.report.page import write_report
-    from tutee.outputs.run_folder import RunFolder
+    from tutee.runs.folder import RunFolder
+    from tutee.runs.report.page import write_report
 
     write_report(run := RunFolder(folder))
     print(f"Open {printable(str(run.report))}")
@@ -195,7 +195,7 @@ def align(
 ) -> None:
     """Show that a set-up computes the same training as one plain fp64 process. --steps is how many to compare (3)."""
     from tutee import api
-    from tutee.config.request import parse_assignments
+    from tutee.config.tables import parse_assignments
 
     tolerances = parse_assignments(tolerance or ())
     if names and record:
@@ -224,16 +224,15 @@ def bench(
     options: dict[str, Any],
 ) -> None:
     """Time the input path, the step, and both, and say which is the limit. --steps is how many to time."""
-    from tutee.bench import bench
-    from tutee.config.request import build_request
-    from tutee.engine.setup import Job
+    from tutee.commands.bench import bench
+    from tutee.request import Request
 
     steps = options.pop("steps")
-    _show(bench(Job(build_request(data=data or None, **options)), steps, trace), json, display.timings)
+    _show(bench(Request.of(data or None, **options), steps, trace), json, display.timings)
 
 
 def _show(result: dict[str, Any], json: bool, for_people: Callable[[dict[str, Any]], None]) -> None:
-    from tutee.outputs.atomic import strict_json
+    from tutee.files import strict_json
 
     if result:  # Only the first rank has one.
         print(strict_json(result)) if json else for_people(result)

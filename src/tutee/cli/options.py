@@ -54,7 +54,7 @@ def with_training_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        from tutee.config.request import parse_assignments
+        from tutee.config.tables import parse_assignments
 
         options = {name: arguments.pop(name) for name in _OPTIONS}
         options["settings"] = parse_assignments(options["settings"] or ())

@@ -1,1 +1,1 @@
-"""Typed settings, recipes, and defaults sized to the data."""
+"""The settings and defaults that belong to no one method."""

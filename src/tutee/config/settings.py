@@ -64,6 +64,8 @@ class Section(BaseModel):
 
 
 class Backbone(Section):
+    """The network that is trained and kept."""
+
     name: str
     """A timm architecture, or one of tutee's own names."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -75,6 +77,8 @@ class Backbone(Section):
 
 
 class Teacher(Section):
+    """The network that gives the targets: a frozen model, or the student's moving average."""
+
     model: str | None = None
     """A frozen teacher, named like `backbone.init`."""
     momentum: Share = 0.996
@@ -88,6 +92,8 @@ class Teacher(Section):
 
 
 class Data(Section):
+    """Where the images are, and how their samples are read."""
+
     train: Paths = ()
     """The training images."""
     val: Paths = ()
@@ -123,6 +129,8 @@ class Data(Section):
 
 
 class Views(Section):
+    """Augmentation: the crops and colour changes that make each view."""
+
     size: Size
     """Height and width of the main views."""
     preset: Literal["natural", "microscopy", "satellite", "industrial"] = "natural"
@@ -132,7 +140,7 @@ class Views(Section):
     aspect: Span = (3 / 4, 4 / 3)
     """Stretch of a crop's width against its height."""
     local_crops: Annotated[int, Field(ge=0)] = 0
-    """Small extra views (dino)."""
+    """Small extra views, for methods that take them."""
     local_size: Size = (96, 96)
     """Their height and width."""
     local_area: Area = (0.05, 0.4)
@@ -166,6 +174,8 @@ class Views(Section):
 
 
 class Train(Section):
+    """The length of a run, its batch and its seed."""
+
     epochs: Count | None = None
     """Length of the run in passes over the data."""
     steps: Count | None = None
@@ -177,6 +187,8 @@ class Train(Section):
 
 
 class Optimizer(Section):
+    """The update rule and its schedules."""
+
     name: Literal["adamw", "lars", "sgd"] = "adamw"
     """The update rule."""
     lr: NonNegative
@@ -202,6 +214,8 @@ class Optimizer(Section):
 
 
 class Runtime(Section):
+    """Where and how a run computes. None of it is part of the recipe."""
+
     micro_batch_size: Count | None = None
     """Images in one forward pass, over all data-parallel devices; the whole batch if absent."""
     workers: Annotated[int, Field(ge=0)] | None = None
@@ -235,6 +249,8 @@ class Runtime(Section):
 
 
 class Checkpoint(Section):
+    """How often a run saves its state."""
+
     every: Interval = "10m"
     """Steps or time between checkpoints; 0 for the end only."""
     keep: Count = 2
@@ -242,6 +258,8 @@ class Checkpoint(Section):
 
 
 class Monitor(Section):
+    """What is measured and logged while a run trains."""
+
     eval_every: Interval = 0
     """Steps or time between evaluations; 0 for the end only."""
     log_every: Count = 10
@@ -269,6 +287,8 @@ class Monitor(Section):
 
 
 class Settings(Section):
+    """Every resolved setting of a run, as its config.toml holds them."""
+
     format: Literal[1] = 1
     method: dict[str, Any]
     """`name`, and the options of that method."""

@@ -12,16 +12,18 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from tutee.config.settings import Settings
-from tutee.data import render_host
-from tutee.data.decode import Pixels, full_scale
-from tutee.data.feed import in_workers
-from tutee.data.pixels import PixelFormat, to_unit
-from tutee.data.source import Source
+from tutee.data.augment import render_host
+from tutee.data.images.decode import Pixels, full_scale
+from tutee.data.images.pixels import PixelFormat, to_unit
+from tutee.data.loader import in_workers
+from tutee.data.sources.source import Source
 from tutee.errors import UnreadableImage
 
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """The steps from a decoded image to a backbone's input, outside training."""
+
     size: tuple[int, int]
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -81,6 +83,8 @@ class Preprocessing:
 
 
 class Crops(NamedTuple):
+    """A batch of evaluation crops."""
+
     numbers: np.ndarray
     """The images that could be read."""
     pixels: Tensor
@@ -89,6 +93,8 @@ class Crops(NamedTuple):
 
 
 class _CropReader(Dataset[Crops]):
+    """Makes one batch of crops, in a worker."""
+
     def __init__(self, source: Source, preprocessing: Preprocessing) -> None:
         self.source, self.preprocessing = source, preprocessing
 

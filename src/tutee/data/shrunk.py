@@ -10,11 +10,11 @@ import numpy as np
 import PIL
 import torch
 
-from tutee.data.cache import cache_file, store
-from tutee.data.decode import Picture, Pixels
-from tutee.data.pixels import PixelFormat
-from tutee.data.render_host import resize_antialiased
-from tutee.data.source import Source
+from tutee.data.augment.render_host import resize_antialiased
+from tutee.data.images.decode import Picture, Pixels
+from tutee.data.images.pixels import PixelFormat
+from tutee.data.sources.source import Source
+from tutee.files import cache_file, store
 
 _VERSIONS = cv2.__version__, PIL.__version__, torch.__version__  # Another release may round differently.
 _LEFT_FREE = 5 * 2**30  # Checkpoints may share the disk.

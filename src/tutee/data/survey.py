@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tutee.config.settings import Data
-from tutee.data.decode import MAX_PIXELS, Pixels, full_scale
-from tutee.data.pixels import PixelFormat, select_bands
-from tutee.data.source import Source
+from tutee.data.images.decode import MAX_PIXELS, Pixels, full_scale
+from tutee.data.images.pixels import PixelFormat, select_bands
+from tutee.data.sources.source import Source
 from tutee.errors import InputError, UnreadableImage, some
 
 SAMPLE = 256
@@ -55,6 +55,8 @@ def leaks(train: Source, val: Source) -> list[str]:
 
 @dataclass
 class Survey:
+    """A look at up to 256 images, spread evenly over the data."""
+
     thumbnails: dict[str, Pixels] = field(default_factory=dict)
     """Every n-th pixel of each readable image, by path: not averaged, which would understate the deviation."""
     sizes: list[tuple[int, int]] = field(default_factory=list)

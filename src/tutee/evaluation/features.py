@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tutee.data.pixels import to_unit
+from tutee.data.images.pixels import to_unit
 from tutee.data.preprocess import Crops, Preprocessing, read_crops
-from tutee.data.source import Source
+from tutee.data.sources.source import Source
 from tutee.errors import InputError
-from tutee.nets.linear import use_fast_products
+from tutee.nets.layers.linear import use_fast_products
 
 Encoder = Callable[[Tensor], Tensor]
 """(N, H, W, C) crops to (N, width) features on the CPU."""

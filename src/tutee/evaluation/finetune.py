@@ -14,11 +14,11 @@ from torch.utils.data import Dataset
 
 from tutee import keyed
 from tutee.config.settings import Views
-from tutee.data.draws import ViewGroup
-from tutee.data.feed import in_workers
+from tutee.data.augment.draws import ViewGroup
+from tutee.data.augment.views import Batch, ViewMaker
+from tutee.data.loader import in_workers
 from tutee.data.preprocess import Preprocessing
-from tutee.data.source import Source
-from tutee.data.views import Batch, ViewMaker
+from tutee.data.sources.source import Source
 from tutee.errors import InputError, TrainingError
 
 _WEIGHT_DECAY, _WARM_UP, _SMOOTHING = 0.05, 0.1, 0.1
@@ -26,6 +26,8 @@ _WEIGHT_DECAY, _WARM_UP, _SMOOTHING = 0.05, 0.1, 0.1
 
 @dataclass(frozen=True)
 class Tuning:
+    """The options of fine-tuning."""
+
     epochs: int = 10
     lr: float = 1e-3
     """Peak rate of the classifier, for a batch of 64."""
@@ -45,7 +47,7 @@ class Tuning:
         return self.epochs * max(1, images // self.batch_size)
 
 
-class Lessons(Dataset[tuple[Batch, Tensor]]):
+class LabelledBatches(Dataset[tuple[Batch, Tensor]]):
     """Each step's labelled images, cropped and flipped."""
 
     def __init__(
@@ -89,25 +91,25 @@ def parameter_groups(backbone: Any, head: nn.Linear, layer_decay: float) -> list
 def finetune(
     backbone: nn.Module,
     head: nn.Linear,
-    lessons: Lessons,
+    batches: LabelledBatches,
     tuning: Tuning,
     workers: int,
     advance: Callable[[int], None],
 ) -> nn.Module:
     """Train both in place, and return them as one classifier. The last step's weights are taken, not the best."""
-    device, steps = head.weight.device, tuning.steps(len(lessons.numbers))
+    device, steps = head.weight.device, tuning.steps(len(batches.numbers))
     model = nn.Sequential(backbone, head).train()
     optimizer = torch.optim.AdamW(parameter_groups(backbone, head, tuning.layer_decay), fused=device.type != "mps")
-    peak, warm_up = tuning.lr * math.sqrt(lessons.batch_size / 64), math.ceil(_WARM_UP * steps)
+    peak, warm_up = tuning.lr * math.sqrt(batches.batch_size / 64), math.ceil(_WARM_UP * steps)
     half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    for step, (batch, labels) in enumerate(in_workers(lessons, range(steps), workers)):
+    for step, (batch, labels) in enumerate(in_workers(batches, range(steps), workers)):
         if batch.unreadable:  # Its replacement would stand under the wrong label.
             raise TrainingError(f"{next(iter(batch.unreadable))} became unreadable while fine-tuning")
         after = (step - warm_up) / max(steps - warm_up, 1)
         rate = peak * ((step + 1) / warm_up if step < warm_up else (1 + math.cos(math.pi * after)) / 2)
         for group in optimizer.param_groups:
             group["lr"] = rate * group["lr_scale"]
-        images = lessons.preprocessing.inputs(batch.pixels["image"][:, 0], head.weight)
+        images = batches.preprocessing.inputs(batch.pixels["image"][:, 0], head.weight)
         with torch.autocast(device.type, torch.bfloat16, enabled=half):
             loss = F.cross_entropy(model(images), labels.to(device), label_smoothing=_SMOOTHING)
         loss.backward()

@@ -1,4 +1,4 @@
-"""How close two pictures are, and the baseline that inpainting has to beat. Pixels run from 0 to 1."""
+"""How close two pictures are, and a plain way to fill holes that a network has to beat. Pixels run from 0 to 1."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Weighted k-nearest-neighbour classification, as DINO evaluates features."""
+"""Weighted k-nearest-neighbour classification (Wu et al. 2018)."""
 
 from collections.abc import Sequence
 

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tutee import keyed
-from tutee.data.derived import Tiled
-from tutee.data.source import Source
+from tutee.data.sources.derived import Tiled
+from tutee.data.sources.source import Source
 from tutee.errors import InputError, some
 
 
 class Labelled(NamedTuple):
+    """The labels of both parts, in one numbering."""
+
     classes: list[str]
     labels: tuple[np.ndarray, np.ndarray]
     """Of every training and every held-out image; -1 for none."""

@@ -1,16 +1,50 @@
-"""One file for each method."""
+"""One file for each method. `__all__` holds what a user's own method may build on."""
 
 from typing import Any
 
-from tutee.methods.base import Method
-from tutee.methods.byol import Byol
-from tutee.methods.dino import Dino
-from tutee.methods.distill import Distill
-from tutee.methods.hpm import Hpm
-from tutee.methods.inpaint import Inpaint
-from tutee.methods.mae import Mae
-from tutee.methods.moco import Moco
+from tutee.config.defaults import Scale
+from tutee.config.tables import Table, merge
+from tutee.data.augment.draws import ViewGroup
+from tutee.errors import unknown
+from tutee.evaluation.health import Symptom
+from tutee.methods import byol, dino, distill, hpm, inpaint, mae, moco
+from tutee.methods.assessment import Findings, Panel, Verdict
+from tutee.methods.base import Loss, Method, Sum, Validation
 
-METHODS: dict[str, type[Method[Any]]] = {
-    method.name: method for method in (Dino, Byol, Moco, Mae, Hpm, Inpaint, Distill)
-}
+__all__ = ["Findings", "Loss", "Method", "Panel", "Scale", "Sum", "Symptom", "Validation", "Verdict", "ViewGroup"]
+
+_REGISTERED: tuple[type[Method[Any]], ...] = (
+    dino.Dino,
+    byol.Byol,
+    moco.Moco,
+    mae.Mae,
+    hpm.Hpm,
+    inpaint.Inpaint,
+    distill.Distill,
+)
+METHODS = {method.name: method for method in _REGISTERED}
+
+DEFAULT = dino.Dino
+QUICKEST = moco.Moco
+"""The one that learns soonest from scratch, which the demo shows."""
+
+
+def named(name: str) -> type[Method[Any]]:
+    if name not in METHODS:
+        raise unknown("method", name, METHODS)
+    return METHODS[name]
+
+
+def recipes(own: type[Method[Any]] | None = None) -> dict[str, Table]:
+    """Every recipe by name, with those of a user's own method."""
+    return {
+        name: merge({"method": {"name": method.name}}, table)
+        for method in filter(None, (*METHODS.values(), own))
+        for name, table in method.recipes().items()
+    }
+
+
+def recipe(name: str, own: type[Method[Any]] | None = None) -> Table:
+    if name not in (known := recipes(own)):
+        raise unknown("recipe", name, known)
+    return known[name]

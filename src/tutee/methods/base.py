@@ -1,22 +1,29 @@
-"""What a method is: which views, which networks, which loss, and what changes once a step."""
+"""What a method is: its defaults, views, networks and loss, what changes once a step, and how its run is judged."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
+import torch
 from torch import Tensor
 
+from tutee.config.defaults import Scale, is_small
 from tutee.config.settings import Section, Settings, Timeline
-from tutee.data.draws import ViewGroup
+from tutee.config.tables import Table, validate
+from tutee.data.augment.draws import ViewGroup
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError
 from tutee.evaluation.health import Symptom
-from tutee.nets.adaptor import Adaptor
+from tutee.methods.assessment import Findings, Panel, Verdict
+from tutee.model_io.pretrained import Pretrained
+from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.stage import Context, Flow, Network
-from tutee.pretrained.weights import Pretrained
 
 Own = TypeVar("Own", bound=Section)
+
+LOCAL_VIEW_SETTINGS = frozenset({"views.local_crops", "views.local_size", "views.local_area"})
+_EMA_SETTINGS = frozenset({"teacher.momentum", "teacher.final_momentum", "teacher.ramp", "teacher.ramp_epochs"})
 
 
 @dataclass(frozen=True)
@@ -26,16 +33,19 @@ class Sum:
     total: Tensor
     count: Tensor | int
     nominal: int | None = None
-    """Where the count is a tensor: its usual value, in proportion to the number of images.
+    """A guess at a count that varies, in proportion to the number of images.
 
-    Backward passes start before the batch's counts are known. They divide by the nominal counts, and the gradient
-    is then corrected by the true count of the first term. That is exact for one term; a later term is weighted by
-    its nominal count, the same under every plan.
+    Backward passes start before the batch's counts are known, so they divide by a guess: this one, or else the first
+    micro-batch's count. Where one factor cannot correct all the guesses afterwards, the passes are run again.
     """
+    approximate: bool = False
+    """Divide the gradient by `nominal` even where the count differs, and so never run the passes again."""
 
 
 @dataclass
 class Loss:
+    """What one pass adds to a step. Every micro-batch must give the same names."""
+
     terms: dict[str, Sum]
     """Their means are added up and minimised."""
     statistics: dict[str, Sum] = field(default_factory=dict)
@@ -62,6 +72,8 @@ class Method(ABC, Generic[Own]):
 
     and then one optimiser step, one EMA update of the teacher's parameters that share a name with the student's,
     and one call of `update`. Views are (views * images, C, H, W) tensors from 0 to 1.
+
+    The class methods say what is known without networks: the defaults, the recipes, and how a run is shown and judged.
     """
 
     name: ClassVar[str]
@@ -80,8 +92,14 @@ class Method(ABC, Generic[Own]):
     """Whether the loss goes through the backbone's pooled feature. If not, that feature may fade without a collapse."""
     has_kinks: ClassVar[bool] = False
     """Whether the loss depends on an ordering, so that rounding can make its gradient jump."""
-    keeps_decoder: ClassVar[bool] = False
-    """Whether the student's last stage is kept with the run."""
+    standardises: ClassVar[bool] = True
+    """Whether a network from scratch takes pixels standardised by the data's mean and deviation, or as they are."""
+    shown_options: ClassVar[tuple[str, ...]] = ()
+    """The options that a run prints at its start."""
+    caption: ClassVar[str] = ""
+    """What the report says about the pictures of `validate`."""
+    inference: ClassVar[tuple[str, ...]] = ()
+    """The names of functions that `tutee.load(run)` offers too. The run then keeps the student's heads and `state`."""
 
     student: Network
     teacher: Network | None = None
@@ -115,6 +133,35 @@ class Method(ABC, Generic[Own]):
         return self._pretrained
 
     @classmethod
+    def options_from(cls, table: Mapping[str, Any]) -> Section:
+        """The checked options in a `method` section."""
+        return validate(cls.Options, {key: value for key, value in table.items() if key != "name"}, "method")
+
+    @classmethod
+    def default_backbone(cls, images: int, size: tuple[int, int]) -> str:
+        return "resnet_mini" if is_small(size) else "resnet18" if images < 100_000 else "vit_small_patch16_224"
+
+    @classmethod
+    def defaults(cls, scale: Scale) -> Table:
+        """Settings for a run of this scale, as {section: {key: value}}, on top of those that all methods share."""
+        return {}
+
+    @classmethod
+    def recipes(cls) -> dict[str, Table]:
+        """Settings that `--recipe` takes by name, in the same form."""
+        return {}
+
+    @classmethod
+    def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
+        """The report's charts of this method's own metrics."""
+        return ()
+
+    @classmethod
+    def verdict(cls, findings: Findings) -> Verdict | None:
+        """A verdict from the method's own scores, which then stands in place of the one from kNN accuracy."""
+        return None
+
+    @classmethod
     def backbone_args(cls, family: str) -> dict[str, Any]:
         """timm arguments for a backbone that starts from scratch."""
         return {}
@@ -122,6 +169,15 @@ class Method(ABC, Generic[Own]):
     @abstractmethod
     def build(self, backbone: Adaptor) -> None:
         """Set `student`, and `teacher` and `state` if there are any."""
+
+    @property
+    def has_ema_teacher(self) -> bool:
+        return bool(self.teacher and self.teacher.weights())
+
+    def ignored_settings(self) -> set[str]:
+        """Settings that have no effect on the method as it was built. A request that changes one is refused."""
+        local = any("local" in group.roles for group in self.views())
+        return {*(() if local else LOCAL_VIEW_SETTINGS), *(() if self.has_ema_teacher else _EMA_SETTINGS)}
 
     def views(self) -> Sequence[ViewGroup]:
         """By default two views that pass through the networks apart, as BatchNorm needs."""
@@ -149,19 +205,19 @@ class Method(ABC, Generic[Own]):
         """The loss that adds up the means of these tensors, each of which has one value for each image or patch."""
         return Loss({name: Sum(values.sum(), values.numel()) for name, values in terms.items()})
 
-    def held(self, step: int) -> tuple[str, ...]:
+    def frozen_parameters(self, step: int) -> tuple[str, ...]:
         """Prefixes of the parameters that the optimiser passes over at this step."""
         return ()
 
     def update(self, statistics: Mapping[str, Tensor]) -> None:
         """Change `state`, once after each optimiser step, from the whole batch's means."""
 
-    def signs(self, statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def extra_metrics(self, statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Further metrics of a logged step, from the whole batch's means."""
         return {}
 
     def symptom(self, metrics: Mapping[str, float]) -> Symptom | None:
-        """What a logged step's metrics say of a collapse."""
+        """What a logged step's metrics say of a collapse, with advice."""
         return None
 
     def validate(self, images: Tensor, context: Context) -> Validation | None:
@@ -171,3 +227,14 @@ class Method(ABC, Generic[Own]):
     def scores(self, means: Mapping[str, float]) -> dict[str, float]:
         """The figures to report, from the means of `validate`'s sums."""
         return dict(means)
+
+
+def sample_views(method: Method[Any], images: int = 2) -> Flow:
+    """Noise in the shape of the method's views."""
+    settings, generator = method.settings, torch.Generator().manual_seed(0)
+    return {
+        group.name: torch.rand(
+            len(group.roles) * images, settings.data.channels, *group.size(settings.views), generator=generator
+        )
+        for group in method.views()
+    }

@@ -1,19 +1,25 @@
 """BYOL (Grill et al. 2020): a student predicts its moving average's projection of another view."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.config.settings import Count, Section
+from tutee.config.defaults import Scale, is_small
+from tutee.config.presets import IMAGENET_COLOUR, IMAGENET_DATA, IMAGENET_SIZE
+from tutee.config.settings import Count, Section, Settings
+from tutee.config.tables import Table
 from tutee.evaluation.health import Symptom
+from tutee.methods.assessment import Findings, Panel
 from tutee.methods.base import Loss, Method, Sum
-from tutee.nets.adaptor import Adaptor
+from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.heads import mlp
 from tutee.nets.stage import Context, Flow
 
 
 class ByolOptions(Section):
+    """BYOL's heads."""
+
     hidden_dim: Count = 4096
     """Hidden width of the projector and the predictor."""
     out_dim: Count = 256
@@ -23,8 +29,45 @@ class ByolOptions(Section):
 
 
 class Byol(Method[ByolOptions]):
+    """A projector and a predictor in the student, against the EMA teacher's projector."""
+
     name = "byol"
     Options = ByolOptions
+    shown_options = ("hidden_dim", "out_dim")
+
+    @classmethod
+    def default_backbone(cls, images: int, size: tuple[int, int]) -> str:
+        return "resnet50" if images >= 100_000 and not is_small(size) else super().default_backbone(images, size)
+
+    @classmethod
+    def defaults(cls, scale: Scale) -> Table:
+        wide = scale.imagenet and scale.width != 512  # ResNet-18 has narrow heads as published.
+        return {
+            "method": {"hidden_dim": 4096 if wide else 512, "out_dim": 256 if wide else 128},
+            "optimizer": scale.optimizer_settings(
+                {"lr": scale.adamw_lr(6e-3, 5e-4), "weight_decay": 0.05},
+                "lars" if scale.imagenet and scale.family == "resnet" else "adamw",
+            ),
+        }
+
+    @classmethod
+    def recipes(cls) -> dict[str, Table]:
+        return {
+            "byol-resnet50": {
+                "method": {"hidden_dim": 4096, "out_dim": 256},
+                "backbone": {"name": "resnet50", "drop_path": 0.0},
+                "teacher": {"momentum": 0.996, "final_momentum": 1.0},
+                "data": IMAGENET_DATA,
+                "views": IMAGENET_SIZE | IMAGENET_COLOUR | {"area": (0.08, 1.0)},
+                "train": {"epochs": 1000, "batch_size": 4096},
+                "optimizer": {"name": "lars", "lr": 0.2, "warmup": 10 / 1000, "weight_decay": 1.5e-6},
+            }
+        }
+
+    @classmethod
+    def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
+        meaning = "How far the targets lie from each other. Collapse takes it to 0."
+        return [Panel("Projection spread", meaning, {"projection_spread": "targets"})]
 
     def build(self, backbone: Adaptor) -> None:
         hidden, out = self.options.hidden_dim, self.options.out_dim
@@ -44,15 +87,16 @@ class Byol(Method[ByolOptions]):
         loss.statistics["projection_mean"] = Sum(wanted["first"].sum(0), len(context))
         return loss
 
-    def signs(self, statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def extra_metrics(self, statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The projections have length 1, so their mean says how far they lie from it."""
         return {"projection_spread": (1 - statistics["projection_mean"].square().sum()).clamp_min(0).sqrt()}
 
     def symptom(self, metrics: Mapping[str, float]) -> Symptom | None:
         if (spread := metrics["projection_spread"]) >= 0.05:
             return None
-        remedies = ["--set method.predictor=true"] * (not self.options.predictor)
-        remedies += ["--set teacher.momentum=0.99 --set teacher.final_momentum=1"] * (metrics["momentum"] < 0.9)
+        remedies = [] if self.options.predictor else ["--set method.predictor=true"]
+        if metrics["momentum"] < 0.9:
+            remedies.append("--set teacher.momentum=0.99 --set teacher.final_momentum=1")
         return Symptom(
             f"the teacher gives nearly the same projection for every image (spread {spread:.2g})",
             " ".join(remedies) or "a lower --lr, or a higher teacher.momentum",

@@ -6,16 +6,22 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tutee.config.settings import Count, NonNegative, Positive, Section, Share
-from tutee.data.draws import Role, ViewGroup
+from tutee.config.defaults import Scale, round_size
+from tutee.config.presets import IMAGENET_COLOUR, IMAGENET_DATA, IMAGENET_SIZE
+from tutee.config.settings import Count, NonNegative, Positive, Section, Settings, Share
+from tutee.config.tables import Table
+from tutee.data.augment.draws import Role, ViewGroup
 from tutee.evaluation.health import Symptom
-from tutee.methods.base import Loss, Method, Sum
-from tutee.nets.adaptor import Adaptor
-from tutee.nets.heads import DinoHead
+from tutee.methods.assessment import Findings, Panel
+from tutee.methods.base import LOCAL_VIEW_SETTINGS, Loss, Method, Sum
+from tutee.nets.backbones.adaptor import Adaptor
+from tutee.nets.heads import PrototypeHead
 from tutee.nets.stage import Context, Flow
 
 
 class DinoOptions(Section):
+    """DINO's head, temperatures and centre."""
+
     hidden_dim: Count = 2048
     """Width of the head's two hidden layers."""
     bottleneck_dim: Count = 256
@@ -41,14 +47,87 @@ class DinoOptions(Section):
 
 
 class Dino(Method[DinoOptions]):
+    """Two global views and any number of local ones, classified over learnt prototypes."""
+
     name = "dino"
     Options = DinoOptions
     exported = "teacher"
+    shown_options = ("hidden_dim", "bottleneck_dim", "out_dim")
+
+    @classmethod
+    def defaults(cls, scale: Scale) -> Table:
+        adamw = {
+            "lr": scale.adamw_lr(3e-3, 5e-4),
+            "final_lr": 1e-6,
+            "weight_decay": 0.04,
+            "final_weight_decay": scale.between(0.04, 0.4),
+        }
+        return {
+            "method": {
+                "hidden_dim": 512 if scale.small else 2048,
+                "bottleneck_dim": 128 if scale.small else 256,
+                "out_dim": 65536 if scale.imagenet else min(16384, max(1024, 2 ** int(math.log2(scale.images / 16)))),
+                # Without it the head's outputs start out alike, and a short run never recovers.
+                "head_batch_norm": scale.batch_norm and not scale.imagenet,
+                "freeze_last_layer_epochs": round(min(1.0, scale.epochs / 100), 4),
+            },
+            "backbone": {"drop_path": 0.1 if scale.family not in ("resnet", "other") and not scale.small else 0.0},
+            "views": {
+                "area": (0.4, 1.0),
+                "local_size": round_size((scale.size[0] * 96 / 224, scale.size[1] * 96 / 224), scale.multiple),
+                "local_crops": 0 if scale.small or scale.one_size else 8 if scale.images >= 100_000 else 4,
+            },
+            "optimizer": scale.optimizer_settings(adamw) | {"clip": 3.0},
+        }
+
+    @classmethod
+    def recipes(cls) -> dict[str, Table]:
+        crops = {"area": (0.4, 1.0), "local_crops": 8, "local_size": (96, 96)}
+        return {
+            "dino-vit-small": {
+                "method": {
+                    "hidden_dim": 2048,
+                    "bottleneck_dim": 256,
+                    "out_dim": 65536,
+                    "head_batch_norm": False,
+                    "freeze_last_layer_epochs": 1.0,
+                },
+                "backbone": {"name": "vit_small_patch16_224", "drop_path": 0.1},
+                "teacher": {"momentum": 0.996, "final_momentum": 1.0},
+                "data": IMAGENET_DATA,
+                "views": IMAGENET_SIZE | IMAGENET_COLOUR | crops,
+                "train": {"epochs": 100, "batch_size": 512},
+                "optimizer": {
+                    "name": "adamw",
+                    "lr": 5e-4,
+                    "final_lr": 1e-6,
+                    "warmup": 10 / 100,
+                    "weight_decay": 0.04,
+                    "final_weight_decay": 0.4,
+                    "clip": 3.0,
+                },
+            }
+        }
+
+    @classmethod
+    def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
+        return [
+            Panel(
+                "Teacher entropy",
+                "The gap is what the teacher knows about each image. Collapse closes it.",
+                {"teacher_batch_entropy": "of the batch", "teacher_entropy": "of one image"},
+                {"uniform": math.log(settings.method["out_dim"])},
+            )
+        ]
+
+    def ignored_settings(self) -> set[str]:
+        ignored = super().ignored_settings() - LOCAL_VIEW_SETTINGS
+        return ignored if self.options.final_teacher_temperature else ignored | {"method.temperature_warmup_epochs"}
 
     def build(self, backbone: Adaptor) -> None:
         o = self.options
         widths = (backbone.width, o.hidden_dim, o.hidden_dim, o.bottleneck_dim)
-        head = DinoHead(
+        head = PrototypeHead(
             widths, o.out_dim, batch_norm=o.head_batch_norm, learn_gain=not o.norm_last_layer, fast=backbone.fast
         )
         self.student = backbone.network(head=head)
@@ -94,14 +173,14 @@ class Dino(Method[DinoOptions]):
         sums = {"center": raw.sum(0), "teacher_entropy": entropy, "prototype_use": q.sum((0, 1))}
         return Loss(terms, {name: Sum(total, len(raw)) for name, total in sums.items()})
 
-    def held(self, step: int) -> tuple[str, ...]:
+    def frozen_parameters(self, step: int) -> tuple[str, ...]:
         frozen = step < self.options.freeze_last_layer_epochs * self.timeline.steps_per_epoch
         return ("head.last_layer.",) if frozen else ()
 
     def update(self, statistics: Mapping[str, Tensor]) -> None:
         self.state["center"].lerp_(statistics["center"], 1 - self.options.center_momentum)
 
-    def signs(self, statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def extra_metrics(self, statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {"teacher_batch_entropy": torch.special.entr(statistics["prototype_use"]).sum()}
 
     def symptom(self, metrics: Mapping[str, float]) -> Symptom | None:
@@ -114,7 +193,7 @@ class Dino(Method[DinoOptions]):
             )
         if batch - one >= 0.02:
             return None
-        remedies = ["--set method.head_batch_norm=true"] * (not o.head_batch_norm)
+        remedies = [] if o.head_batch_norm else ["--set method.head_batch_norm=true"]
         if max(o.teacher_temperature, o.final_teacher_temperature or 0) > 0.7 * o.student_temperature:
             remedies = [f"--set method.teacher_temperature={0.4 * o.student_temperature:g}"]
         return Symptom(

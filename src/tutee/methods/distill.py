@@ -5,17 +5,22 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tutee.config.defaults import Scale
+from tutee.config.presets import GEOMETRY_ONLY
 from tutee.config.settings import Count, NonNegative, Section, Size
-from tutee.data.draws import ViewGroup
+from tutee.config.tables import Table
+from tutee.data.augment.draws import ViewGroup
 from tutee.methods.base import Loss, Method, Sum
-from tutee.nets.adaptor import Adaptor, grid_of
+from tutee.methods.frozen_teacher import FROZEN, FROZEN_GRID, FrozenTeacher
+from tutee.nets.backbones.adaptor import Adaptor, grid_of
 from tutee.nets.stage import Context, Flow, Network, Stage
-from tutee.pretrained.frozen import FROZEN, FROZEN_GRID, Frozen
 
 _GRID = grid_of("image")
 
 
 class DistillOptions(Section):
+    """The student's heads, and how the teacher is run."""
+
     hidden_dim: Count = 1024
     """Hidden width of the heads that map the student's features to the teacher's."""
     patch_weight: NonNegative = 1.0
@@ -30,12 +35,25 @@ def _distance(student: Tensor, teacher: Tensor, weight: float = 1.0) -> Sum:
 
 
 class Distill(Method[DistillOptions]):
+    """The cosine distance to a frozen teacher's pooled and patch features."""
+
     name = "distill"
     Options = DistillOptions
+    shown_options = ("hidden_dim",)
+
+    @classmethod
+    def defaults(cls, scale: Scale) -> Table:
+        return {
+            "method": {"hidden_dim": 512 if scale.small else 1024},
+            "views": GEOMETRY_ONLY | {"area": (0.5 if scale.small else 0.2, 1.0)},
+            "optimizer": scale.optimizer_settings({"lr": scale.adamw_lr(1.2e-2, 1e-3), "weight_decay": 0.05}),
+        }
 
     def build(self, backbone: Adaptor) -> None:
         o = self.options
-        self.frozen = Frozen.near(self.pretrained_teacher(), self.settings, o.teacher_size, grid=o.patch_weight > 0)
+        self.frozen = FrozenTeacher.near(
+            self.pretrained_teacher(), self.settings, o.teacher_size, grid=o.patch_weight > 0
+        )
         grid = backbone.grid_shape(self.settings.data.channels) if self.frozen.grid_width else None
 
         def head(name: str, inputs: int, outputs: int, stream: str) -> Stage:

@@ -1,20 +1,24 @@
 """Hard Patches Mining (Wang et al. 2023): MAE that learns which patches are hard, and hides more and more of them."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.config.settings import Share
+from tutee.config.settings import Settings, Share
 from tutee.methods import masks
+from tutee.methods.assessment import Findings, Panel
 from tutee.methods.base import Loss, Sum, Validation
-from tutee.methods.mae import Masked, MaskedOptions, standardise
+from tutee.methods.masked import Masked, MaskedOptions, standardise
 from tutee.nets.decoders import WANTED
 from tutee.nets.stage import Context, Flow, Stage
 
 
 class HpmOptions(MaskedOptions):
+    """How difficulty is learnt, and how far it steers the mask."""
+
     difficulty_loss: Literal["relative", "absolute"] = "relative"
     """Learn the order of the patch losses, or their standardised values."""
     hard_share: Share = 0.5
@@ -32,7 +36,9 @@ def relative_loss(predicted: Tensor, true: Tensor) -> Sum:
     order = (true[:, :, None] - true[:, None, :]).sign()
     probability = torch.sigmoid(order * (predicted[:, :, None] - predicted[:, None, :]))
     images, hidden = true.shape
-    return Sum(-((probability + 1e-6).log() * order.abs()).sum(), (order != 0).sum(), images * hidden * (hidden - 1))
+    total = -((probability + 1e-6).log() * order.abs()).sum()
+    # Two losses tie only by rounding, which is not worth running a step again.
+    return Sum(total, (order != 0).sum(), images * hidden * (hidden - 1), approximate=True)
 
 
 def absolute_loss(predicted: Tensor, true: Tensor) -> Sum:
@@ -40,11 +46,20 @@ def absolute_loss(predicted: Tensor, true: Tensor) -> Sum:
 
 
 class Hpm(Masked[HpmOptions]):
+    """A second decoder predicts each patch's loss, and the EMA teacher's prediction chooses the mask."""
+
     name = "hpm"
     Options = HpmOptions
     decoders = ("decoder", "difficulty")
     has_kinks = True
     guides = ("difficulty",)
+    caption = "White patches are predicted to be hard, and the training mask hides more of them."
+
+    @classmethod
+    def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
+        meaning = "Rank correlation of predicted and true patch losses."
+        difficulty = Panel("Difficulty", meaning, {"rank_correlation": "predicted"}, {"chance": 0.0})
+        return [*super().panels(settings, findings), difficulty]
 
     def averaged(self, stages: list[Stage], encoder: int) -> list[Stage]:
         teacher = [stage.as_teacher() for stage in stages]

@@ -4,22 +4,33 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from tutee.config.settings import BelowOne, Count, Positive, Section, Size
-from tutee.data.draws import ViewGroup
+from tutee.config.defaults import Scale, is_small
+from tutee.config.settings import BelowOne, Count, Positive, Section, Settings, Size
+from tutee.config.tables import Table
+from tutee.data.augment.draws import ViewGroup
+from tutee.data.images.decode import Pixels, full_scale
+from tutee.data.images.pixels import PixelFormat, pixels_of, to_unit
 from tutee.errors import InputError
 from tutee.evaluation.image_quality import neighbour_fill, psnr, ssim
 from tutee.methods import masks
+from tutee.methods.assessment import Findings, Panel, Verdict
 from tutee.methods.base import Loss, Method, Sum, Validation
-from tutee.nets.adaptor import Adaptor
+from tutee.methods.masked import PUBLISHED_TRAINING, reconstruction_defaults, reconstruction_verdict
+from tutee.nets.backbones.adaptor import Adaptor
+from tutee.nets.backbones.mit import MiTAdaptor
+from tutee.nets.backbones.vit import ViTAdaptor
 from tutee.nets.decoders import EncoderNorm, ScalePainter, TokenPainter
-from tutee.nets.mit import MiTAdaptor
 from tutee.nets.stage import Context, Flow, Network
-from tutee.nets.vit import ViTAdaptor
 
 
 class InpaintOptions(Section):
+    """The holes, and MiT's decoder."""
+
     mask: Literal["walk", "row"] = "walk"
     """Hide the patches that a random walk reaches, or the last ones in reading order."""
     mask_factor: Positive = 1.0
@@ -47,11 +58,54 @@ def quality(painted: Tensor, images: Tensor, holes: Tensor) -> dict[str, Sum]:
 
 
 class Inpaint(Method[InpaintOptions]):
+    """The squared error of the painted pixels. A loaded run fills the holes of a user's own pictures."""
+
     name = "inpaint"
     Options = InpaintOptions
     families = ("vit", "mit")
-    keeps_decoder = True
     trains_pooled = False
+    standardises = False  # A hole must be exactly zero.
+    shown_options = ("mask", "decoder_dim")
+    inference = ("inpaint",)
+
+    @classmethod
+    def default_backbone(cls, images: int, size: tuple[int, int]) -> str:
+        return "vit_mini" if min(size) < 32 else "mit_b0" if images < 100_000 or is_small(size) else "mit_b3"
+
+    @classmethod
+    def defaults(cls, scale: Scale) -> Table:
+        coarse = math.gcd(16, scale.size[0]), math.gcd(16, scale.size[1])
+        return reconstruction_defaults(scale) | {
+            "method": {
+                "mask_patch": scale.multiple if scale.family == "vit" or scale.small else coarse,
+                "mask_factor": 0.25 if scale.options.get("mask") == "row" else 1.0,
+                "decoder_dim": 768 if scale.width >= 512 else 128 if scale.small else 256,
+            }
+        }
+
+    @classmethod
+    def recipes(cls) -> dict[str, Table]:
+        """The published code fixes no optimiser, so it takes MAE's."""
+        own = {"method": {"mask_patch": (16, 16), "decoder_dim": 768}, "backbone": {"name": "mit_b3"}}
+        return {"inpaint-mit-b3": own | PUBLISHED_TRAINING}
+
+    @classmethod
+    def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
+        meaning = "PSNR of the hole pixels, in dB. Higher is better."
+        baseline = {"averaging neighbours": findings.scores.get("neighbour_fill_psnr")}
+        return [Panel("Inpainting", meaning, {"val_hole_pixels_psnr": "painted"}, baseline)]
+
+    @classmethod
+    def verdict(cls, findings: Findings) -> Verdict | None:
+        ours, theirs = findings.scores.get("hole_pixels_psnr"), findings.scores.get("neighbour_fill_psnr")
+        if not (ours and theirs):
+            return None
+        figures = f"holes reach {ours:.2f} dB, against {theirs:.2f} dB for averaging neighbours"
+        return reconstruction_verdict(findings, ours > theirs, figures)
+
+    def ignored_settings(self) -> set[str]:
+        by_tokens = isinstance(self.student.stages[-1], TokenPainter)
+        return super().ignored_settings() | ({"method.decoder_dim", "method.decoder_dropout"} if by_tokens else set())
 
     @classmethod
     def backbone_args(cls, family: str) -> dict[str, Any]:
@@ -115,3 +169,35 @@ class Inpaint(Method[InpaintOptions]):
         scores["hole_pixels_psnr"] = psnr(scores["hole_loss"] / channels)
         scores["neighbour_fill_psnr"] = psnr(scores.pop("neighbours") / channels)
         return scores
+
+    @torch.no_grad()
+    def inpaint(self, image: Any, mask: Any) -> Pixels:
+        """Fill the pixels where `mask` is not zero, and return an (H, W, C) array of the image's own type.
+
+        The fill is painted at the run's image size and enlarged. All other pixels stay as they are.
+        """
+        pixels, hidden = pixels_of(image), pixels_of(mask).astype(bool).max(2)
+        pixel_format, size = PixelFormat.of(self.settings.data), self.settings.views.size
+        if hidden.shape != pixels.shape[:2]:
+            raise InputError(
+                f"the mask is {hidden.shape[0]}x{hidden.shape[1]} and the image {pixels.shape[0]}x{pixels.shape[1]}"
+            )
+        weight = next(self.student.parameters())
+        unit = to_unit(torch.from_numpy(pixel_format.conform(pixels)[None]), weight.dtype).to(weight.device)
+        known = torch.from_numpy(~hidden)[None, None].to(weight)
+        # What is under the mask must not leak into its border, and the network has only seen whole patches hidden.
+        small = F.interpolate(unit * known, size, mode="area") / F.interpolate(known, size, mode="area").clamp_min(1e-6)
+        holes = F.interpolate(F.adaptive_max_pool2d(1 - known, self.grid), size) > 0
+        painted = self.paint(small, holes, Context(0, 0, np.arange(1), weight.device))
+        enlarged = F.interpolate(painted, hidden.shape, mode="bicubic", antialias=True).clamp(0, 1)
+        black, white = (
+            pixel_format.range if pixel_format.range and pixels.dtype != np.uint8 else (0, full_scale(pixels.dtype))
+        )
+        fill = black + enlarged[0].permute(1, 2, 0).cpu().numpy() * (white - black)
+        filled = pixels.copy()
+        bands = list(pixel_format.bands or range(pixels.shape[2]))
+        fill = fill.mean(2, keepdims=True) if len(bands) == 1 else fill
+        filled[..., bands] = np.where(
+            hidden[..., None], fill if pixels.dtype.kind == "f" else np.rint(fill), pixels[..., bands]
+        )
+        return filled

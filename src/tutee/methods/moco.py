@@ -1,18 +1,26 @@
 """MoCo v3 (Chen et al. 2021): each prediction picks out its own image among the whole batch's projections."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tutee.config.settings import Count, Positive, Section
+from tutee.config.defaults import Scale
+from tutee.config.presets import IMAGENET_COLOUR, IMAGENET_DATA, IMAGENET_SIZE
+from tutee.config.settings import Count, Positive, Section, Settings
+from tutee.config.tables import Table
+from tutee.methods.assessment import Findings, Panel
 from tutee.methods.base import Loss, Method, Sum
-from tutee.nets.adaptor import Adaptor
+from tutee.nets.backbones.adaptor import Adaptor
+from tutee.nets.backbones.vit import ViTAdaptor
 from tutee.nets.heads import mlp
 from tutee.nets.stage import Context, Flow
-from tutee.nets.vit import ViTAdaptor
 
 
 class MocoOptions(Section):
+    """MoCo's heads and temperature."""
+
     hidden_dim: Count = 4096
     """Hidden width of the projector and the predictor."""
     out_dim: Count = 256
@@ -23,14 +31,66 @@ class MocoOptions(Section):
     """Leave a ViT's patch projection as it starts, which keeps training stable."""
 
 
+def _published(backbone: str, temperature: float, optimizer: Table) -> Table:
+    return {
+        "method": {"hidden_dim": 4096, "out_dim": 256, "temperature": temperature},
+        "backbone": {"name": backbone, "drop_path": 0.0},
+        "teacher": {"momentum": 0.99, "final_momentum": 1.0},
+        "data": IMAGENET_DATA,
+        "views": IMAGENET_SIZE | IMAGENET_COLOUR | {"area": (0.08, 1.0)},
+        "train": {"epochs": 300, "batch_size": 4096},
+        "optimizer": optimizer,
+    }
+
+
 class Moco(Method[MocoOptions]):
+    """A contrastive loss, whose negatives are the EMA teacher's projections of the rest of the batch."""
+
     name = "moco"
     Options = MocoOptions
     batch_wide = ("first", "second")
+    shown_options = ("hidden_dim", "out_dim")
+
+    @classmethod
+    def defaults(cls, scale: Scale) -> Table:
+        published_resnet = scale.imagenet and scale.family == "resnet"
+        # A small convolutional network learns sooner at a higher rate and a lower temperature.
+        short_lr, temperature = (1.5e-2, scale.between(0.1, 0.2)) if scale.small and scale.batch_norm else (6e-3, 0.2)
+        optimizer = scale.optimizer_settings(
+            {"lr": scale.adamw_lr(short_lr, 1.5e-4), "weight_decay": 0.1}, "lars" if published_resnet else "adamw"
+        )
+        if optimizer["name"] == "lars":
+            optimizer |= {"lr": scale.between(2.0, 0.6), "weight_decay": 1e-6}
+        return {
+            "method": {
+                "hidden_dim": 4096 if scale.imagenet else 512,
+                "out_dim": 256 if scale.imagenet else 128,
+                "temperature": 1.0 if published_resnet else temperature,
+            },
+            "teacher": {"momentum": scale.momentum(0.99)},
+            "optimizer": optimizer,
+        }
+
+    @classmethod
+    def recipes(cls) -> dict[str, Table]:
+        adamw = {"name": "adamw", "lr": 1.5e-4, "warmup": 40 / 300, "weight_decay": 0.1}
+        lars = {"name": "lars", "lr": 0.6, "warmup": 10 / 300, "weight_decay": 1e-6}
+        return {
+            "moco-vit-small": _published("vit_small_patch16_224", 0.2, adamw),
+            "moco-resnet50": _published("resnet50", 1.0, lars),
+        }
+
+    @classmethod
+    def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
+        meaning, chance = "How often a view picks out its own image in the batch.", 1 / settings.train.batch_size
+        return [Panel("Match rate", meaning, {"match_rate": "matched"}, {"chance": chance}, percent=True)]
+
+    def ignored_settings(self) -> set[str]:
+        return super().ignored_settings() | (set() if self._has_patches else {"method.freeze_patch_projection"})
 
     def build(self, backbone: Adaptor) -> None:
         hidden, out = self.options.hidden_dim, self.options.out_dim
-        widths = [backbone.width, hidden, out]
+        widths, self._has_patches = [backbone.width, hidden, out], isinstance(backbone, ViTAdaptor)
         if isinstance(backbone, ViTAdaptor):
             widths.insert(1, hidden)
             backbone.fix_positions(sine=not self.settings.backbone.init)

@@ -9,12 +9,12 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tutee.nets.dropping import KeyedDropout
-from tutee.nets.linear import linear
-from tutee.nets.mit import scale_of
-from tutee.nets.positions import sine_cosine
+from tutee.nets.backbones.mit import scale_of
+from tutee.nets.backbones.vit import VISIBLE, BlockStage, ViTAdaptor
+from tutee.nets.layers.dropping import KeyedDropout
+from tutee.nets.layers.linear import linear
+from tutee.nets.layers.positions import sine_cosine
 from tutee.nets.stage import Flow, Stage
-from tutee.nets.vit import VISIBLE, BlockStage, ViTAdaptor
 
 WANTED = "_wanted"
 """(rows, k) numbers of the tokens to decode. Without this entry, all patches are."""
@@ -88,6 +88,8 @@ class Bridge(Stage):
 
 
 class PatchOutput(Stage):
+    """A patch decoder's last norm and linear layer."""
+
     def __init__(self, stream: str, width: int, values: int, extra: int, average: bool, fast: bool) -> None:
         super().__init__(
             f"{stream}.out", {f"{stream}.norm": LayerNorm(width), f"{stream}.out": nn.Linear(width, values)}, stream
@@ -108,7 +110,7 @@ class PatchOutput(Stage):
 def patch_decoder(
     vit: ViTAdaptor, stream: str, width: int, depth: int, heads: int, values: int, average: bool = False
 ) -> list[Stage]:
-    """MAE's decoder on one of the bridge's streams: (rows, patches, values), or their mean with `average`."""
+    """A transformer decoder on one of the bridge's streams: (rows, patches, values), or with `average` their mean."""
     stages: list[Stage] = [
         BlockStage(
             f"{stream}.blocks.{n}",
@@ -126,7 +128,7 @@ def patch_decoder(
 
 
 class TokenPainter(Stage):
-    """Inpainting with a ViT: a linear layer that starts at zero gives each patch's pixels."""
+    """Pixels from a ViT: a linear layer that starts at zero gives each patch's pixels."""
 
     def __init__(self, vit: ViTAdaptor, channels: int) -> None:
         out = nn.Linear(vit.model.embed_dim, vit.patch[0] * vit.patch[1] * channels)
@@ -140,7 +142,7 @@ class TokenPainter(Stage):
 
 
 class ScalePainter(Stage):
-    """Inpainting with MiT: SegFormer's all-MLP head, ending in each finest cell's 4x4 pixels."""
+    """Pixels from a MiT: SegFormer's all-MLP head, ending in each finest cell's 4x4 pixels."""
 
     def __init__(self, widths: Sequence[int], width: int, channels: int, dropout: float, fast: bool) -> None:
         parts = {

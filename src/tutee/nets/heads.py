@@ -47,7 +47,9 @@ class Prototypes(nn.Module):
         return F.linear(x, self.weight_g * self.weight_v / torch.linalg.vector_norm(self.weight_v, dim=1, keepdim=True))
 
 
-class DinoHead(nn.Module):
+class PrototypeHead(nn.Module):
+    """An MLP, whose normalised output is scored against learnt prototypes."""
+
     def __init__(
         self, widths: Sequence[int], out_dim: int, *, batch_norm: bool, learn_gain: bool, fast: bool = True
     ) -> None:

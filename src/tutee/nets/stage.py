@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tutee import keyed
 from tutee.errors import unknown
-from tutee.nets.dropping import KeyedDrop
+from tutee.nets.layers.dropping import KeyedDrop
 
 Flow = dict[str, Tensor]
 """What passes between stages. Each entry is a stream that the stages transform, such as the crops of one size,
@@ -170,6 +170,8 @@ def spare_buffers(module: nn.Module) -> Iterator[None]:
 
 
 class Network(nn.Module):
+    """A student or a teacher: stages that a flow passes through in order."""
+
     def __init__(self, stages: Iterable[Stage], role: str = "student") -> None:
         super().__init__()
         self.role = role
@@ -195,6 +197,10 @@ class Network(nn.Module):
         """The buffers that training changes, by name."""
         stored = {name for stage in self.stages if not stage.is_frozen for name in stage.state_dict()}
         return {name: b for stage in self.stages for name, b in stage.named_buffers() if name in stored}
+
+    def heads(self) -> list[Stage]:
+        """The stages after the backbone."""
+        return [stage for stage in self.stages if stage.name.partition(".")[0] != "backbone"]
 
     def moving_average(self, up_to: str | None = None) -> "Network":
         """An EMA teacher that starts as a copy of this network, or of its stages as far as the one named `up_to`."""

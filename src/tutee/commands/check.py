@@ -1,0 +1,123 @@
+"""`tutee check`: read every image once, and say what is there and what is wrong."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from tutee.data.images.decode import MAX_PIXELS
+from tutee.data.loader import in_workers
+from tutee.data.sources.locate import Split, open_split
+from tutee.data.sources.source import Source
+from tutee.data.survey import Survey, fingerprint, is_blank
+from tutee.devices import cores
+from tutee.errors import InputError, UnreadableImage
+from tutee.request import Request
+from tutee.runs.terminal import Terminal
+
+_PIECE = 64
+
+
+class _Facts(NamedTuple):
+    """What reading one image showed."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    low: float
+    high: float
+    blank: bool
+    fingerprint: bytes
+
+
+class _Inspector(Dataset[list[_Facts | str]]):
+    """Reads a run of images, in a worker."""
+
+    def __init__(self, source: Source, limit: int) -> None:
+        self.source, self.limit = source, limit
+
+    def _inspect(self, number: int) -> _Facts | str:
+        try:
+            pixels = self.source.read(number, self.limit).pixels
+        except UnreadableImage as error:
+            return str(error)
+        values = pixels[np.isfinite(pixels)] if pixels.dtype.kind == "f" else pixels
+        low, high = (values.min().item(), values.max().item()) if values.size else (math.inf, -math.inf)
+        return _Facts(pixels.shape, pixels.dtype.name, low, high, is_blank(pixels), fingerprint(pixels))
+
+    def __getitem__(self, start: int) -> list[_Facts | str]:
+        return [self._inspect(number) for number in range(start, min(start + _PIECE, len(self.source)))]
+
+
+def _scan(
+    source: Source, limit: int, workers: int, advance: Callable[[int], None]
+) -> tuple[dict[str, Any], dict[bytes, list[int]]]:
+    shapes: Counter[tuple[int, ...]] = Counter()
+    dtypes: Counter[str] = Counter()
+    copies: defaultdict[bytes, list[int]] = defaultdict(list)
+    unreadable, blank, low, high = {}, [], math.inf, -math.inf
+    starts = range(0, len(source), _PIECE)
+    for start, piece in zip(
+        starts, in_workers(_Inspector(source, limit), starts, min(workers, len(starts) - 1)), strict=True
+    ):
+        advance(len(piece))
+        for number, facts in enumerate(piece, start):
+            if isinstance(facts, str):
+                unreadable[source.path(number)] = facts
+                continue
+            shapes[facts.shape] += 1
+            dtypes[facts.dtype] += 1
+            low, high = min(low, facts.low), max(high, facts.high)
+            if facts.blank:
+                blank.append(source.path(number))
+            else:
+                copies[facts.fingerprint].append(number)
+    by_area = sorted(shapes.elements(), key=lambda shape: shape[0] * shape[1])
+    places = {"smallest": 0, "median": len(by_area) // 2, "largest": -1} if by_area else {}
+    labels = np.bincount(source.labels(source.classes) + 1, minlength=len(source.classes) + 1).tolist()
+    report = {
+        "location": source.location,
+        "images": len(source),
+        "readable": len(by_area),
+        "classes": dict(zip(source.classes, labels[1:], strict=True)),
+        "unlabelled": labels[0],
+        "sizes": {name: list(by_area[place][:2]) for name, place in places.items()},
+        "channels": {str(count): n for count, n in sorted(Counter(shape[2] for shape in by_area).items())},
+        "dtypes": dict(dtypes),
+        "range": [low, high] if low <= high else None,
+        "unreadable": unreadable,
+        "blank": blank,
+        "duplicates": [[source.path(number) for number in group] for group in copies.values() if len(group) > 1],
+    }
+    return report, copies
+
+
+def check(request: Request, terminal: Terminal) -> dict[str, Any]:
+    given = request.given.get("data", {})
+    split = open_split(given, request.train, request.val)
+    workers = request.given.get("runtime", {}).get("workers", min(16, cores()))
+    with terminal.counting("Reading", len(split.train) + len(split.val or ())) as advance:
+        return _report(split, given, workers, advance)
+
+
+def _report(split: Split, given: Mapping[str, Any], workers: int, advance: Callable[[int], None]) -> dict[str, Any]:
+    """`advance` is told how many more images have been read."""
+    limit, warnings = given.get("max_pixels", MAX_PIXELS), list(split.notices)
+    report, trained = _scan(split.train, limit, workers, advance)
+    report |= {"val": None, "leaks": []}
+    if split.val:
+        report["val"], held_out = _scan(split.val, limit, workers, advance)
+        pairs = (
+            (trained[same][0], number) for same, numbers in held_out.items() if same in trained for number in numbers
+        )
+        report["leaks"] = [[split.train.path(ours), split.val.path(theirs)] for ours, theirs in pairs]
+    try:
+        survey = Survey.of(split.train, given)
+        report["settings"] = survey.measure(given)
+        warnings += survey.warnings
+    except InputError as error:
+        report["settings"] = None
+        warnings.append(f"Pretraining would stop: {error}.")
+    return report | {"warnings": warnings}

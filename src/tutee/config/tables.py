@@ -1,0 +1,190 @@
+"""Settings as sparse nested tables: reading them from files and options, checking them, and layering them."""
+
+import copy
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from tutee.config.presets import PRESETS
+from tutee.config.settings import FORMAT, Section, Settings
+from tutee.errors import InputError, unknown
+from tutee.text import read_text
+
+Table = dict[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
+
+# The command line's options, and the settings they stand for.
+OPTIONS = {
+    "method": "method.name",
+    "backbone": "backbone.name",
+    "init": "backbone.init",
+    "teacher": "teacher.model",
+    "data": "data.train",
+    "val": "data.val",
+    "epochs": "train.epochs",
+    "steps": "train.steps",
+    "batch_size": "train.batch_size",
+    "seed": "train.seed",
+    "image_size": "views.size",
+    "lr": "optimizer.lr",
+    "micro_batch_size": "runtime.micro_batch_size",
+    "workers": "runtime.workers",
+    "device": "runtime.device",
+    "precision": "runtime.precision",
+    "compile": "runtime.compile",
+    "fast": "runtime.fast",
+    **{name: f"runtime.{name}" for name in ("devices", "plan", "stages", "schedule")},
+    "checkpoint_every": "checkpoint.every",
+    "eval_every": "monitor.eval_every",
+    "stop_on_collapse": "monitor.stop_on_collapse",
+    "wandb": "monitor.wandb",
+}
+
+SECTIONS: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in Settings.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
+    """A nested table as {"section.key": value}."""
+    flat: Table = {}
+    for name, value in table.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> Table:
+    """The inverse of `flatten`."""
+    table: Table = {}
+    for path, value in flat.items():
+        for name in reversed(path.split(".")):
+            value = {name: value}
+        table = _overlay(table, value)
+    return table
+
+
+def _overlay(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Table:
+    merged = copy.deepcopy(dict(lower))
+    for name, value in upper.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
+        merged[name] = _overlay(merged[name], value) if both else copy.deepcopy(value)
+    return merged
+
+
+def merge(*layers: Mapping[str, Any]) -> Table:
+    """Later layers win. Epochs and steps are two spellings of one setting, so either replaces both."""
+    merged: Table = {}
+    for layer in layers:
+        if {"epochs", "steps"} & set(layer.get("train", ())):
+            merged["train"] = {k: v for k, v in merged.get("train", {}).items() if k not in ("epochs", "steps")}
+        method = merged.get("method", {}).get("name")
+        if method and layer.get("method", {}).get("name", method) != method:
+            del merged["method"]  # Those were another method's options.
+        merged = _overlay(merged, layer)
+    return merged
+
+
+def read_toml(path: Path) -> Table:
+    """A settings file, in the encodings that editors save."""
+    try:
+        return tomllib.loads("\n".join(read_text(path).content.splitlines()))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def parse_assignments(assignments: Iterable[str]) -> Table:
+    """`section.key=value` strings. A value is TOML if it parses as such, and text otherwise."""
+    flat: Table = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not name:
+            raise InputError(f"expected section.key=value, not '{assignment}'")
+        try:
+            spelt = text.lower() if text in ("True", "False") else text
+            flat[name] = tomllib.loads(f"value = {spelt}")["value"]
+        except tomllib.TOMLDecodeError:
+            flat[name] = text
+    return flat
+
+
+def _invalid(section: str, error: ValidationError) -> InputError:
+    problem = error.errors()[0]
+    name = ".".join(
+        part for part in (section, *problem["loc"][: 1 if section else 2]) if isinstance(part, str) and part
+    )
+    reason = problem["msg"].removeprefix("Value error, ")
+    given = "" if isinstance(problem["input"], dict) else f" = {problem['input']!r}"
+    return InputError(f"{name}{given}: {reason[0].lower()}{reason[1:]}")
+
+
+def validate(model: type[Model], table: Mapping[str, Any], section: str = "") -> Model:
+    """Build `model`, turning pydantic's report into one line."""
+    prefix = f"{section}." if section else ""
+    for name in table.keys() - model.model_fields.keys():
+        raise unknown("setting", prefix + name, (prefix + known for known in model.model_fields))
+    try:
+        return model.model_validate(table)
+    except ValidationError as error:
+        raise _invalid(section, error) from None
+
+
+def checked(layer: Mapping[str, Any]) -> Table:
+    """The layer with each value in its proper type, so that defaults can be sized from it."""
+    known = ["method.name", *(f"{name}.{key}" for name, model in SECTIONS.items() for key in model.model_fields)]
+    if layer.get("format", FORMAT) != FORMAT:
+        raise InputError(
+            f"these settings have format {layer['format']!r}, and this tutee reads {FORMAT}; upgrade tutee"
+        )
+    typed: Table = {}
+    for section, values in layer.items():
+        if section == "format":
+            continue
+        if not isinstance(values, Mapping):
+            if meant := OPTIONS.get(section) or next((k for k in known if k.endswith(f".{section}")), None):
+                raise InputError(f"unknown setting '{section}'; did you mean '{meant}'?")
+            raise unknown("setting", section, known)
+        typed[section] = {}
+        for name, value in values.items():
+            if section != "method":
+                if f"{section}.{name}" not in known:
+                    raise unknown("setting", f"{section}.{name}", known)
+                field = SECTIONS[section].model_fields[name]
+                kind: Any = Annotated[field.annotation, *field.metadata, None]
+                try:
+                    value = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
+                except ValidationError as error:
+                    raise _invalid(f"{section}.{name}", error) from None
+            if value is not None:
+                typed[section][name] = value
+    if "preset" in typed.get("views", ()):
+        typed["views"] = PRESETS[typed["views"]["preset"]] | typed["views"]
+    if {"epochs", "steps"} <= set(typed.get("train", ())):
+        raise InputError("give the run's length as epochs or as steps, not both")
+    return {section: values for section, values in typed.items() if values}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def from_settings(settings: Mapping[str, Any]) -> Table:
+    """The layer for {"section.key": value} settings."""
+    return checked(nest({name: _plain(value) for name, value in settings.items()}))
+
+
+def from_options(options: Mapping[str, Any]) -> Table:
+    """The layer for the command line's options, by name."""
+    for name in options.keys() - OPTIONS.keys():
+        raise unknown("option", name, [*OPTIONS, "recipe", "config", "settings"])
+    return from_settings({OPTIONS[name]: value for name, value in options.items() if value is not None})

@@ -1,0 +1,1 @@
+"""Random views of an image: the draws, and the renderers that carry them out."""

@@ -1,0 +1,90 @@
+"""The fast colour work on a device: a whole batch at once, in fixed shapes, each image with its own draw."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from tutee.data.augment.draws import (
+    BRIGHTNESS,
+    CONTRAST,
+    GREY,
+    HUE,
+    LUMA,
+    ORDER,
+    ORDERS,
+    SATURATION,
+    SIGMA,
+    SOLARISE,
+    blur_radius,
+)
+
+
+def luminance(images: Tensor) -> Tensor:
+    """(..., C, H, W) to (..., 1, H, W): luma for RGB, and the mean of any other bands."""
+    if images.shape[-3] != 3:
+        return images.mean(-3, keepdim=True)
+    red, green, blue = images.split(1, -3)
+    return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
+
+
+def _column(values: NDArray[np.generic], like: Tensor) -> Tensor:
+    return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=True).view(-1, 1, 1, 1)
+
+
+def _blend(images: Tensor, change: NDArray[np.int64], factor: NDArray[np.float64]) -> Tensor:
+    """Brightness, contrast and saturation are one blend: with black, the mean grey, or the grey image."""
+    grey = luminance(images)
+    towards = grey * _column((1 - factor) * (change == SATURATION), images)
+    towards += grey.mean((2, 3), keepdim=True) * _column((1 - factor) * (change == CONTRAST), images)
+    return (images * _column(factor, images)).add_(towards).clamp_(0, 1)
+
+
+def _shift_hue(images: Tensor, shift: Tensor) -> Tensor:
+    red, green, blue = images.split(1, 1)
+    value = images.amax(1, keepdim=True)
+    chroma = value - images.amin(1, keepdim=True)
+    sector = torch.where(
+        value == red, green - blue, torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    )
+    sector = sector / chroma.clamp_min(1e-8) + 6 * shift
+    distance = torch.cat([sector + 5, sector + 3, sector + 1], 1).remainder_(6)
+    return value - chroma * torch.minimum(distance, 4 - distance).clamp_(0, 1)
+
+
+def _blur(images: Tensor, sigma: NDArray[np.float64], radius: int) -> Tensor:
+    count, channels, height, width = images.shape
+    offsets = np.arange(-radius, radius + 1)
+    kernels = np.exp(-0.5 * (offsets / np.maximum(sigma, 1e-3)[:, None]) ** 2)
+    kernels = np.repeat(kernels / kernels.sum(1, keepdims=True), channels, 0)
+    weight = _column(kernels, images).view(count * channels, 1, 1, -1)
+    planes = F.pad(images.reshape(1, -1, height, width), (radius,) * 4, mode="replicate")
+    planes = F.conv2d(F.conv2d(planes, weight, groups=len(weight)), weight.transpose(2, 3), groups=len(weight))
+    return planes.view(images.shape)
+
+
+def colour_batch(images: Tensor, draws: NDArray[np.float64], largest_sigma: float) -> Tensor:
+    """Apply (N, 8) colour draws, which stay on the host, to (N, C, H, W) images in 0..1."""
+    order = np.array(ORDERS)[draws[:, ORDER].astype(int)]
+    rows = np.arange(len(draws))
+    hue_at = np.argmax(order == HUE, 1)
+    # Hue is the costly change, so all images take it at once: up to three blends before it, up to three after.
+    for offset in (-3, -2, -1, 0, 1, 2, 3):
+        if offset == 0:
+            if images.shape[1] == 3 and draws[:, HUE].any():
+                images = _shift_hue(images, _column(draws[:, HUE], images))
+            continue
+        place = hue_at + offset
+        inside = (place >= 0) & (place < 4)
+        change = np.where(inside, order[rows, place.clip(0, 3)], BRIGHTNESS)
+        factor = np.where(inside, draws[rows, change], 1.0)
+        if (factor != 1).any():
+            images = _blend(images, change, factor)
+    if draws[:, GREY].any():
+        images = torch.where(_column(draws[:, GREY], images) > 0, luminance(images), images)
+    if draws[:, SIGMA].any():
+        images = _blur(images, draws[:, SIGMA], blur_radius(largest_sigma))
+    if draws[:, SOLARISE].any():
+        images = torch.where(_column(draws[:, SOLARISE], images) > 0, torch.minimum(images, 1 - images), images)
+    return images

@@ -1,0 +1,132 @@
+"""From image numbers to the views that a method asked for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tutee import keyed
+from tutee.config.settings import Settings, Views
+from tutee.data.augment import render_host, render_plain
+from tutee.data.augment.draws import Draws, ViewGroup
+from tutee.data.augment.render_device import colour_batch
+from tutee.data.images.decode import Picture, Reduction
+from tutee.data.images.pixels import PixelFormat, to_unit
+from tutee.data.shrunk import Shrunk
+from tutee.data.sources.source import Source
+from tutee.errors import TrainingError, UnreadableImage
+
+InputPath = Literal["plain", "host", "device"]
+_REPLACEMENTS = 100
+_KEPT_BYTES = 128 * 2**20  # A set that decodes to no more than this is decoded once in each process.
+
+
+def input_path(settings: Settings, device: torch.device) -> InputPath:
+    """Where the colour work happens. OpenCV's is for 8-bit grey and RGB, so other images take the batched code."""
+    if not settings.runtime.fast:
+        return "plain"
+    ordinary = settings.data.dtype == "uint8" and settings.data.channels in (1, 3)
+    return "host" if device.type == "cpu" and ordinary else "device"
+
+
+@dataclass
+class Batch:
+    """Views of some images, as they travel to the device."""
+
+    pixels: dict[str, Tensor] = field(default_factory=dict)
+    """For each group: (images, views, H, W, C), in uint8 or in float32 from 0 to 1."""
+    colour: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each group whose colour work is still to do: (images, views, 8) draws."""
+    largest_sigma: float = 0.0
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+    def pin_memory(self) -> "Batch":
+        self.pixels = {name: pixels.pin_memory() for name, pixels in self.pixels.items()}
+        return self
+
+    def views(self, rows: slice, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Finished views of some rows: (views * images, C, H, W) in 0..1, all images of a view together."""
+        finished = {}
+        for name, pixels in self.pixels.items():
+            images = to_unit(pixels[rows].transpose(0, 1).flatten(0, 1), dtype)
+            if name in self.colour:
+                draws = self.colour[name][rows].swapaxes(0, 1).reshape(len(images), -1)
+                images = colour_batch(images.clamp(0, 1), draws, self.largest_sigma)
+            finished[name] = images
+        return finished
+
+
+@dataclass(frozen=True)
+class ViewMaker:
+    """Decodes images and renders their views, each from its own key."""
+
+    source: Source
+    groups: Sequence[ViewGroup]
+    views: Views
+    pixel_format: PixelFormat
+    seed: int
+    path: InputPath
+    shrink: int | None = None
+    _kept: dict[int, Picture] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def dtype(self) -> type[np.generic]:
+        return np.uint8 if self.pixel_format.dtype == "uint8" and self.path != "plain" else np.float32
+
+    def shapes(self, images: int) -> dict[str, tuple[int, ...]]:
+        return {g.name: (images, len(g.roles), *g.size(self.views), self.pixel_format.channels) for g in self.groups}
+
+    def make(self, numbers: np.ndarray, epoch: int) -> Batch:
+        keys = keyed.key(self.seed, "views", epoch, numbers)
+        draws = {group.name: Draws(group, self.views, keys) for group in self.groups}
+        pixels = {name: np.empty(shape, self.dtype) for name, shape in self.shapes(len(numbers)).items()}
+        batch = Batch(largest_sigma=self.views.blur_sigma[1])
+        for row, number in enumerate(numbers.tolist()):
+            image, size = self._read(number, keys[row : row + 1], row, list(draws.values()), batch.unreadable)
+            unit = to_unit(torch.from_numpy(image[None]), torch.float64)[0] if self.path == "plain" else None
+            for name, drawn in draws.items():
+                geometries, colours = drawn.geometry(row, *size), drawn.colour[row].tolist()
+                for out, geometry, colour in zip(pixels[name][row], geometries, colours, strict=True):
+                    if unit is not None:
+                        out[:] = render_plain.render(unit, geometry, colour).permute(1, 2, 0).numpy()
+                        continue
+                    out[:] = render_host.crop(image, size, geometry)
+                    if self.path == "host":
+                        render_host.colour(out, colour)
+        batch.pixels = {name: torch.from_numpy(array) for name, array in pixels.items()}
+        if self.path == "device":
+            batch.colour = {name: drawn.colour for name, drawn in draws.items()}
+        return batch
+
+    def _decode(self, number: int, reduction: Reduction) -> Picture:
+        if self.shrink:
+            return Shrunk(self.source, self.pixel_format, self.shrink).read(number)
+        pixels, size = self.source.read(number, self.pixel_format.max_pixels, reduction)
+        return Picture(self.pixel_format.conform(pixels), size)
+
+    def _read(self, number: int, key: keyed.Keys, row: int, draws: list[Draws], unreadable: dict[str, str]) -> Picture:
+        """Decode an image. An unreadable one is replaced by another that depends on its key alone."""
+
+        def reduction(height: int, width: int) -> float:
+            if self.path == "plain" or min(height, width) < 2 * min(self.views.size):
+                return 1
+            crops = [crop for drawn in draws for crop in drawn.geometry(row, height, width)]
+            return min(min(crop.height / crop.size[0], crop.width / crop.size[1]) for crop in crops)
+
+        for attempt in range(_REPLACEMENTS):
+            if number in self._kept:
+                return self._kept[number]
+            try:
+                picture = self._decode(number, reduction)
+                small = max(picture.size) < 2 * min(self.views.size)  # So never reduced, and the same for any crop.
+                if small and self.path != "plain" and picture.pixels.nbytes * len(self.source) <= _KEPT_BYTES:
+                    self._kept[number] = picture
+                return picture
+            except UnreadableImage as error:
+                path, reason = self.source.path(number), str(error)
+                unreadable[path] = reason
+                number = int(keyed.key(key, "replacement", attempt)[0]) % len(self.source)
+        raise TrainingError(f"{_REPLACEMENTS} images in a row could not be read; the last was {path}: {reason}")

@@ -1,0 +1,174 @@
+"""The stream of batches. Each is a function of its step, so a resume needs nothing but the step."""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from tutee import keyed
+from tutee.data.augment.views import Batch, ViewMaker
+from tutee.errors import TrainingError
+
+# Workers hand over pieces of a batch, so that the memory in flight does not grow with the batch.
+PIECE_BYTES = 16 * 2**20
+PREFETCH = 2
+
+
+def _as_is(item: Any) -> Any:
+    return item
+
+
+@contextlib.contextmanager
+def _without_opencv_threads() -> Iterator[None]:
+    """OpenCV's threads only compete with torch's and with the workers, and a fork would inherit them half alive.
+
+    The setting belongs to the user's whole program, so it is put back.
+    """
+    threads = cv2.getNumThreads()
+    cv2.setNumThreads(0)
+    try:
+        yield
+    finally:
+        cv2.setNumThreads(threads)
+
+
+def _start_worker(_: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach every process. A worker obeys only its parent."""
+    cv2.setNumThreads(0)
+    for name in {"SIGINT", "SIGHUP"} & set(dir(signal)):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def await_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=await_parent, daemon=True).start()
+
+
+def in_workers(
+    items: Dataset[Any], order: Iterable[Any], workers: int, *, pin: bool = False, ahead: int = PREFETCH
+) -> Iterator[Any]:
+    """`items[i]` for each i of `order`, in that order, made by `workers` processes or by this one."""
+    with warnings.catch_warnings(), _without_opencv_threads():
+        warnings.filterwarnings("ignore", message="This DataLoader will create")  # The count was asked for.
+        torch_loader = DataLoader(
+            items,
+            batch_size=None,
+            sampler=order,
+            num_workers=workers,
+            collate_fn=_as_is,
+            pin_memory=pin,
+            worker_init_fn=_start_worker,
+            prefetch_factor=ahead if workers else None,
+            # A launched rank would inherit `spawn`, and import torch again in every worker.
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            generator=torch.Generator(),  # Otherwise starting a loader draws from the global generator.
+        )
+        made = iter(torch_loader)
+    return made if workers else _in_this_process(made)
+
+
+def _in_this_process(items: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with _without_opencv_threads():
+            item = next(items, None)
+        if item is None:
+            return
+        yield item
+
+
+class Loader(Dataset[Batch | TrainingError]):
+    """The images at `positions` of every step's batch."""
+
+    def __init__(self, maker: ViewMaker, batch_size: int, positions: np.ndarray) -> None:
+        self.maker = maker
+        self.batch_size = batch_size
+        self.image_bytes = sum(map(math.prod, maker.shapes(1).values())) * np.dtype(maker.dtype).itemsize
+        pieces = min(len(positions), math.ceil(len(positions) * self.image_bytes / PIECE_BYTES))
+        self.pieces = np.array_split(positions, pieces)
+        self._order = (-1, np.empty(0, np.intp))
+
+    def __getitem__(self, item: tuple[int, int]) -> Batch | TrainingError:
+        step, piece = item
+        images = len(self.maker.source)
+        epoch, batch = divmod(step, images // self.batch_size)
+        if self._order[0] != epoch:
+            self._order = (epoch, keyed.permutation(images, self.maker.seed, "order", epoch))
+        try:
+            return self.maker.make(self._order[1][batch * self.batch_size + self.pieces[piece]], epoch)
+        except TrainingError as error:  # Raised in a worker, it would come back wrapped in a traceback.
+            return error
+
+    def _ahead(self, workers: int) -> int:
+        """Pieces that each worker makes in advance: enough for a whole batch to be ready in time."""
+        return max(PREFETCH, math.ceil(len(self.pieces) / max(workers, 1)))
+
+    def shared_bytes(self, workers: int) -> int:
+        """The most that is in flight between the workers and this process."""
+        pieces = workers * self._ahead(workers) + 2 * len(self.pieces) if workers else 0
+        return pieces * len(self.pieces[0]) * self.image_bytes
+
+    def batches(
+        self, steps: range, workers: int, device: torch.device, span: Callable[[str], Any] = contextlib.nullcontext
+    ) -> Iterator[Batch]:
+        order = ((step, piece) for step in steps for piece in range(len(self.pieces)))
+        pieces = in_workers(self, order, workers, pin=device.type == "cuda", ahead=self._ahead(workers))
+
+        def copied() -> Iterator[Batch]:
+            for _ in steps:
+                made = [next(pieces) for _ in self.pieces]
+                with span("copy"):
+                    batch = _join(made, device)
+                yield batch
+
+        yield from one_ahead(copied(), device) if device.type == "cuda" else copied()
+
+
+def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Each batch is copied on a stream of its own while the one before it trains."""
+    runtime = torch.get_device_module(device)
+    copying = runtime.Stream()
+
+    def fetch() -> Batch | None:
+        with runtime.stream(copying):
+            return next(batches, None)
+
+    upcoming = fetch()
+    while (batch := upcoming) is not None:
+        (training := runtime.current_stream()).wait_stream(copying)
+        for pixels in batch.pixels.values():
+            if pixels.is_cuda:  # Otherwise a later copy could reuse its memory while the step still reads it.
+                pixels.record_stream(training)
+        upcoming = fetch()
+        yield batch
+
+
+def _join(pieces: list[Batch | TrainingError], device: torch.device) -> Batch:
+    made = []
+    for piece in pieces:
+        if isinstance(piece, TrainingError):
+            raise piece
+        piece.pixels = {name: pixels.to(device, non_blocking=True) for name, pixels in piece.pixels.items()}
+        made.append(piece)
+    if len(made) == 1:
+        return made[0]
+    return Batch(
+        {name: torch.cat([piece.pixels[name] for piece in made]) for name in made[0].pixels},
+        {name: np.concatenate([piece.colour[name] for piece in made]) for name in made[0].colour},
+        made[0].largest_sigma,
+        {path: reason for piece in made for path, reason in piece.unreadable.items()},
+    )

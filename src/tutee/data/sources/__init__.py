@@ -1,0 +1,1 @@
+"""Where images are kept: folders, archives, lists, Parquet files and memory."""

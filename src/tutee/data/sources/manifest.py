@@ -1,0 +1,50 @@
+"""A list of what a run trained on, to tell on resume whether the data is still the same, and what changed if not."""
+
+import gzip
+import itertools
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from tutee.data.sources.source import Source
+from tutee.errors import UnreadableImage
+
+_HEADER = '{"format": 1}\n'
+# Names and sizes cover every image; checksums cover all of a small set and a sample of a large one.
+_CHECKED_BYTES = 256 * 2**20
+_CHECKED_FILES = 50_000
+
+
+def _lines(source: Source) -> Iterator[str]:
+    affordable = len(source) * _CHECKED_BYTES // max(sum(source.index.sizes), 1)
+    checked = set(source.spread(max(16, min(affordable, _CHECKED_FILES))))
+    for number in range(len(source)):
+        try:
+            checksum = zlib.crc32(source.read_content(number)) if number in checked else None
+        except UnreadableImage:
+            checksum = None
+        yield json.dumps([source.index.name(number), source.index.sizes[number], checksum]) + "\n"
+
+
+def manifest_bytes(source: Source) -> bytes:
+    packer = zlib.compressobj(1, wbits=31)
+    return (
+        b"".join(packer.compress(line.encode()) for line in itertools.chain([_HEADER], _lines(source))) + packer.flush()
+    )
+
+
+def manifest_difference(path: Path, source: Source) -> str | None:
+    """How `source` differs from the stored manifest, in words; None if it does not."""
+    with gzip.open(path, "rt") as file:
+        if all(old == new for old, new in itertools.zip_longest(itertools.islice(file, 1, None), _lines(source))):
+            return None
+    with gzip.open(path, "rt") as file:
+        before = {name: rest for name, *rest in map(json.loads, itertools.islice(file, 1, None))}
+    now = {name: rest for name, *rest in map(json.loads, _lines(source))}
+    changes = {"added": now.keys() - before.keys(), "removed": before.keys() - now.keys()}
+    if not any(changes.values()):
+        resized = {name for name in now if now[name][0] != before[name][0]}
+        changes = {"changed": resized or {name for name in now if now[name] != before[name]}}
+    found = [f"{len(names)} {verb} (first: {min(names)})" for verb, names in changes.items() if names]
+    return ", ".join(found) or "the images are in another order"

@@ -1,0 +1,98 @@
+"""Images that are not files: held in memory, made up from a seed, or handed over in a torch Dataset."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+import tifffile
+
+from tutee.data.images.decode import MAX_PIXELS, Picture, Pixels, Reduction
+from tutee.data.images.pixels import as_pixels
+from tutee.data.sources.source import Index, Source
+from tutee.errors import InputError, UnreadableImage
+
+
+def _numbered(count: int, labels: Sequence[Any] | None = None) -> Index:
+    index = Index()
+    for number in range(count):
+        index.add(str(number), 2**20, None if labels is None else str(labels[number]))  # The size is only a guess.
+    return index
+
+
+def as_tiff(pixels: Pixels) -> bytes:
+    """Any array as a file that the decoder reads back unchanged."""
+    buffer = io.BytesIO()
+    bands = pixels.shape[2] > 1
+    tifffile.imwrite(
+        buffer,
+        pixels if bands else pixels[..., 0],
+        photometric="minisblack",
+        planarconfig="contig" if bands else None,
+        metadata=None,
+    )
+    return buffer.getvalue()
+
+
+class Encoded(Source):
+    """Image files that are held in memory."""
+
+    def __init__(self, contents: Sequence[bytes]) -> None:
+        super().__init__("image", _numbered(len(contents)))
+        self.contents = contents
+
+    def content(self, number: int) -> bytes:
+        return self.contents[number]
+
+
+class Noise(Source):
+    """Seeded uint8 images: random blobs of colour under a fine grain."""
+
+    def __init__(self, count: int, size: tuple[int, int], channels: int, seed: int) -> None:
+        super().__init__("random", _numbered(count))
+        self.size, self.channels, self.seed = size, channels, seed
+
+    def content(self, number: int) -> bytes:
+        random = np.random.default_rng([self.seed, number])
+        planes = [cv2.resize(random.uniform(0, 215, (5, 5)), self.size[::-1]) for _ in range(self.channels)]
+        return as_tiff((np.stack(planes, 2) + random.uniform(0, 40, (*self.size, 1))).astype(np.uint8))
+
+
+class FromDataset(Source):
+    """Items are images, (image, label) pairs, or mappings with "image" and "label"."""
+
+    def __init__(self, dataset: Any, labelled: bool, name: str = "dataset") -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or not len(dataset):
+            raise InputError(f"{name} must be a path, or a Dataset that has a length and items by number")
+        self.dataset = dataset
+        super().__init__(name, _numbered(len(dataset), self._labels() if labelled else None))
+
+    def _item(self, number: int) -> tuple[Any, Any]:
+        item = self.dataset[number]
+        if isinstance(item, tuple | list):
+            return item[0], item[1] if len(item) > 1 else None
+        return (item.get("image"), item.get("label")) if hasattr(item, "keys") else (item, None)
+
+    def _labels(self) -> list[Any] | None:
+        if self._item(0)[1] is None:
+            return None
+        # torchvision's data sets list their labels, which saves decoding every image.
+        listed = getattr(self.dataset, "targets", None)
+        if listed is None or len(listed) != len(self.dataset):
+            listed = [self._item(number)[1] for number in range(len(self.dataset))]
+        labels, names = (
+            [label.item() if hasattr(label, "item") else label for label in listed],
+            getattr(self.dataset, "classes", None),
+        )
+        return [names[label] if names and isinstance(label, int) else label for label in labels]
+
+    def read(self, number: int, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
+        try:
+            pixels = as_pixels(self._item(number)[0])
+        except OSError as error:
+            raise UnreadableImage(str(error)) from None
+        return Picture(pixels, (pixels.shape[0], pixels.shape[1]))
+
+    def content(self, number: int) -> bytes:
+        return as_tiff(self.read(number).pixels)

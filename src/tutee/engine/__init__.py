@@ -1,1 +1,0 @@
-"""The trainer, optimisers, schedules and checkpoints."""

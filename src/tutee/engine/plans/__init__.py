@@ -1,1 +1,0 @@
-"""Where and in what order a method's passes run."""

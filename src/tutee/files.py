@@ -1,0 +1,138 @@
+"""Storing files: format versions, the cache, and writes that a kill or a full disk cannot leave half done."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tutee.errors import InputError
+
+
+def check_format(stored: object, version: int, readable: int) -> None:
+    """Refuse what a later release stored."""
+    if version > readable:
+        raise InputError(f"{stored} has format {version}, and this tutee reads {readable}; upgrade tutee")
+
+
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".{target.name}.partial")
+
+
+def is_draft(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(".partial")
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def check_writable(target: Path) -> None:
+    """Make the folder that will hold `target`, and refuse now what would fail after the work."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {target.parent}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def replacing_file(target: Path) -> Iterator[Path]:
+    draft = _draft_of(target)
+    try:
+        yield draft
+        _sync(draft)
+        draft.replace(target)
+        _sync(target.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_folder(folder: Path) -> None:
+    """Take the folder out of sight first, so that nobody finds half of it."""
+    doomed = _draft_of(folder.with_name(f"{folder.name}.old"))
+    shutil.rmtree(doomed, ignore_errors=True)
+    folder.rename(doomed)
+    shutil.rmtree(doomed)
+
+
+@contextlib.contextmanager
+def replacing_folder(target: Path) -> Iterator[Path]:
+    draft = _draft_of(target)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in (*draft.iterdir(), draft):
+            _sync(path)
+        if target.exists():
+            remove_folder(target)
+        draft.rename(target)
+        _sync(target.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def filling_folder(target: Path) -> Iterator[Path]:
+    """For a folder that is new or empty. An empty one stays itself: it may be a mount, or where a shell stands."""
+    if not target.exists():
+        with replacing_folder(target) as draft:
+            yield draft
+        return
+    with tempfile.TemporaryDirectory(".partial", ".", target) as scratch:
+        yield Path(scratch)
+        for file in Path(scratch).iterdir():
+            _sync(file)
+            file.rename(target / file.name)
+
+
+def write_bytes(target: Path, content: bytes) -> None:
+    with replacing_file(target) as draft:
+        draft.write_bytes(content)
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity: they become null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {name: finite(entry) for name, entry in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(entry) for entry in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent)
+
+
+def write_json(target: Path, value: Any) -> None:
+    write_bytes(target, (strict_json(value, 2) + "\n").encode())
+
+
+def cache_file(kind: str, identity: bytes, suffix: str) -> Path:
+    """Where derived data is kept. Anything in the cache may be deleted between runs."""
+    root = os.environ.get("TUTEE_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutee"
+    return Path(root) / kind / (hashlib.sha256(identity).hexdigest()[:32] + suffix)
+
+
+def store(target: Path, write: Callable[[Path], None]) -> None:
+    """Write an entry of the cache. Several ranks may store the same one at once, so each writes its own draft."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_stem(f".{uuid.uuid4().hex}")
+    try:
+        write(draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

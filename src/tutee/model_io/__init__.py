@@ -1,0 +1,1 @@
+"""Reading and writing models in the formats of timm, transformers and ONNX."""

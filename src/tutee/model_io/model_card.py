@@ -1,0 +1,69 @@
+"""The short README that travels with an export."""
+
+import os
+from pathlib import Path
+
+from tutee.data.images.decode import full_scale
+from tutee.data.preprocess import Preprocessing
+from tutee.model_io.timm_folder import loading_snippet
+
+_LIBRARIES = {"timm": "timm", "hf": "transformers", "onnx": "onnx"}
+
+
+def usage(kind: str, path: Path, preprocessing: Preprocessing, family: str) -> str:
+    where = repr(path.as_posix())
+    if kind == "timm":
+        return loading_snippet(path, preprocessing)
+    if kind == "onnx":
+        return (
+            f"import onnxruntime\nsession = onnxruntime.InferenceSession({where})\n"
+            "features = session.run(None, {'images': images})[0]  # images: preprocessed float32, N x C x H x W"
+        )
+    image, given = "image, input_data_format='channels_last'", "a height x width x bands array"
+    if (pixel_format := preprocessing.pixel_format).fits_pillow:
+        image, given = "image" if pixel_format.channels == 3 else "image.convert('L')", "from Pillow"
+    pooled = "pooler_output" if family == "vit" else "last_hidden_state.mean((2, 3))"
+    return (
+        "from transformers import AutoImageProcessor, AutoModel\n"
+        f"processor, model = AutoImageProcessor.from_pretrained({where}), AutoModel.from_pretrained({where})\n"
+        f"inputs = processor({image}, return_tensors='pt')  # image: {given}\n"
+        f"features = model(**inputs).{pooled}"
+    )
+
+
+def _steps(kind: str, preprocessing: Preprocessing) -> list[str]:
+    pixel_format, (height, width) = preprocessing.pixel_format, preprocessing.resized
+    black, white = pixel_format.range or (0, full_scale(pixel_format.dtype))
+    fit = "to" if preprocessing.crop_mode == "squash" else "in proportion to cover"
+    bands = f"bands {list(pixel_format.bands)}" if pixel_format.bands else f"{pixel_format.channels} channels"
+    steps = [
+        f"Take {bands} of the upright image. Scale {black:g} to 0 and {white:g} to 1, and clip to that range.",
+        f"Resize ({preprocessing.interpolation}, antialiased) {fit} {height} x {width} pixels.",
+        f"Cut out the central {preprocessing.size[0]} x {preprocessing.size[1]}.",
+        f"Subtract {list(preprocessing.mean)} and divide by {list(preprocessing.std)}.",
+    ]
+    lines = [f"{number}. {step}" for number, step in enumerate(steps, 1)]
+    if kind == "hf" and height != width and preprocessing.crop_mode != "squash":
+        lines.append("\nThe processor stretches images of other proportions, so crop those first.")
+    if kind == "hf" and (pixel_format.range or pixel_format.bands):
+        lines.append("\nThe processor scales, but does not choose bands or clip, so do that first.")
+    return lines
+
+
+def public_name(model: str) -> str:
+    """A model's name without its local folder, as cards get published."""
+    return Path(os.path.abspath(model)).name if os.path.isabs(model) or os.path.exists(model) else model
+
+
+def model_card(kind: str, title: str, origin: str, width: int, preprocessing: Preprocessing, snippet: str) -> str:
+    """`origin` says how the model was made."""
+    return "\n".join(
+        [
+            f"---\nlibrary_name: {_LIBRARIES[kind]}\npipeline_tag: image-feature-extraction\ntags: [tutee]\n---\n",
+            f"# {title}\n",
+            f"A vision backbone, exported by tutee, that gives {width} features for an image. {origin}\n",
+            "## Preprocessing\n",
+            *_steps(kind, preprocessing),
+            f"\n## Use\n\n```python\n{snippet}\n```\n",
+        ]
+    )

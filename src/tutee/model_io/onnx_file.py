@@ -1,0 +1,70 @@
+"""A backbone as an ONNX graph with a free batch size."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tutee.data.images.decode import full_scale
+from tutee.data.preprocess import Preprocessing
+from tutee.errors import TrainingError, first_line
+from tutee.files import strict_json
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporter reports on its own insides. Whether it worked is found by running the result."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def describe_input(preprocessing: Preprocessing) -> dict[str, Any]:
+    pixel_format = preprocessing.pixel_format
+    return {
+        "format": 1,
+        "bands": pixel_format.bands,
+        "range": pixel_format.range or (0, full_scale(pixel_format.dtype)),
+        "resize": preprocessing.resized,
+        "keep_shape": preprocessing.crop_mode != "squash",
+        "interpolation": preprocessing.interpolation,
+        "input_size": (pixel_format.channels, *preprocessing.size),
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
+    }
+
+
+def write_onnx(file: Path, model: nn.Module, preprocessing: Preprocessing, card: str) -> None:
+    """The preprocessing and the card are in the file's metadata. Weights over 2 GB go to a second file beside it."""
+    example = torch.zeros(2, preprocessing.pixel_format.channels, *preprocessing.size)
+    with _hushed():
+        try:
+            program = torch.onnx.export(
+                model,
+                (example,),
+                input_names=["images"],
+                output_names=["features"],
+                dynamic_shapes=({0: "batch"},),
+                dynamo=True,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise TrainingError(
+                f"torch cannot export this backbone to ONNX: {first_line(error.__cause__ or error)}"
+            ) from error
+        assert program
+        for node in program.model.graph:  # Stack traces, which name this machine's folders.
+            node.metadata_props.clear()
+        program.model.doc_string = card
+        program.model.metadata_props["preprocessing"] = strict_json(describe_input(preprocessing))
+        program.save(file)

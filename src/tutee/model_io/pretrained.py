@@ -1,0 +1,77 @@
+"""Trained weights with their architecture and preprocessing, and loading them whole or not at all."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from timm.layers import resize_rel_pos_bias_table
+from timm.models import adapt_input_conv
+from torch import Tensor
+
+from tutee.data.preprocess import Preprocessing
+from tutee.errors import InputError, some
+from tutee.nets.backbones.architecture import Architecture
+from tutee.nets.backbones.families import fitted
+from tutee.nets.layers.positions import resize_positions
+
+
+def mismatch(name: str, *, missing: Any = (), unexpected: Any = (), reshaped: Any = ()) -> InputError:
+    kinds = {"missing": missing, "unexpected": unexpected, "of another shape": reshaped}
+    found = "; ".join(f"{kind}: {some(sorted(keys))}" for kind, keys in kinds.items() if keys)
+    return InputError(f"the weights of {name} do not fit the backbone ({found})")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model that was read from a run, a folder or the hub."""
+
+    name: str
+    architecture: Architecture
+    state: Mapping[str, Tensor]
+    """Under timm's names, without a classifier."""
+    preprocessing: Preprocessing
+    projection: Tensor | None = None
+    """CLIP's map into the space that it shares with text."""
+    antialias: bool = True
+    """How the source library resizes positions: timm filters them, transformers does not."""
+
+    @property
+    def channels(self) -> int:
+        return self.preprocessing.pixel_format.channels
+
+    def checksum(self) -> int:
+        value = 0
+        for _, tensor in sorted(self.state.items()):
+            value = zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data, value)
+        return value
+
+    def load_into(self, model: Any) -> None:
+        """Adapt positions to the model's size and the first layer to its channels; refuse any other difference."""
+        state, wanted = dict(self.state), model.state_dict()
+        grids = [
+            getattr(getattr(m, "patch_embed", None), "grid_size", None) for m in (self.architecture.meta_model, model)
+        ]
+        first_layer = next((key for key, x in wanted.items() if x.ndim == 4 and key.endswith("weight")), None)
+        for key in state.keys() & wanted.keys():
+            have, want = state[key], wanted[key]
+            if key == "pos_embed" and all(grids) and have.ndim == 3:
+                state[key] = resize_positions(have.double(), grids[0], grids[1], self.antialias)  # type: ignore[arg-type]
+            elif key == first_layer and have.ndim == 4 and have.shape[1] == 3 != want.shape[1]:
+                state[key] = adapt_input_conv(want.shape[1], have)
+            elif key.endswith("relative_position_bias_table") and len(have) != len(want):  # Swin, in a smaller window.
+                window = model.get_submodule(key.rpartition(".")[0]).window_size
+                state[key] = resize_rel_pos_bias_table(have, new_window_size=window, new_bias_shape=want.shape)
+        missing = [key for key in wanted.keys() - state.keys() if not key.endswith("num_batches_tracked")]
+        reshaped = [key for key in state.keys() & wanted.keys() if state[key].shape != wanted[key].shape]
+        if missing or reshaped or state.keys() - wanted.keys():
+            raise mismatch(self.name, missing=missing, unexpected=state.keys() - wanted.keys(), reshaped=reshaped)
+        model.load_state_dict(wanted | state)
+
+    def create(self, size: tuple[int, int] | None = None) -> Any:
+        """The timm model in evaluation mode, for its own input size or another."""
+        with torch.random.fork_rng(devices=[]):
+            model = fitted(self.architecture, size or self.preprocessing.size, self.channels).create()
+        self.load_into(model)
+        return model.eval()

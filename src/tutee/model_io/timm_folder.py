@@ -1,0 +1,73 @@
+"""A backbone in a folder that timm loads by itself."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tutee.data.images.decode import full_scale
+from tutee.data.preprocess import Preprocessing
+from tutee.files import write_json
+from tutee.model_io.formats import reading_record
+from tutee.nets.backbones.architecture import Architecture
+
+
+def write_timm_folder(
+    folder: Path, architecture: Architecture, state: Mapping[str, Tensor], preprocessing: Preprocessing
+) -> None:
+    mean, std = preprocessing.folded()
+    meta_model = architecture.meta_model
+    config = {
+        "architecture": architecture.name,
+        "num_classes": 0,
+        "num_features": meta_model.num_features,
+        "model_args": dict(architecture.args),
+        "pretrained_cfg": {
+            "input_size": [preprocessing.pixel_format.channels, *preprocessing.size],
+            "fixed_input_size": bool(meta_model.pretrained_cfg.get("fixed_input_size")),
+            "mean": mean,
+            "std": std,
+            "crop_pct": preprocessing.crop_pct,
+            "crop_mode": preprocessing.crop_mode,
+            "interpolation": preprocessing.interpolation,
+            "num_classes": 0,
+            "first_conv": meta_model.pretrained_cfg.get("first_conv"),
+            "classifier": meta_model.pretrained_cfg.get("classifier"),
+        },
+        # timm ignores this. It lets tutee read files of any depth as the run did.
+        "tutee": reading_record(preprocessing),
+    }
+    write_json(folder / "config.json", config)
+    tensors = {name: (x.float() if x.is_floating_point() else x).contiguous() for name, x in state.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:
+    """Python that turns an image file into a feature vector without tutee."""
+    pixel_format = preprocessing.pixel_format
+    model = f"model = timm.create_model({f'local-dir:{folder.as_posix()}'!r}, pretrained=True).eval()"
+    if pixel_format.fits_pillow:
+        mode = "RGB" if pixel_format.channels == 3 else "L"
+        return (
+            f"import timm\nfrom PIL import Image\n{model}\n"
+            "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))\n"
+            f"features = model(transform(Image.open('image.png').convert('{mode}'))[None])"
+        )
+    # Pillow, and so timm's transform, cannot hold these images.
+    size = list(preprocessing.size)
+    resized = preprocessing.resized
+    whole = "int" if size[0] == size[1] else "round"  # As timm rounds in each case.
+    bands = f"[..., {list(pixel_format.bands)}]" if pixel_format.bands else ""
+    black, white = pixel_format.range or (0, full_scale(pixel_format.dtype))
+    return (
+        "import numpy as np, timm, torch, tutee\n"
+        f"from torchvision.transforms.v2 import InterpolationMode, functional as T\n{model}\n"
+        f"pixels = tutee.read_image('image.tif'){bands}.astype('float32')  # or any height x width x bands array\n"
+        f"pixels = np.nan_to_num(pixels, nan={black}).clip({black}, {white}) / {full_scale(pixel_format.dtype):.0f}\n"
+        "x = torch.from_numpy(pixels).permute(2, 0, 1)\n"
+        f"zoom = max({resized[0]} / x.shape[1], {resized[1]} / x.shape[2])\n"
+        f"x = T.resize(x, [{whole}(zoom * side + 1e-6) for side in x.shape[1:]], InterpolationMode.BICUBIC)\n"
+        f"x = T.center_crop(x, {size})\n"
+        "features = model(T.normalize(x, model.pretrained_cfg['mean'], model.pretrained_cfg['std'])[None])"
+    )

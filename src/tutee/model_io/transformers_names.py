@@ -1,0 +1,166 @@
+"""How transformers' checkpoints spell timm's architectures and tensors. The same table serves import and export."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tutee.errors import InputError
+from tutee.nets.backbones.architecture import Architecture
+
+Config = Mapping[str, Any]
+Rules = list[tuple[str, str]]
+"""A pattern for the start of a timm key and its replacement. `{a,b}` marks tensors that timm stacks into one."""
+
+
+class Family(NamedTuple):
+    """How to read one of transformers' model types."""
+
+    architecture: Callable[[Config], Architecture]
+    rules: Rules
+    prefix: str
+    """What a model with a task head puts before the backbone's keys."""
+    ignored: str
+    """Keys outside the backbone."""
+
+
+_ACTIVATIONS = {"gelu": "gelu", "quick_gelu": "quick_gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+def _vit_args(config: Config) -> dict[str, Any]:
+    activation, width = config.get("hidden_act", "gelu"), config.get("hidden_size", 768)
+    if activation not in _ACTIVATIONS or config.get("use_swiglu_ffn"):
+        raise InputError("this model's feed-forward layers are not supported; use timm's copy of it")
+    return {
+        "img_size": config.get("image_size", 224),
+        "patch_size": config.get("patch_size", 16),
+        "in_chans": config.get("num_channels", 3),
+        "embed_dim": width,
+        "depth": config.get("num_hidden_layers", 12),
+        "num_heads": config.get("num_attention_heads", 12),
+        "mlp_ratio": config.get("mlp_ratio") or config.get("intermediate_size", 3072) / width,
+        "qkv_bias": config.get("qkv_bias", True),
+        "act_layer": _ACTIVATIONS[activation],
+    }
+
+
+def _vit(config: Config) -> Architecture:
+    return Architecture("vit_base_patch16_224").with_args(_vit_args(config))
+
+
+def _dinov2(config: Config) -> Architecture:
+    return _vit(config).with_args({"init_values": 1.0})
+
+
+def _clip(config: Config) -> Architecture:
+    vision = {"hidden_act": "quick_gelu", "patch_size": 32, **config.get("vision_config", config)}
+    return Architecture("vit_base_patch16_clip_224").with_args(_vit_args(vision))
+
+
+def _segformer(config: Config) -> Architecture:
+    names = {
+        "depths": "depths",
+        "embed_dims": "hidden_sizes",
+        "num_heads": "num_attention_heads",
+        "sr_ratios": "sr_ratios",
+        "mlp_ratios": "mlp_ratios",
+        "in_chans": "num_channels",
+    }
+    return Architecture("pvt_v2_b0").with_args({ours: config[theirs] for ours, theirs in names.items()})
+
+
+def _resnet(config: Config) -> Architecture:
+    bottleneck = config["layer_type"] == "bottleneck"
+    if config.get("downsample_in_first_stage") or config.get("downsample_in_bottleneck"):
+        raise InputError("this ResNet's strides are not supported; use timm's copy of it")
+    channels = [width // 4 if bottleneck else width for width in config["hidden_sizes"]]
+    args = {"layers": config["depths"], "channels": channels, "in_chans": config.get("num_channels", 3)}
+    return Architecture("resnet50" if bottleneck else "resnet18").with_args(args)
+
+
+_LAYER = r"encoder.layer.\1."
+_VIT_COMMON: Rules = [
+    ("cls_token", "embeddings.cls_token"),
+    ("pos_embed", "embeddings.position_embeddings"),
+    ("patch_embed.proj", "embeddings.patch_embeddings.projection"),
+    ("norm", "layernorm"),
+    (r"blocks.(\d+).attn.qkv", _LAYER + "attention.attention.{query,key,value}"),
+    (r"blocks.(\d+).attn.proj", _LAYER + "attention.output.dense"),
+]
+_VIT: Rules = [
+    *_VIT_COMMON,
+    (r"blocks.(\d+).norm1", _LAYER + "layernorm_before"),
+    (r"blocks.(\d+).norm2", _LAYER + "layernorm_after"),
+    (r"blocks.(\d+).mlp.fc1", _LAYER + "intermediate.dense"),
+    (r"blocks.(\d+).mlp.fc2", _LAYER + "output.dense"),
+]
+_DINOV2: Rules = [
+    *_VIT_COMMON,
+    (r"blocks.(\d+).ls(\d).gamma", _LAYER + r"layer_scale\2.lambda1"),
+    (r"blocks.(\d+).", _LAYER),
+]
+_CLIP: Rules = [
+    ("cls_token", "embeddings.class_embedding"),
+    ("pos_embed", "embeddings.position_embedding.weight"),
+    ("patch_embed.proj", "embeddings.patch_embedding"),
+    ("norm_pre", "pre_layrnorm"),
+    ("norm", "post_layernorm"),
+    (r"blocks.(\d+).attn.qkv", r"encoder.layers.\1.self_attn.{q,k,v}_proj"),
+    (r"blocks.(\d+).attn.proj", r"encoder.layers.\1.self_attn.out_proj"),
+    (r"blocks.(\d+).norm", r"encoder.layers.\1.layer_norm"),
+    ("blocks", "encoder.layers"),
+]
+_MIX_BLOCK = {
+    "norm": "layer_norm_",
+    "attn.q.": "attention.self.query.",
+    "attn.kv": "attention.self.{key,value}",
+    "attn.sr": "attention.self.sr",
+    "attn.norm": "attention.self.layer_norm",
+    "attn.proj": "attention.output.dense",
+    "mlp.fc": "mlp.dense",
+    "mlp.dwconv": "mlp.dwconv.dwconv",
+}
+_SEGFORMER: Rules = [
+    ("patch_embed.proj", "encoder.patch_embeddings.0.proj"),
+    ("patch_embed.norm", "encoder.patch_embeddings.0.layer_norm"),
+    (r"stages.(\d).downsample.proj", r"encoder.patch_embeddings.\1.proj"),
+    (r"stages.(\d).downsample.norm", r"encoder.patch_embeddings.\1.layer_norm"),
+    (r"stages.(\d).norm", r"encoder.layer_norm.\1"),
+    *((rf"stages.(\d).blocks.(\d+).{ours}", rf"encoder.block.\1.\2.{theirs}") for ours, theirs in _MIX_BLOCK.items()),
+]
+_RESNET: Rules = [
+    ("conv1", "embedder.embedder.convolution"),
+    ("bn1", "embedder.embedder.normalization"),
+    *(
+        (rf"layer{level + 1}.(\d+).{ours}", rf"encoder.stages.{level}.layers.\1.{theirs}")
+        for level in range(4)
+        for ours, theirs in [
+            ("downsample.0", "shortcut.convolution"),
+            ("downsample.1", "shortcut.normalization"),
+            *((f"conv{n + 1}", f"layer.{n}.convolution") for n in range(3)),
+            *((f"bn{n + 1}", f"layer.{n}.normalization") for n in range(3)),
+        ]
+    ),
+]
+
+_HEADS = r"classifier\.|pooler\.|decoder\.|decode_head\.|embeddings\.mask_token"
+_CLIP_FAMILY = Family(_clip, _CLIP, "vision_model.", r"text_|logit_scale|visual_projection|embeddings\.position_ids")
+FAMILIES = {
+    "vit": Family(_vit, _VIT, "vit.", _HEADS),
+    "vit_mae": Family(_vit, _VIT, "vit.", _HEADS),
+    "dinov2": Family(_dinov2, _DINOV2, "dinov2.", _HEADS),
+    "clip": _CLIP_FAMILY,
+    "clip_vision_model": _CLIP_FAMILY,
+    "segformer": Family(_segformer, _SEGFORMER, "segformer.", _HEADS),
+    "resnet": Family(_resnet, _RESNET, "resnet.", _HEADS),
+}
+
+
+def their_keys(key: str, rules: Rules) -> list[str]:
+    """The tensors that make up one of timm's, in the order that it stacks them; none if it has no counterpart."""
+    for pattern, replacement in rules:
+        if match := re.match(pattern.replace(".", r"\."), key):
+            name = match.expand(replacement) + key[match.end() :]
+            if stacked := re.fullmatch(r"(.*)\{(.*)\}(.*)", name):
+                return [stacked[1] + part + stacked[3] for part in stacked[2].split(",")]
+            return [name]
+    return []

@@ -1,0 +1,1 @@
+"""timm's models, each family cut into stages by an adaptor."""

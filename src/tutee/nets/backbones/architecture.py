@@ -1,0 +1,89 @@
+"""A backbone as timm rebuilds it: an architecture's name and JSON arguments."""
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import timm
+import torch
+
+from tutee.errors import InputError, first_line, unknown
+from tutee.nets.layers.channels_last import guard_fragile_convolutions
+
+_MINI_RESNET = {
+    "layers": [0, 1, 1, 0],
+    "channels": [32, 128, 256, 256],
+    "stem_type": "deep",
+    "stem_width": 16,
+    "down_kernel_size": 3,
+    "block_reduce_first": 32,
+}
+
+_MIT_DEPTHS = [[2, 2, 2, 2], [2, 2, 2, 2], [3, 4, 6, 3], [3, 4, 18, 3], [3, 8, 27, 3], [3, 6, 40, 3]]
+
+_INPUT_ARGS = ("img_size", "dynamic_img_size", "strict_img_size", "in_chans")
+
+# Backbones that timm can build but has no name for.
+ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "resnet_mini": ("resnet18", _MINI_RESNET),
+    "vit_mini": ("vit_tiny_patch16_224", {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4}),
+    **{
+        f"mit_b{n}": (f"pvt_v2_b{n}", {"depths": depths, "mlp_ratios": [4] * 4}) for n, depths in enumerate(_MIT_DEPTHS)
+    },
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What `timm.create_model` needs to build a backbone again."""
+
+    name: str
+    args: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def named(cls, name: str) -> "Architecture":
+        if name in ALIASES:
+            return cls(*ALIASES[name])
+        architecture, _, tag = name.removeprefix("timm/").partition(".")
+        if "/" in architecture:
+            raise InputError(f"'{name}' is not an architecture; start from trained weights with --init")
+        if not timm.is_model(architecture):
+            raise unknown("backbone", name, [*ALIASES, *timm.list_models()])
+        if tag:
+            raise InputError(f"'{name}' names weights; start from them with --init, or give --backbone {architecture}")
+        return cls(architecture)
+
+    def with_args(self, args: Mapping[str, Any]) -> "Architecture":
+        return Architecture(self.name, json.loads(json.dumps({**self.args, **args})))
+
+    def create(self, **training_args: Any) -> Any:
+        """The model without a classifier. `training_args` do not change its weights' shapes."""
+        try:
+            model = timm.create_model(self.name, **{**training_args, **self.args, "num_classes": 0})
+        except Exception as error:  # timm checks few arguments, so a bad one can fail in any way.
+            raise InputError(f"timm cannot build {self.name} with {dict(self.args)}: {first_line(error)}") from None
+
+        if not hasattr(model, "forward_features"):
+            raise InputError(f"{self.name} with {dict(self.args)} is not a whole backbone; leave out features_only")
+        guard_fragile_convolutions(model)
+        return model
+
+    @property
+    def label(self) -> str | None:
+        """The name that `named` would rebuild it from, if there is one."""
+        shape = {key: value for key, value in self.args.items() if key not in _INPUT_ARGS}
+        return next(
+            (alias for alias, known in ALIASES.items() if known == (self.name, shape)), None if shape else self.name
+        )
+
+    @functools.cached_property
+    def meta_model(self) -> Any:
+        """The model without storage, to ask about its shapes."""
+        try:
+            with torch.device("meta"):
+                return self.create()
+        except InputError:  # A few constructors read values back.
+            with torch.random.fork_rng(devices=[]):
+                return self.create()

@@ -1,0 +1,182 @@
+"""timm's ViT: the embedding, one stage for each block, and the pooling."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from timm.layers import Attention, PatchEmbed
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tutee.nets.backbones.adaptor import Adaptor, Size, grid_of
+from tutee.nets.layers.dropping import KeyedDropout, KeyedDropPath
+from tutee.nets.layers.linear import linear
+from tutee.nets.layers.positions import resize_positions, sine_cosine
+from tutee.nets.stage import Flow, Stage
+
+VISIBLE = "_visible"
+"""(rows, kept) numbers of the patches that the encoder sees. Without this entry it sees all."""
+
+
+def take(tokens: Tensor, index: Tensor) -> Tensor:
+    """Tokens `index` (rows, k) of each row of (rows, n, width)."""
+    return tokens.gather(1, index[..., None].expand(-1, -1, tokens.shape[2]))
+
+
+class Embed(Stage):
+    """Images to tokens: the class and register tokens, then the patches."""
+
+    def __init__(self, vit: "ViTAdaptor") -> None:
+        model, self.prefix = vit.model, vit.prefix
+        tensors = {f"{vit.prefix}.{name}": getattr(model, name) for name in ("cls_token", "reg_token", "pos_embed")}
+        super().__init__(f"{vit.prefix}.embed", tensors | vit.parts("patch_embed", "pos_drop", "norm_pre"))
+        self.fast = vit.fast
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        images, embed = flow[stream], self.chain[0]
+        patch: Any = embed.patch_size
+        table = self.tensor(f"{self.prefix}.pos_embed")
+        assert table is not None
+        grid = images.shape[2] // patch[0], images.shape[3] // patch[1]
+        table = resize_positions(table, embed.grid_size, grid)  # type: ignore[arg-type]
+        return {stream: self.compute(images, table, flow.get(VISIBLE))}
+
+    def compute(self, x: Tensor, /, *args: Any) -> Any:
+        table, visible = args
+        embed: Any = self.chain[0]
+        (height, width), rows = embed.patch_size, len(x)
+        patches = x.shape[2] // height * (x.shape[3] // width)
+        extra, positions = table[:, :-patches], table[:, -patches:]
+        if visible is not None and self.fast:  # Hidden patches are not embedded at all.
+            pixels = x.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
+            pixels = take(pixels.reshape(rows, patches, -1), visible)
+            x = embed.norm(linear(pixels, embed.proj.weight.flatten(1), embed.proj.bias))
+            x = x + take(positions.expand(rows, -1, -1), visible)
+        else:
+            x = embed.norm(embed.proj(x).flatten(2).transpose(1, 2)) + positions
+            x = x if visible is None else take(x, visible)
+        tokens = [t for name in ("cls_token", "reg_token") if (t := self.tensor(f"{self.prefix}.{name}")) is not None]
+        if tokens:
+            leading = torch.cat(tokens, 1) + extra if extra.shape[1] else torch.cat(tokens, 1)
+            x = torch.cat([leading.expand(rows, -1, -1), x], 1)
+        return self.chain[2](self.chain[1](x))
+
+
+def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], drop: nn.Module) -> Tensor:
+    """x + drop(branch(x)), without computing the rows that are dropped."""
+    if not (isinstance(drop, KeyedDropPath) and drop.training):
+        return x + branch(x)
+    # With every row kept there is nothing to save, and with none the weights would get no gradient at all.
+    if drop.kept.all() or not drop.kept.any():
+        return x + drop(branch(x))
+    rows = torch.from_numpy(np.flatnonzero(drop.kept)).to(x.device, non_blocking=True)
+    return x.index_add(0, rows, branch(x.index_select(0, rows)).to(x.dtype), alpha=drop.factor)
+
+
+def _attend(attention: Any, x: Tensor, wanted: Callable[[Tensor], Tensor]) -> Tensor:
+    """Attention's output for the wanted tokens alone. They still look at all the others."""
+    width = attention.qkv.out_features // 3
+    weight, bias = attention.qkv.weight, attention.qkv.bias
+    query = linear(wanted(x), weight[:width], None if bias is None else bias[:width])
+    key, value = linear(x, weight[width:], None if bias is None else bias[width:]).chunk(2, -1)
+    query, key, value = (t.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for t in (query, key, value))
+    mixed = F.scaled_dot_product_attention(attention.q_norm(query), attention.k_norm(key), value)
+    return attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))
+
+
+class BlockStage(Stage):
+    """A transformer block. `keep` names the only outputs that are used: a count of leading tokens, or the entry
+    that holds their numbers."""
+
+    def __init__(
+        self, path: str, block: Any, fast: bool, keep: int | str | None = None, only: str | None = None
+    ) -> None:
+        super().__init__(path, {path: block}, only)
+        self.keep = keep
+        # The short cuts rewrite the standard block, and element-wise dropout is keyed to whole rows.
+        standard = type(block) is Block and type(block.attn) is Attention and getattr(block.attn, "gate", None) is None
+        self.fast = fast and standard and not any(isinstance(drop, KeyedDropout) for _, drop in self.drops)
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        return {stream: self.compute(flow[stream], flow.get(self.keep) if isinstance(self.keep, str) else self.keep)}
+
+    def compute(self, x: Tensor, /, *args: Any) -> Any:
+        block: Any = self.chain[0]
+        (keep,) = args
+
+        def wanted(tokens: Tensor) -> Tensor:
+            return take(tokens, keep) if isinstance(keep, Tensor) else tokens[:, :keep]
+
+        if self.fast and keep is not None:
+            x = wanted(x) + block.drop_path1(block.ls1(_attend(block.attn, block.norm1(x), wanted)))
+            return x + block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
+        if self.fast and not torch.compiler.is_compiling():  # Compiled blocks need stable shapes.
+            x = _add_branch(x, lambda t: block.ls1(block.attn(block.norm1(t))), block.drop_path1)
+            return _add_branch(x, lambda t: block.ls2(block.mlp(block.norm2(t))), block.drop_path2)
+        return block(x) if keep is None else wanted(block(x))
+
+
+class TokenPool(Stage):
+    """A ViT's last norm, and its pooling by the class token or the mean."""
+
+    def __init__(self, vit: "ViTAdaptor", grid: bool) -> None:
+        super().__init__(f"{vit.prefix}.pool", vit.parts("norm", "fc_norm", "head_drop"))
+        self.extra = vit.model.num_prefix_tokens
+        self.by_token = vit.model.global_pool == "token"
+        self.grid = vit.grid if grid else None
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        norm, pooled_norm, drop = self.chain
+        tokens = norm(flow[stream])
+        pooled = drop(pooled_norm(tokens[:, 0] if self.by_token else tokens[:, self.extra :].mean(1)))
+        if not self.grid:
+            return {stream: pooled}
+        return {stream: pooled, grid_of(stream): pooled_norm(tokens[:, self.extra :]).unflatten(1, self.grid)}
+
+
+class ViTAdaptor(Adaptor):
+    """Cuts a plain ViT into stages, and tells methods about its patch grid."""
+
+    family = "vit"
+
+    @classmethod
+    def accepts(cls, model: Any) -> bool:
+        return (
+            type(model) is VisionTransformer
+            and type(model.patch_embed) is PatchEmbed
+            and model.pos_embed is not None
+            and model.global_pool in ("token", "avg")
+            and isinstance(model.patch_drop, nn.Identity)
+            and not (model.patch_embed.dynamic_img_pad or model.pool_include_prefix)
+        )
+
+    @property
+    def patch(self) -> Size:
+        return self.multiple(self.model)
+
+    @property
+    def grid(self) -> Size:
+        return self.size[0] // self.patch[0], self.size[1] // self.patch[1]
+
+    def fix_positions(self, sine: bool) -> None:
+        """Stop learning the position table; with `sine`, after filling it with the 2-D sine-cosine code."""
+        table = self.model.pos_embed.requires_grad_(False)
+        if sine:
+            table.copy_(sine_cosine(self.grid, table.shape[2], table.shape[1] - self.grid[0] * self.grid[1]))
+
+    def encoder(self, keep: int | None = None) -> list[Stage]:
+        """Images to tokens, before the last norm; only the first `keep` of them, if given."""
+        last = len(self.model.blocks) - 1
+        return [
+            Embed(self),
+            *(
+                BlockStage(f"{self.prefix}.blocks.{number}", block, self.fast, keep if number == last else None)
+                for number, block in enumerate(self.model.blocks)
+            ),
+        ]
+
+    def stages(self, grid: bool = False) -> list[Stage]:
+        class_token_only = self.model.global_pool == "token" and not grid
+        return [*self.encoder(keep=1 if class_token_only else None), TokenPool(self, grid)]

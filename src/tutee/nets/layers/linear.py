@@ -1,0 +1,68 @@
+"""Matrix products through oneDNN, on the processors where torch's default is slow.
+
+torch multiplies through MKL, which leaves AVX-512 unused on AMD's processors. oneDNN, which torch already uses for
+convolutions, does use it. The choice follows the processor and the shapes and never a clock, so a run repeats.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+# Below these, copying into oneDNN's tensors costs more than it gains.
+_LEAST_PRODUCTS, _LEAST_WIDTH = 2**23, 64
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return False
+    try:
+        with Path("/proc/cpuinfo").open() as description:
+            return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in description.read(512)
+    except OSError:
+        return False
+
+
+class _OtherLayout(torch.autograd.Function):
+    """Into oneDNN's tensors or out of them. torch's own conversions keep their inputs for the backward pass."""
+
+    @staticmethod
+    def forward(_: Any, x: Tensor) -> Tensor:
+        return x.to_dense() if x.is_mkldnn else x.to_mkldnn()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return _OtherLayout.forward(context, gradients[0])
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, up to rounding."""
+    if (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and x.numel() * len(weight) >= _LEAST_PRODUCTS
+        and min(weight.shape) >= _LEAST_WIDTH
+        and not torch.is_autocast_enabled("cpu")
+        and onednn_is_faster()
+    ):
+        rows = _OtherLayout.apply(x.reshape(-1, x.shape[-1]))
+        return _OtherLayout.apply(F.linear(rows, weight.contiguous(), bias)).view(*x.shape[:-1], -1)
+    return F.linear(x, weight, bias)
+
+
+class _Linear(nn.Linear):
+    """A linear layer that multiplies through `linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def use_fast_products(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and onednn_is_faster():
+            module.__class__ = _Linear

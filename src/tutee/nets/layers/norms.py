@@ -1,0 +1,18 @@
+"""Keeping BatchNorm from following the batch."""
+
+from torch import nn
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def fix_statistics(network: nn.Module) -> None:
+    """Normalise by the stored statistics, and leave them as they are. A layer that stores none gets 0 and 1."""
+    for module in network.modules():
+        if isinstance(module, _BATCH_NORMS) and module.running_mean is None:
+            like = next(network.parameters())
+            module.running_mean, module.running_var = (
+                like.new_zeros(module.num_features),
+                like.new_ones(module.num_features),
+            )
+        if getattr(module, "running_mean", None) is not None:
+            module.training = False  # Not `eval`, which would reach the dropout inside timm's norm layers.

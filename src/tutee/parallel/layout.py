@@ -1,0 +1,107 @@
+"""How a run is spread over devices. A layout that cannot work is refused before anything starts."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tutee.errors import InputError
+from tutee.methods.base import Method
+from tutee.parallel.pipeline.partition import Partition, partition_stages
+from tutee.parallel.pipeline.schedule import ScheduleName, Workload, make_schedule
+from tutee.parallel.world import launched
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The plan's name, and how it arranges the ranks."""
+
+    plan: str = "single"
+    devices: int = 1
+    depth: int = 1
+    """The ranks in one pipeline, which `--stages` sets."""
+    schedule: ScheduleName | None = None
+    partition: Partition | None = None
+    sync_steps: int = 0
+
+    @property
+    def replicas(self) -> int:
+        return self.devices // self.depth
+
+    def lags(self, step: int) -> bool:
+        """Whether this step learns from the teacher of the step before."""
+        return self.schedule == "tspipe" and step >= self.sync_steps
+
+    def work(self, method: Method[Any], micro_batches: int) -> Workload:
+        """A step in the middle of the run."""
+        assert self.partition
+        taught, ahead = method.teacher is not None, self.schedule == "tspipe"
+        return Workload(
+            micro_batches,
+            self.partition.teacher,
+            self.partition.student,
+            tuple(2 * cost for cost in self.partition.student),
+            teach=taught and not ahead,
+            ahead=taught and ahead,
+            guided=bool(method.guides),
+            batch_wide=bool(method.batch_wide),
+        )
+
+    def describe(self, method: Method[Any]) -> dict[str, str]:
+        if self.partition is None or self.schedule is None:
+            return {"Plan": f"{self.plan} on {self.devices} devices"} if self.devices > 1 else {}
+        settings = method.settings
+        work = self.work(method, math.ceil(settings.train.batch_size / settings.micro_batch_size))
+        forecast = make_schedule(self.schedule, work)
+        lines = {"Plan": f"pipeline of {self.depth} stages x {self.replicas} replicas, {self.schedule}"}
+        costs = [
+            teacher + 3 * student
+            for teacher, student in zip(self.partition.teacher, self.partition.student, strict=True)
+        ]
+        for rank, cost in enumerate(costs):
+            held = [name for name, place in self.partition.ranks.items() if place == rank]
+            runs = ([name for name in held if name.startswith("frozen") == frozen] for frozen in (False, True))
+            spans = (names[0] + (f" to {names[-1]}" if names[1:] else "") for names in runs if names)
+            lines[f"Stage {rank}"] = f"{' and '.join(spans)} ({cost / sum(costs):.0%} of the work)"
+        lines["Forecast"] = (
+            f"simulated: {self.depth * (1 - forecast.idle_share):.2f}x one device, {forecast.idle_share:.0%} idle, "
+            f"activations of {forecast.peak_activations} of {work.micro_batches} micro-batches at the peak"
+        )
+        if work.micro_batches < self.depth:
+            lines["Forecast"] += "; a smaller --micro-batch-size would fill the pipeline"
+        return lines
+
+
+def plan_layout(method: Method[Any], device: torch.device) -> Layout:
+    settings, runtime = method.settings, method.settings.runtime
+    devices, local = launched() or (runtime.devices or 1,) * 2
+    if runtime.devices not in (None, devices, local):
+        raise InputError(f"--devices is {runtime.devices}, but the launcher started {devices} ranks; leave it out")
+    piped = [name for name in ("stages", "schedule", "cut") if getattr(runtime, name)]
+    plan = runtime.plan or ("pipeline" if piped else "ddp")
+    if piped and plan != "pipeline":
+        raise InputError(f"runtime.{piped[0]} is for --plan pipeline, not {plan}")
+    if devices == 1:
+        if runtime.plan or piped:
+            raise InputError(f"--plan {plan} needs two devices or more; give --devices, or leave the plan out")
+        return Layout()
+    if device.type == "mps" or device.index is not None:
+        raise InputError(f"several ranks need --device cpu or cuda, not {device}; CUDA_VISIBLE_DEVICES picks the GPUs")
+    if device.type == "cuda" and local > torch.cuda.device_count():
+        raise InputError(f"{local} ranks need as many GPUs, and torch sees {torch.cuda.device_count()}")
+    layout = Layout(plan, devices, (runtime.stages or devices) if plan == "pipeline" else 1)
+    if plan == "pipeline" and (layout.depth < 2 or devices % layout.depth):
+        raise InputError(f"--stages {layout.depth} must be at least 2 and divide the {devices} devices")
+    for name, size in (("batch", settings.train.batch_size), ("micro-batch", settings.micro_batch_size)):
+        if size % layout.replicas:
+            raise InputError(
+                f"the {name} size {size} cannot be split evenly over {layout.replicas} data-parallel ranks"
+            )
+    if plan != "pipeline":
+        return layout
+    exact_ahead = method.teacher is not None and not method.has_ema_teacher
+    schedule = runtime.schedule or ("tspipe" if exact_ahead else "1f1b")
+    return replace(
+        layout, schedule=schedule, partition=partition_stages(method, layout.depth), sync_steps=runtime.sync_steps
+    )

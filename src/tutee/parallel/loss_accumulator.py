@@ -1,0 +1,109 @@
+"""Adding up a step's sums and counts over micro-batches and ranks, and dividing once.
+
+A backward pass has to start before the batch's counts are known, so each term is divided by a guess at its count. If
+all guesses are off by one factor, `correction` repairs the gradient. If not, `miscounted` says so, and the step runs
+its passes again with the counts that it now knows. Either way the gradient is that of the whole batch's means.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from tutee.errors import InputError
+from tutee.methods.base import Loss, Sum
+
+_BOOKS = ("totals", "counts", "guesses", "divisors")
+
+
+def _divisor(count: Tensor) -> Tensor:
+    """A mean over nothing is zero."""
+    return count.where(count != 0, 1)
+
+
+class LossAccumulator:
+    """The loss terms and statistics of one step. `known` holds the terms' true divisors, on a second attempt."""
+
+    def __init__(self, batch_size: int, known: Mapping[str, Tensor] | None = None) -> None:
+        self.batch_size = batch_size
+        self.totals: dict[str, Tensor] = {}
+        self.counts: dict[str, Tensor] = {}
+        self.guesses: dict[str, Tensor] = {}
+        """For each term, what this replica's backward passes divided it by."""
+        self.divisors: dict[str, Tensor] = {}
+        """For each term, what they should have divided it by."""
+        self._guessed: dict[str, Tensor | float] = dict(known or {})
+        self._mean_guess: Tensor | None = None
+
+    @property
+    def terms(self) -> list[str]:
+        return list(self.guesses)
+
+    def add(self, loss: Loss, images: int) -> Tensor:
+        """Record one pass over `images` images, and return its share of the batch's loss."""
+        statistics = loss.statistics.keys() | (self.totals.keys() - self.guesses.keys())
+        if shared := statistics & {*loss.terms, *self.guesses}:
+            raise InputError(f"'{min(shared)}' names both a loss term and a statistic; rename one")
+        shares = []
+        for name, term in loss.terms.items():
+            if name not in self._guessed:
+                guess = (term.nominal or term.count) * self.batch_size / images
+                self._guessed[name] = _divisor(_like(term, guess)) if isinstance(guess, Tensor) else guess or 1.0
+            if name not in self.guesses:
+                self.guesses[name] = _like(term, self._guessed[name])
+            _add(self.divisors, name, _like(term, term.nominal if term.approximate and term.nominal else term.count))
+            shares.append(term.total / self._guessed[name])
+        for name, entry in (loss.terms | loss.statistics).items():
+            _add(self.totals, name, entry.total.detach())
+            _add(self.counts, name, _like(entry, entry.count))
+        return sum(shares[1:], shares[0])
+
+    def all_reduce(self, add_over_replicas: Callable[[Tensor], object], replicas: int) -> None:
+        """Add up all replicas' entries, in one message."""
+        books = self.totals, self.counts, self.divisors
+        entries = [*(entry for book in books for entry in book.values()), self.guesses[self.terms[0]]]
+        flat = torch.cat([entry.flatten() for entry in entries])
+        add_over_replicas(flat)
+        pieces = iter(flat.split([entry.numel() for entry in entries]))
+        for book in books:
+            for name, entry in book.items():
+                book[name] = next(pieces).view(entry.shape)
+        self._mean_guess = next(pieces)[0] / replicas
+
+    def pack(self) -> dict[str, Tensor]:
+        """As tensors, for the ranks of a pipeline that computed no loss."""
+        packed = {f"{book}/{name}": value for book in _BOOKS for name, value in getattr(self, book).items()}
+        return packed | {"mean guess": self._first_guess()}
+
+    def unpack(self, packed: dict[str, Tensor]) -> None:
+        self._mean_guess = packed.pop("mean guess")
+        for path, value in packed.items():
+            book, name = path.split("/", 1)
+            getattr(self, book)[name] = value
+
+    def means(self) -> dict[str, Tensor]:
+        return {name: total / _divisor(self.counts[name]) for name, total in self.totals.items()}
+
+    def true_divisors(self) -> dict[str, Tensor]:
+        return {name: _divisor(count) for name, count in self.divisors.items()}
+
+    def correction(self) -> Tensor:
+        """The factor that takes the gradient from the guessed counts to the true ones; the same on every rank."""
+        return self._first_guess() / _divisor(self.divisors[self.terms[0]])
+
+    def miscounted(self) -> Tensor:
+        """Whether some term on this replica needs another factor than `correction`."""
+        factors = torch.stack([self.guesses[name] / count for name, count in self.true_divisors().items()])
+        return ((factors / self.correction() - 1).abs() > 16 * torch.finfo(factors.dtype).eps).any()
+
+    def _first_guess(self) -> Tensor:
+        return self.guesses[self.terms[0]] if self._mean_guess is None else self._mean_guess
+
+
+def _like(entry: Sum, count: Tensor | float) -> Tensor:
+    """A count in the type and on the device of the entry's total."""
+    return count.detach().to(entry.total.dtype) if isinstance(count, Tensor) else entry.total.new_full((), count)
+
+
+def _add(book: dict[str, Tensor], name: str, value: Tensor) -> None:
+    book[name] = book[name] + value if name in book else value

@@ -1,0 +1,1 @@
+"""The teacher-student pipeline: its partition, its schedule, its messages, and the plan that joins them."""

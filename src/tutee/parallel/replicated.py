@@ -1,0 +1,99 @@
+"""Data parallelism: every rank takes its part of each micro-batch through the whole networks."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from tutee.nets.stage import Network
+from tutee.parallel.loss_accumulator import LossAccumulator
+from tutee.parallel.plan import Part, Plan
+from tutee.parallel.sync_norm import synchronise_batch_norm
+
+
+class Replicated(Plan):
+    """What all plans with replicas share."""
+
+    replica_group: Any = None
+
+    def place(self, network: Network) -> Network:
+        if self.layout.replicas > 1:
+            synchronise_batch_norm(network, self.replica_group)
+        return super().place(network)
+
+    def gather_images(self, part: Tensor) -> Tensor:
+        parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(self.layout.replicas)]
+        with self.spans("communication"):
+            dist.all_gather(parts, part.contiguous(), group=self.replica_group)
+        return torch.cat(parts, 1)
+
+    def all_reduce(self, losses: LossAccumulator) -> None:
+        with self.spans("communication"):
+            losses.all_reduce(lambda flat: dist.all_reduce(flat, group=self.replica_group), self.layout.replicas)
+
+
+class Ddp(Replicated):
+    """Every rank holds everything, and gradients are averaged once a step."""
+
+    def arrange(self) -> None:
+        super().arrange()
+        # Buffers are already equal on all ranks. The argument that says so was renamed after torch 2.9.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        self.forward = self._ddp = DistributedDataParallel(self.student, **options)
+
+    def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if last else self._ddp.no_sync()
+
+
+class Fsdp(Replicated):
+    """Weights, gradients and optimiser state are split along their first axis, and gathered one stage at a time."""
+
+    def arrange(self) -> None:
+        # It warns that a later in-place change to a stage's output would lose its hook. No stage makes one.
+        warnings.filterwarnings("ignore", message=".*FSDP2-wrapped module .* returned a view")
+        self._mesh = init_device_mesh(self.device.type, (self.world.size,))
+        super().arrange()
+
+    def to_device(self, network: Network) -> None:
+        for stage in network.stages:
+            stage.to(self.device)
+            if any(True for _ in stage.parameters()):
+                # Resharding matters for the teacher too: an EMA into a gathered copy would be lost.
+                fully_shard(stage, mesh=self._mesh, reshard_after_forward=True)
+        if network.stages:
+            fully_shard(network, mesh=self._mesh)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        sharded = tensor.detach()
+        assert isinstance(sharded, DTensor)
+        return sharded.to_local()
+
+    def norms(self, parts: Sequence[Tensor]) -> Tensor:
+        squares = super().norms(parts).square()
+        with self.spans("communication"):
+            self.world.add(squares)
+        return squares.sqrt()
+
+    def collect(self, parts: Iterable[Part], everywhere: bool) -> dict[str, Tensor]:
+        def whole(part: Tensor, like: Tensor | None) -> Tensor:
+            if not isinstance(like, DTensor):
+                return part
+            return DTensor.from_local(
+                part, self._mesh, like.placements, shape=like.shape, stride=like.stride()
+            ).full_tensor()
+
+        return super().collect(((name, whole(part, like), None) for name, part, like in parts), everywhere)
+
+    def part_of(self, whole: Tensor, like: Tensor | None) -> Tensor:
+        rows = -(-len(whole) // self.world.size) if like is not None else 0
+        return whole if like is None else whole[self.world.rank * rows : (self.world.rank + 1) * rows]

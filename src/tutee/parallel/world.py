@@ -1,0 +1,88 @@
+"""The processes of a job, and what they decide together."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from tutee.devices import cores, exact_convolutions
+from tutee.errors import InputError, TrainingError
+
+Value = TypeVar("Value")
+
+
+def launched() -> tuple[int, int] | None:
+    """The number of ranks in all and on this machine, if a launcher started this process."""
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return None
+    size = int(os.environ["WORLD_SIZE"])
+    return size, int(os.environ.get("LOCAL_WORLD_SIZE", size))
+
+
+class World:
+    """This process's place among the ranks. It is alone, unless made by `joined`."""
+
+    def __init__(self, device: torch.device, host_group: Any = None) -> None:
+        self.device = device
+        self._host = host_group
+        """Python values and whole checkpoints travel over gloo, so they cost no device memory."""
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if host_group else (0, 1)
+
+    @property
+    def first(self) -> bool:
+        """The rank that prints and writes."""
+        return self.rank == 0
+
+    def add(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
+    def gather(self, value: Value, everywhere: bool = True) -> list[Value]:
+        """Each rank's value, in rank order. Unless `everywhere`, only the first rank gets them."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        if everywhere:
+            dist.all_gather_object(values, value, group=self._host)
+        else:
+            dist.gather_object(value, values if self.first else None, 0, group=self._host)
+        return values if everywhere or self.first else []
+
+    def on_first(self, work: Callable[[], Value]) -> Value:
+        """Do `work` on the first rank. Every rank gets its result, or its refusal."""
+        result: Any = None
+        try:
+            result = work() if self.first else None
+        except (InputError, TrainingError) as error:
+            result = error
+        result = self.gather(result)[0]
+        if isinstance(result, InputError | TrainingError):
+            raise result
+        return result
+
+
+@contextlib.contextmanager
+def joined(device: torch.device) -> Iterator[World]:
+    """The job that this process was launched into, each rank on its own device."""
+    size, local_size = launched() or (1, 1)
+    exact_convolutions(device)
+    if size == 1:
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)
+        yield World(device)
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, cores() // local_size))
+    ours = not dist.is_initialized()
+    if ours:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield World(device, dist.new_group(backend="gloo"))
+    if ours:  # Not after a failure: it would wait for ranks that are gone.
+        dist.destroy_process_group()

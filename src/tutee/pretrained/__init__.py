@@ -1,1 +1,0 @@
-"""Models that were trained elsewhere: finding, converting and loading them."""

@@ -1,0 +1,63 @@
+"""What the user asked for, before any data is opened. Every verb starts from one of these."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tutee import methods
+from tutee.config.tables import Table, checked, flatten, from_options, from_settings, merge, read_toml
+from tutee.data.sources.memory import FromDataset
+from tutee.data.sources.source import Source, is_dataset
+from tutee.errors import InputError
+from tutee.methods.base import Method
+
+
+@dataclass
+class Request:
+    """The settings that the user gave, and the objects that were handed over because no file can hold them."""
+
+    given: Table
+    spelt_out: frozenset[str] = frozenset()
+    """The settings that were given one by one, and not as part of a recipe or of a run's whole config.toml."""
+    own_method: type[Method[Any]] | None = None
+    train: Source | None = None
+    val: Source | None = None
+
+    @classmethod
+    def of(
+        cls,
+        data: Any = None,
+        *,
+        recipe: str | None = None,
+        config: str | os.PathLike[str] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Layer, from weakest to strongest: a recipe, a file, options by name, and {"section.key": value} settings."""
+        named, own = dict(options, data=data), _own_method(options.get("method"))
+        handed = {
+            key: FromDataset(named.pop(key), labelled=options.get("val") is not None, name=key)
+            for key in ("data", "val")
+            if is_dataset(named.get(key))
+        }
+        if own:
+            named["method"] = own.name
+        published = checked(methods.recipe(recipe, own)) if recipe else {}
+        file = read_toml(Path(config)) if config else {}
+        layers = [checked(file), from_options(named), from_settings(settings or {})]
+        spelt_out = flatten(merge(*(layers[1:] if "format" in file else layers)))
+        return cls(merge(published, *layers), frozenset(spelt_out), own, handed.get("data"), handed.get("val"))
+
+    @property
+    def method_type(self) -> type[Method[Any]]:
+        return self.own_method or methods.named(str(self.given.get("method", {}).get("name", methods.DEFAULT.name)))
+
+
+def _own_method(method: Any) -> type[Method[Any]] | None:
+    if method is None or isinstance(method, str):
+        return None
+    if isinstance(method, type) and issubclass(method, Method) and hasattr(method, "name"):
+        return method
+    raise InputError("method must be a name, or a subclass of tutee.Method that has a `name`")

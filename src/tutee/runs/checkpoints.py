@@ -1,0 +1,141 @@
+"""Checkpoints: flat tensors in safetensors and a JSON sidecar, written whole or not at all."""
+
+import contextlib
+import copy
+import json
+import zlib
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from tutee.errors import InputError, TrainingError, first_line
+from tutee.files import check_format, remove_folder, replacing_folder
+
+FORMAT = 1
+_TENSORS, _SIDECAR = "tensors.safetensors", "state.json"
+
+
+@dataclass
+class Progress:
+    """Everything about a run so far that is not a tensor."""
+
+    step: int = 0
+    """Batches used up."""
+    seconds: float = 0.0
+    skipped_steps: int = 0
+    unreadable: dict[str, str] = field(default_factory=dict)
+    baselines: dict[str, float] = field(default_factory=dict)
+    loss_scale: dict[str, Any] | None = None
+    baselines_for: int | None = None
+    """A checksum of the images that they were measured on."""
+    notices: list[str] = field(default_factory=list)
+    health: dict[str, float] = field(default_factory=dict)
+    health_at_start: dict[str, float] = field(default_factory=dict)
+    health_seconds: float = 0.0
+    ailing_since: int | None = None
+    """The first of an unbroken series of logged steps with a symptom of collapse."""
+    symptom: str | None = None
+    collapse: str | None = None
+    wandb_id: str | None = None
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def _seal(sidecar: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({k: v for k, v in sidecar.items() if k != "crc32"}, sort_keys=True).encode())
+
+
+def saved(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path for path in folder.glob("step-*") if path.name[5:].isdecimal())
+
+
+def save(folder: Path, tensors: dict[str, Tensor], progress: Progress, keep: int) -> None:
+    target = folder / f"step-{progress.step:09d}"
+    try:
+        with replacing_folder(target) as draft:
+            save_file(tensors, draft / _TENSORS)
+            sidecar = {"format": FORMAT, "tensors_crc32": _checksum(draft / _TENSORS), "progress": asdict(progress)}
+            (draft / _SIDECAR).write_text(json.dumps(sidecar | {"crc32": _seal(sidecar)}, indent=1))
+    except (OSError, SafetensorError) as error:
+        raise TrainingError(f"cannot write {target} ({first_line(error)}); the earlier checkpoints are whole") from None
+    for old in [path for path in saved(folder) if path <= target][:-keep]:
+        with contextlib.suppress(OSError):  # One that is busy only takes up room.
+            remove_folder(old)
+
+
+class Saver:
+    """Writes one checkpoint at a time in a thread, while the training goes on."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._writing: Future[None] | None = None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._writing and self._writing.done() and self._writing.exception())
+
+    def start(self, tensors: dict[str, Tensor], progress: Progress, keep: int) -> None:
+        """`tensors` must be copies that nothing else changes."""
+        self.wait()
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing = thread.submit(save, self.folder, tensors, copy.deepcopy(progress), keep)
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Return when the last checkpoint is on disk, or raise what stopped it."""
+        if writing := self._writing:
+            error = writing.exception()  # An interrupt here leaves it to be waited for again.
+            self._writing = None
+            if error:
+                raise error
+
+
+def set_aside(folder: Path, step: int) -> None:
+    """No finite step followed the checkpoint of `step`, so a resume should take the one before, if there is one."""
+    *earlier, suspect = saved(folder) or [folder]
+    if earlier and suspect.name == f"step-{step:09d}":
+        if (target := folder / f"suspect-{suspect.name}").exists():
+            remove_folder(target)
+        suspect.rename(target)
+
+
+def _verified(path: Path) -> Progress | None:
+    try:
+        sidecar = json.loads((path / _SIDECAR).read_text())
+        if sidecar["crc32"] != _seal(sidecar):
+            return None
+        if sidecar["format"] <= FORMAT and sidecar["tensors_crc32"] != _checksum(path / _TENSORS):
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    check_format(path, sidecar["format"], FORMAT)
+    return Progress(**sidecar["progress"])
+
+
+def newest(folder: Path, warn: Callable[[str], None]) -> tuple[Path, Progress] | None:
+    """The newest checkpoint that passes its checksums."""
+    paths = saved(folder)
+    for path in reversed(paths):
+        if progress := _verified(path):
+            return path, progress
+        warn(f"{path} is damaged; trying the checkpoint before it.")
+    if paths:
+        raise InputError(f"every checkpoint in {folder} is damaged; move that folder away to train from the start")
+    return None
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    return load_file(path / _TENSORS)

@@ -1,0 +1,102 @@
+"""Putting the page together."""
+
+import os
+from datetime import timedelta
+from importlib import resources
+
+import jinja2
+from PIL import Image
+
+from tutee.config.tables import flatten
+from tutee.errors import InputError, printable
+from tutee.evaluation.accuracy import wilson
+from tutee.files import write_bytes
+from tutee.runs.folder import RunFolder
+from tutee.runs.loggers import read_metrics
+from tutee.runs.report.gallery import data_uri
+from tutee.runs.summary import Summary
+from tutee.runs.verdict import verdict
+
+_MOST_LISTED = 50
+_COLOURS = (
+    "#1f77b4",
+    "#ff7f0e",
+    "#2ca02c",
+    "#d62728",
+    "#9467bd",
+    "#8c564b",
+    "#e377c2",
+    "#4d4d4d",
+    "#bcbd22",
+    "#17becf",
+)
+
+
+def _figures(summary: Summary) -> list[tuple[str, str, str]]:
+    """Name, value and remark."""
+    figures, before = [], "starting weights" if summary.init else "untrained"
+    if knn := summary.knn:
+        low, high = wilson(knn["20"], summary.knn_images)
+        figures += [
+            ("kNN accuracy", f"{knn['20']:.1%}", f"95% interval {low:.1%} to {high:.1%}"),
+            (
+                before.capitalize(),
+                f"{summary.baselines['untrained']:.1%}",
+                f"raw pixels {summary.baselines['pixels']:.1%}",
+            ),
+        ]
+    if (now := summary.health) and (start := summary.health_at_start):
+        figures += [
+            ("Effective rank", f"{now['effective_rank']:.0f}", f"{before} {start['effective_rank']:.0f}"),
+            ("Feature spread", f"{now['feature_spread']:.2g}", f"{before} {start['feature_spread']:.2g}"),
+        ]
+    return figures
+
+
+def _warnings(summary: Summary) -> list[str]:
+    skipped = [f"Unreadable: {path}: {reason}" for path, reason in summary.skip_reasons.items()]
+    if len(skipped) > _MOST_LISTED:
+        skipped[_MOST_LISTED:] = [f"{len(skipped) - _MOST_LISTED:,} more are unreadable; summary.json lists them."]
+    if summary.skipped_steps:
+        skipped.append(f"Steps skipped because something was not finite: {summary.skipped_steps}.")
+    return [*summary.warnings, *skipped, *summary.notices]
+
+
+def _views(run: RunFolder) -> str | None:
+    try:
+        with Image.open(run.pictures / "views.png") as image:
+            return data_uri(image.convert("RGB"), 1400)
+    except OSError:
+        return None
+
+
+def write_report(run: RunFolder) -> None:
+    from tutee.runs.report.curves import curves  # matplotlib is slow to import, and only one rank needs it.
+
+    if not run.started or not (summary := run.read_summary()):
+        raise InputError(f"{run.path} is not a tutee run")
+    settings, gallery, assessment = run.read_settings(), run.read_gallery(), run.read_assessment(summary)
+    labels = sorted({image["label"] for image in gallery.get("images", ()) if image["label"] is not None})
+    # Names come from the user's files, so everything is escaped, and the page's policy allows no script or request.
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    page = environment.from_string(template).render(
+        name=os.path.basename(os.path.abspath(run.path)),
+        summary=summary,
+        duration=timedelta(seconds=round(summary.train_seconds)),
+        verdict=verdict(summary, assessment),
+        caption=assessment.caption,
+        figures=_figures(summary),
+        warnings=_warnings(summary),
+        curves=list(curves(read_metrics(run.metrics), summary, assessment.panels)),
+        gallery=gallery,
+        colours=dict(zip(labels, _COLOURS, strict=False)) if 1 < len(labels) <= len(_COLOURS) else {},
+        views=_views(run),
+        settings={section: flatten(values) for section, values in settings.items() if isinstance(values, dict)},
+    )
+    write_bytes(run.report, page.encode("utf-8", "backslashreplace"))

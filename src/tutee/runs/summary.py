@@ -1,0 +1,49 @@
+"""summary.json: how far a run has come, and what it has measured."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tutee.evaluation.health import feature_symptom
+from tutee.methods.assessment import Findings
+
+Status = Literal["running", "finished", "interrupted", "collapsed", "failed"]
+
+
+class Summary(BaseModel):
+    """The file's content, in its order. Accuracies are fractions, and a number that was not finite is None."""
+
+    format: int = 1
+    status: Status
+    method: str
+    backbone: str
+    images: int
+    steps: int
+    planned_steps: int
+    train_seconds: float
+    loss: float | None
+    backbone_step: int | None
+    """The step of the last evaluation, which wrote backbone/ and the next three fields."""
+    knn: dict[str, float]
+    """By the number of neighbours."""
+    knn_images: int
+    validation: dict[str, float | None]
+    """The method's own scores."""
+    held_out: bool
+    init: str | None
+    baselines: dict[str, float]
+    health: dict[str, float]
+    health_at_start: dict[str, float]
+    health_seconds: float
+    collapse: str | None
+    symptom: str | None
+    skipped_files: list[str]
+    skip_reasons: dict[str, str]
+    skipped_steps: int
+    warnings: list[str]
+    notices: list[str]
+
+    @property
+    def findings(self) -> Findings:
+        faded = self.health and self.health_at_start and feature_symptom(self.health, self.health_at_start)
+        return Findings(self.validation, self.held_out, bool(faded))

@@ -1,0 +1,31 @@
+"""Reading text files that people and spreadsheets saved."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import chardet
+
+from tutee.errors import InputError
+
+# Unicode, and what Excel's plain "CSV" is in most of the world. Rarer candidates would win on short western files.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1250", "cp1251", "cp932", "gb18030")
+
+
+class Text(NamedTuple):
+    """A file's text."""
+
+    content: str
+    guessed: str | None
+    """The code page that it was taken to be in; None for Unicode, which needs no guess."""
+
+
+def read_text(path: str | Path) -> Text:
+    try:
+        raw = Path(path).read_bytes()
+        found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS, prefer_superset=True)
+        encoding = found["encoding"] or "utf-8"
+        return Text(raw.decode(encoding), None if raw.isascii() or encoding.lower().startswith("utf") else encoding)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None

@@ -1,0 +1,77 @@
+"""Running short of memory: caught early where it can be, and always with the setting to change."""
+
+import contextlib
+import ctypes
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from tutee.config.settings import Settings
+from tutee.errors import InputError, TrainingError
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
+
+
+@contextlib.contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """By default glibc hands activations and views back to the kernel, and every step faults them in again."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
+    libc.mallopt(_TRIM_THRESHOLD, 2**30)
+    if device.type == "cpu":  # Its largest tensors are above any threshold that glibc allows.
+        libc.mallopt(_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        libc.mallopt(_MMAP_MAX, 65536)
+        libc.malloc_trim(0)
+
+
+def peak_resident_mb() -> float | None:
+    if sys.platform == "linux":  # Here getrusage would start from the peak of the parent process.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def check_shared_memory(needed: int) -> None:
+    """Workers hand their views over through /dev/shm, and die of a bus error when it is full."""
+    try:
+        free = shutil.disk_usage("/dev/shm").free
+    except OSError:  # Other systems have no such limit.
+        return
+    if needed > free:
+        raise InputError(
+            f"the loading workers need {needed / 2**20:,.0f} MB of shared memory "
+            f"and /dev/shm has {free / 2**20:,.0f} MB; "
+            "enlarge it (docker run --shm-size=8g), or use fewer --workers (0 needs none)"
+        )
+
+
+@contextlib.contextmanager
+def explaining_exhaustion(settings: Settings, replicas: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        words = ("can't allocate memory", "not enough memory", "out of memory")
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not any(w in str(error) for w in words):
+            raise
+        size = settings.micro_batch_size
+        smaller = size // 2 // replicas * replicas
+        remedies = [f"--micro-batch-size {smaller}"] if smaller else []
+        if not settings.runtime.recompute:
+            remedies.append("--set runtime.recompute=true")
+        raise TrainingError(
+            f"out of memory with micro-batches of {size}; "
+            f"the run resumes with {' or '.join([*remedies, '--plan fsdp on more devices'])}"
+        ) from None

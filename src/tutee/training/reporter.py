@@ -1,0 +1,221 @@
+"""Everything that a run shows and writes, apart from its checkpoints."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tutee.data.augment.views import Batch
+from tutee.errors import TrainingError, first_line, some
+from tutee.files import replacing_folder, write_bytes, write_json
+from tutee.model_io.timm_folder import write_timm_folder
+from tutee.parallel.spans import trace
+from tutee.runs.assessment import Assessment
+from tutee.runs.checkpoints import Progress
+from tutee.runs.folder import RunFolder
+from tutee.runs.loggers import JsonLines, Logger
+from tutee.runs.pictures import contact_sheet
+from tutee.runs.report.gallery import make_gallery
+from tutee.runs.report.page import write_report
+from tutee.runs.summary import Status, Summary
+from tutee.runs.terminal import Terminal
+from tutee.training.evaluator import Evaluator
+from tutee.training.health import Health
+from tutee.training.step import TrainStep
+
+_NAMED_FILES = 10
+
+
+@dataclass
+class _Evaluated:
+    """The last evaluation, which is also the one that wrote backbone/. It outlasts a resume."""
+
+    step: int | None = None
+    knn: dict[str, float] = field(default_factory=dict)
+    knn_images: int = 0
+    validation: Mapping[str, float | None] = field(default_factory=dict)
+
+
+class Reporter:
+    """Writes the logs, the summary, the backbone and the report, and tells the terminal."""
+
+    def __init__(
+        self, run: RunFolder, train_step: TrainStep, evaluator: Evaluator, progress: Progress, terminal: Terminal
+    ) -> None:
+        self.run, self.train_step, self.evaluator, self.progress, self.terminal = (
+            run,
+            train_step,
+            evaluator,
+            progress,
+            terminal,
+        )
+        self.resolved, self.world = evaluator.resolved, evaluator.world
+        self.loggers: Sequence[Logger] = ()
+        self.evaluated = _Evaluated()
+        if run.started and run.backbone.is_dir() and (earlier := run.read_summary()):
+            self.evaluated = _Evaluated(earlier.backbone_step, earlier.knn, earlier.knn_images, earlier.validation)
+        self.loss: float | None = None
+        self.warnings: list[str] = []
+        """What was said about the data at the start."""
+        self.health = Health(train_step.method, evaluator, progress, self.backbone)
+
+    def backbone(self) -> dict[str, Tensor]:
+        """The weights that are evaluated and kept, under timm's names."""
+        prefix = f"{self.train_step.method.exported}.backbone."
+        return {name.removeprefix(prefix): value for name, value in self.train_step.state(prefix).items()}
+
+    def measure_baselines(self) -> None:
+        """Call while the weights are still the starting ones."""
+        progress, identity = self.progress, self.evaluator.identity
+        if progress.baselines_for != identity:
+            if progress.baselines:
+                progress.notices.append(f"At step {progress.step}, the kNN monitor's images changed.")
+            self.evaluated.knn = {}
+            progress.baselines, progress.baselines_for = self.evaluator.baselines(self.backbone()), identity
+        self.health.begin()
+        self.evaluator.release()
+        self.skipped(self.resolved.inputs.survey.unreadable | self.evaluator.unreadable)
+
+    def check_health(self, row: Mapping[str, float], evaluating: bool) -> dict[str, float]:
+        before, found = self.progress.collapse, self.health.check(row, evaluating)
+        if self.progress.collapse and not before:
+            self.terminal.warn(self.progress.collapse)
+        elif before and not self.progress.collapse:
+            self.terminal.say(f"The run has recovered from its collapse by step {self.progress.step:,}.")
+        return found
+
+    def is_news(self, unreadable: Mapping[str, str]) -> bool:
+        return any(path not in self.progress.unreadable for path in unreadable)
+
+    def skipped(self, unreadable: Mapping[str, str]) -> None:
+        """Add each rank's unreadable images to the run's list."""
+        unreadable = {path: reason for found in self.world.gather(unreadable) for path, reason in found.items()}
+        known = self.progress.unreadable
+        new = [path for path in unreadable if path not in known]
+        for path in new:
+            known[path] = unreadable[path]
+            if len(known) <= _NAMED_FILES:
+                self.terminal.warn(f"Skipping {path}: {known[path]}")
+            elif len(known) == _NAMED_FILES + 1:
+                self.terminal.warn("More images are unreadable; summary.json will list them.")
+        inputs = self.resolved.inputs
+        total, limit = len(inputs.train) + len(inputs.val or ()), self.resolved.settings.data.max_unreadable
+        if new and len(known) > limit * total:
+            raise TrainingError(
+                f"{len(known)} of {total} images are unreadable ({some(known, 2)}), which is over "
+                f"data.max_unreadable = {limit:g}"
+            )
+
+    def saw(self, batch: Batch, first: bool) -> None:
+        self.terminal.advance(self.progress.step)
+        if first and self.loggers:
+            views = batch.views(slice(8), torch.float32)
+            rows = [row for name, x in views.items() for row in x.chunk(batch.pixels[name].shape[1])]
+            self.picture("views", contact_sheet(rows))
+
+    def profile(self, steps_done: int | None) -> None:
+        """Trace `monitor.profile` steps, after two that warm up. None ends a trace early."""
+        spans, length = self.train_step.plan.spans, self.resolved.settings.monitor.profile
+        if length and steps_done == min(2, self.resolved.timeline.steps - 1):
+            spans.recorded = []
+        elif spans.recorded is not None and steps_done in (None, 2 + length):
+            ranks, spans.recorded = self.world.gather(spans.recorded), None
+            self.world.on_first(lambda: write_json(self.run.trace, trace(ranks)))
+
+    def picture(self, name: str, image: Tensor) -> None:
+        for logger in self.loggers:
+            logger.picture(name, image, self.progress.step)
+
+    def log(self, row: Mapping[str, float], provisional: bool = False) -> None:
+        """A `provisional` row only goes to metrics.jsonl, where the full row of the same step replaces it."""
+        self.loss = row["loss"]
+        for logger in self.loggers:
+            if not provisional or isinstance(logger, JsonLines):
+                logger.metrics(row)
+
+    def evaluate(self) -> dict[str, float]:
+        """Refresh the backbone and the summary, and return the new metrics."""
+        backbone = self.backbone()
+        knn = self.evaluator.knn(backbone)
+        self.evaluator.release()
+        method = self.train_step.method
+        pictures: dict[str, Tensor] = {}
+        validation: dict[str, float] = {}
+        if self.evaluator.validates:
+            state = self.train_step.state("student.", "teacher.", "method.")
+            validation, pictures = self.evaluator.validate(state, self.progress.step - 1)
+            if pictures:
+                self.picture("validation", contact_sheet(list(pictures.values())))
+        if method.inference:
+            self._keep_heads()
+        self.skipped(self.evaluator.unreadable)
+        if self.world.first:
+            try:
+                with replacing_folder(self.run.backbone) as draft:
+                    write_timm_folder(draft, self.resolved.architecture, backbone, self.evaluator.preprocessing)
+            except safetensors.SafetensorError as error:
+                raise TrainingError(f"cannot write {self.run.backbone}: {first_line(error)}") from None
+        self.evaluated = _Evaluated(self.progress.step, knn, self.evaluator.judged, validation)
+        self.summarise("running")
+        self._for_report(lambda: self._draw(backbone, pictures))
+        scores = {f"val_{name}": value for name, value in validation.items()}
+        return scores | ({"knn": knn["20"]} if knn else {})
+
+    def _keep_heads(self) -> None:
+        """What the method's inference needs beside the backbone."""
+        heads = [f"student.{name}" for stage in self.train_step.method.student.heads() for name in stage.state_dict()]
+        kept = {name.removeprefix("student."): x for name, x in self.train_step.state(*heads, "method.").items()}
+        if self.world.first:
+            write_bytes(self.run.decoder, safetensors.torch.save(kept, {"format": "1"}))
+
+    def _draw(self, backbone: Mapping[str, Tensor], pictures: Mapping[str, Tensor]) -> None:
+        evaluator = self.evaluator
+        self.run.write_gallery(
+            make_gallery(evaluator.model(backbone), evaluator.whole_sample, pictures, self.progress.step)
+        )
+
+    def report(self) -> None:
+        self._for_report(lambda: write_report(self.run))
+
+    def _for_report(self, work: Callable[[], None]) -> None:
+        if not (self.world.first and self.resolved.settings.monitor.report):
+            return
+        try:
+            work()
+        except Exception as error:  # The weights matter more than their report, so the training goes on.
+            self.terminal.warn(f"The report could not be refreshed: {type(error).__name__}: {first_line(error)}")
+        self.evaluator.release()
+
+    def summarise(self, status: Status) -> None:
+        progress, settings, evaluated = self.progress, self.resolved.settings, self.evaluated
+        summary = Summary(
+            status=status,
+            method=settings.method["name"],
+            backbone=settings.backbone.name,
+            images=len(self.resolved.inputs.train),
+            steps=progress.step,
+            planned_steps=self.resolved.timeline.steps,
+            train_seconds=round(progress.seconds, 2),
+            loss=self.loss,
+            backbone_step=evaluated.step,
+            knn=evaluated.knn,
+            knn_images=evaluated.knn_images,
+            validation=dict(evaluated.validation),
+            held_out=self.resolved.inputs.val is not None,
+            init=settings.backbone.init,
+            baselines=progress.baselines,
+            health=progress.health,
+            health_at_start=progress.health_at_start,
+            health_seconds=round(progress.health_seconds, 2),
+            collapse=progress.collapse,
+            symptom=progress.symptom,
+            skipped_files=sorted(progress.unreadable),
+            skip_reasons=progress.unreadable,
+            skipped_steps=progress.skipped_steps,
+            warnings=self.warnings,
+            notices=progress.notices,
+        )
+        if self.world.first:
+            self.run.write_summary(summary, Assessment.by(self.resolved.method_type, settings, summary))

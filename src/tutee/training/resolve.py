@@ -1,0 +1,181 @@
+"""From a request to a run that is known to be possible.
+
+The order is: `Request`, then `open_inputs` for the data and models that it names, then `resolve` for the defaults and
+the checks, and then `build.build_run` for the networks.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tutee.config import defaults
+from tutee.config.settings import Section, Settings, Timeline, Train
+from tutee.config.tables import SECTIONS, Table, flatten, merge, validate
+from tutee.data.sources.locate import open_split
+from tutee.data.sources.source import Source
+from tutee.data.survey import Survey
+from tutee.errors import InputError
+from tutee.methods.base import Method
+from tutee.model_io.locate import lasting_name, open_pretrained
+from tutee.model_io.pretrained import Pretrained
+from tutee.nets.backbones.architecture import Architecture
+from tutee.nets.backbones.families import EXAMPLES, adaptor_for, check_size, fitted, has_batch_norm
+from tutee.request import Request
+
+_AS_INIT = "as-init"  # The name of a backbone that only its starting weights describe.
+
+
+@dataclass
+class OpenedInputs:
+    """What a request names outside itself, opened."""
+
+    train: Source
+    val: Source | None
+    survey: Survey
+    paths: Table
+    """The settings that name them, with absolute paths."""
+    notices: list[str]
+    init: Pretrained | None
+    teacher: Pretrained | None
+
+    def checksums(self) -> dict[str, int | None]:
+        """Of the trained models that a run depends on but does not store."""
+        return {
+            "--init": self.init.checksum() if self.init else None,
+            "--teacher": self.teacher.checksum() if self.teacher else None,
+        }
+
+
+@dataclass
+class ResolvedRun:
+    """A run with every setting chosen and checked, and no network built yet."""
+
+    settings: Settings
+    method_type: type[Method[Any]]
+    architecture: Architecture
+    inputs: OpenedInputs
+    timeline: Timeline
+    changed: frozenset[str] = frozenset()
+    """The settings that the user spelt out with another value than their default."""
+
+    @property
+    def options(self) -> Section:
+        return self.method_type.options_from(self.settings.method)
+
+
+def open_inputs(request: Request) -> OpenedInputs:
+    given = request.given.get("data", {})
+    split = open_split(given, request.train, request.val)
+    names = request.given.get("backbone", {}).get("init"), request.given.get("teacher", {}).get("model")
+    init, teacher = (open_pretrained(name) if name else None for name in names)
+    paths = {
+        "data": split.paths,
+        "backbone": {"init": lasting_name(init.name)} if init else {},
+        "teacher": {"model": lasting_name(teacher.name)} if teacher else {},
+    }
+    if init and init.preprocessing.pixel_format.bands:
+        given = {"bands": init.preprocessing.pixel_format.bands} | given
+    return OpenedInputs(split.train, split.val, Survey.of(split.train, given), paths, split.notices, init, teacher)
+
+
+def _base_architecture(method_type: type[Method[Any]], backbone: Table, init: Pretrained | None) -> Architecture:
+    own = init and backbone["name"] in (init.architecture.label, _AS_INIT)
+    architecture = init.architecture if init and own else Architecture.named(backbone["name"])
+    from_scratch = {} if init else method_type.backbone_args(adaptor_for(architecture.meta_model).family)
+    if getattr(architecture.meta_model, "drop_rate", 0):  # A classifier's dropout, which some models have by default.
+        from_scratch = from_scratch | {"drop_rate": 0.0}
+    architecture = architecture.with_args(from_scratch | backbone.get("args", {}))
+    family = adaptor_for(architecture.meta_model).family
+    if method_type.families and family not in method_type.families:
+        raise InputError(
+            f"{method_type.name} does not work with {backbone['name']}; "
+            f"it takes {' and '.join(EXAMPLES.get(name, name) for name in method_type.families)}"
+        )
+    return architecture
+
+
+def _data(method_type: type[Method[Any]], inputs: OpenedInputs, given: Table) -> Table:
+    """Measured on the images, except that trained weights keep the input they know wherever it fits."""
+    given, init = given.get("data", {}), inputs.init
+    if init:
+        known = init.preprocessing.pixel_format
+        same_type = known.range and known.dtype == inputs.survey.depth(given.get("range"))[0]
+        given = ({"range": known.range} if same_type else {}) | ({"bands": known.bands} if known.bands else {}) | given
+        if "channels" not in given and {inputs.survey.channels(), init.channels} <= {1, 3}:
+            given["channels"] = init.channels
+            if init.channels < inputs.survey.channels():
+                inputs.survey.warnings.append(f"{init.name} takes one channel, so the images are read as grey.")
+    data = inputs.survey.measure(given) | ({"bands": given["bands"]} if "bands" in given else {})
+    if init and data["channels"] == init.channels:
+        return data | {"mean": init.preprocessing.mean, "std": init.preprocessing.std}
+    if method_type.standardises:
+        return data
+    return data | {"mean": (0.0,) * data["channels"], "std": (1.0,) * data["channels"]}
+
+
+def _changed(request: Request, settings: Settings, sized: Table) -> frozenset[str]:
+    sections = SECTIONS | {"method": request.method_type.Options}
+    base = {f"{name}.{key}": f.default for name, model in sections.items() for key, f in model.model_fields.items()}
+    default, now = base | flatten(sized), flatten(settings.table())
+    same = {
+        name for name in request.spelt_out if now.get(name) == json.loads(json.dumps(default.get(name), default=str))
+    }
+    return request.spelt_out - same
+
+
+def resolve(request: Request, inputs: OpenedInputs, given: Table | None = None) -> ResolvedRun:
+    """Fill in what the request leaves out, and check the whole. `given` stands in for the request's own settings."""
+    method_type = request.method_type
+    given = request.given if given is None else given
+    count = len(inputs.train)
+
+    def asked(section: str, name: str) -> Any:
+        return given.get(section, {}).get(name)
+
+    init = inputs.init
+    size = asked("views", "size") or (
+        init.preprocessing.size if init else defaults.default_size(inputs.survey.typical_size)
+    )
+    name = (init.architecture.label or _AS_INIT) if init else method_type.default_backbone(count, size)
+    backbone = {"name": name} | given.get("backbone", {})
+    architecture = _base_architecture(method_type, backbone, init)
+    adaptor = adaptor_for(architecture.meta_model)
+    multiple = adaptor.multiple(architecture.meta_model)
+    size = tuple(asked("views", "size") or defaults.round_size(size, multiple))
+    check_size(architecture, size, "the image size")
+
+    batch_size = asked("train", "batch_size") or defaults.default_batch_size(count, size)
+    if batch_size > count:
+        raise InputError(f"the batch size {batch_size} is larger than the data, which has {count} images")
+    length = {"train": {"batch_size": batch_size, "epochs": defaults.default_epochs(count, batch_size, size)}}
+    train = validate(Train, merge(length, given)["train"], "train")
+    timeline = Timeline.of(train, count)
+    scale = defaults.Scale(
+        images=count,
+        size=size,
+        batch_size=batch_size,
+        steps=timeline.steps,
+        family=adaptor.family,
+        batch_norm=has_batch_norm(architecture.meta_model),
+        width=architecture.meta_model.num_features,
+        multiple=multiple,
+        one_size=adaptor.size_args(architecture.meta_model, size).keys() == {"img_size"},
+        pretrained=bool(init),
+        options=given.get("method", {}),
+        optimizer=asked("optimizer", "name"),
+        frozen_teacher=bool(asked("teacher", "model")),
+    )
+    chosen = {"backbone": backbone, "views": {"size": size}, "data": _data(method_type, inputs, given)}
+    sized = defaults.sized_recipe(method_type.defaults(scale), scale)
+    table = merge(sized, chosen, length, given, inputs.paths)
+    options = method_type.options_from(table.get("method", {}))
+    table["method"] = {"name": method_type.name} | options.model_dump(mode="json", exclude_none=True)
+    settings = validate(Settings, table)
+    if settings.data.shrink and settings.data.shrink < min(size):
+        raise InputError(
+            f"data.shrink = {settings.data.shrink} is below the image size {min(size)}; try {2 * min(size)}"
+        )
+    if settings.views.local_crops:
+        check_size(architecture, settings.views.local_size, "views.local_size")
+    architecture = fitted(architecture, size, settings.data.channels)
+    return ResolvedRun(settings, method_type, architecture, inputs, timeline, _changed(request, settings, sized))

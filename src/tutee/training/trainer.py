@@ -1,0 +1,120 @@
+"""The one training loop: fetch, step, log, evaluate, checkpoint."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from tutee.data.augment.views import Batch
+from tutee.errors import Collapsed, Stopped, TrainingError
+from tutee.parallel.stopping import stop_requests
+from tutee.runs import checkpoints
+from tutee.runs.checkpoints import Progress
+from tutee.training.clock import Every, Pace
+from tutee.training.reporter import Reporter
+from tutee.training.step import Outcome, TrainStep
+
+
+class Trainer:
+    """Runs the steps, and decides after each what else is due."""
+
+    def __init__(self, train_step: TrainStep, reporter: Reporter, progress: Progress) -> None:
+        self.train_step, self.reporter, self.progress = train_step, reporter, progress
+        self.settings = train_step.settings
+        self.steps = train_step.method.timeline.steps
+        self._skips_in_a_row = 0
+        self._saver = checkpoints.Saver(reporter.run.checkpoints)
+
+    def train(self, inputs: Iterator[tuple[Batch, Batch | None]]) -> None:
+        """Run the remaining steps, ending with an evaluation and a checkpoint."""
+        try:
+            self._loop(inputs)
+        except BaseException:
+            with contextlib.suppress(TrainingError):  # The run's lock must outlast its writer.
+                self._saver.wait()
+            raise
+
+    def _loop(self, inputs: Iterator[tuple[Batch, Batch | None]]) -> None:
+        settings, progress, reporter, plan = self.settings, self.progress, self.reporter, self.train_step.plan
+        pace = Pace(settings.train.batch_size, plan.spans)
+        saving, evaluating = Every(settings.checkpoint.every), Every(settings.monitor.eval_every)
+        first = progress.step
+        with stop_requests(patient=plan.world.size > 1) as stop, contextlib.closing(inputs):  # type: ignore[type-var]
+
+            def flags() -> list[bool]:
+                done = progress.step + 1
+                save = saving.due(done) or self._saver.failed  # The next save is where every rank learns of it.
+                return [stop.is_set(), save, evaluating.due(done), reporter.is_news(batch.unreadable)]
+
+            for step in range(first, self.steps):
+                reporter.profile(step - first)
+                began = time.perf_counter()
+                with plan.spans("data"):
+                    batch, upcoming = next(inputs)
+                outcome = self.train_step.step(step, batch, upcoming, flags)
+                progress.step = done = step + 1
+                progress.seconds += pace.add(time.perf_counter() - began)
+
+                stopping, save, evaluate, unreadable = outcome.flags
+                if unreadable:
+                    reporter.skipped(batch.unreadable)
+                reporter.saw(batch, first=step == 0)
+                self._count_skips(outcome)
+                last = done == self.steps
+                evaluate = last or (evaluate and not stopping)
+                row = None
+                if evaluate or stopping or step == first or done % settings.monitor.log_every == 0:
+                    extra_metrics = plan.method.extra_metrics(outcome.statistics)
+                    row = {"step": done, **outcome.metrics(extra_metrics), **pace.read(self.steps - done)}
+                    row |= reporter.check_health(row, evaluate)
+                    if progress.collapse and settings.monitor.stop_on_collapse and not evaluate:
+                        evaluate = True
+                        row |= reporter.check_health(row, evaluate)
+                    reporter.log(row, provisional=evaluate)
+
+                if last or stopping:
+                    reporter.profile(None)
+                # Weights that give no finite loss must not push the last good checkpoint out. An evaluation is long
+                # and may fail, so the save comes first.
+                if last or stopping or ((save or evaluate) and not self._skips_in_a_row):
+                    self.save(wait=evaluate or stopping)
+                    saving.reset()
+                collapsed = progress.collapse and settings.monitor.stop_on_collapse
+                if row and evaluate:
+                    reporter.log(row | reporter.evaluate())
+                    if not (last or collapsed):  # The last one waits for the final status.
+                        reporter.report()
+                    evaluating.reset()
+                if stopping and not last:
+                    raise Stopped(f"Stopped at step {done:,} of {self.steps:,}. The same command resumes from here.")
+                if collapsed and not last:
+                    raise Collapsed(f"{progress.collapse} The run was stopped at step {done:,} of {self.steps:,}.")
+
+    def _count_skips(self, outcome: Outcome) -> None:
+        if not outcome.skipped:
+            self._skips_in_a_row = 0
+            return
+        self.progress.skipped_steps += 1
+        if outcome.overflow:
+            return
+        self._skips_in_a_row += 1
+        self.reporter.terminal.warn(f"Step {self.progress.step} was skipped: {outcome.culprit()} is not finite.")
+        limit = self.settings.runtime.max_skips
+        if self._skips_in_a_row >= (min(limit, 2) if self.progress.step == self.steps else limit):
+            began, folder = self.progress.step - self._skips_in_a_row, self.reporter.run.checkpoints
+            self.train_step.plan.world.on_first(self._saver.wait)
+            self.train_step.plan.world.on_first(lambda: checkpoints.set_aside(folder, began))
+            raise TrainingError(
+                f"{outcome.culprit()} was not finite in {self._skips_in_a_row} steps in a row; the last good "
+                "checkpoint is kept. Try a lower --lr in a new run, or resume with --precision bf16 or fp32"
+            )
+
+    def save(self, wait: bool) -> None:
+        scale, world = self.train_step.loss_scale, self.train_step.plan.world
+        self.progress.loss_scale = asdict(scale) if scale else None
+        keep = self.settings.checkpoint.keep + bool(self._skips_in_a_row)
+        world.on_first(self._saver.wait)  # So that there is one copy of the state at a time.
+        state = self.train_step.state(everywhere=False)
+        world.on_first(lambda: self._saver.start(state, self.progress, keep))
+        if wait:
+            world.on_first(self._saver.wait)

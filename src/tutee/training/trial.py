@@ -1,0 +1,44 @@
+"""A few steps from the middle of a run, as `align` and `bench` need them.
+
+A run's first steps hide faults: the learning rate is near zero, the teacher equals the student, some layers are
+frozen or start at zero and stop all gradients, and a method's own schedules have not begun.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tutee.config.settings import Timeline
+from tutee.data.sources.memory import Noise
+from tutee.methods.base import Method
+from tutee.request import Request
+from tutee.training.resolve import ResolvedRun, open_inputs, resolve
+
+_RANDOM_IMAGES = 10_000
+
+
+def resolve_trial(request: Request) -> ResolvedRun:
+    """The request's set-up, on seeded random images if it names none."""
+    given = request.given
+    if request.train is None and not given.get("data", {}).get("train"):
+        height, width = given.get("views", {}).get("size", (224, 224))
+        count = max(_RANDOM_IMAGES, given.get("train", {}).get("batch_size", 0))
+        channels, seed = given.get("data", {}).get("channels", 3), given.get("train", {}).get("seed", 0)
+        request = replace(request, train=Noise(count, (height * 8 // 7, width * 8 // 7), channels, seed))
+    return resolve(request, open_inputs(request))
+
+
+def middle_steps(timeline: Timeline, count: int) -> range:
+    start = max(0, min(timeline.steps // 2, timeline.steps - count))
+    return range(start, start + count)
+
+
+@torch.no_grad()
+def perturb(method: Method[Any]) -> None:
+    """Move the student and the teacher apart, and away from their start."""
+    generator = torch.Generator().manual_seed(method.settings.train.seed)
+    for network in filter(None, (method.student, method.teacher)):
+        for _, weight in sorted(network.weights().items()):
+            spread = float(weight.std(correction=0))
+            weight.add_(torch.randn(weight.shape, generator=generator), alpha=0.25 * spread or 0.05)

@@ -1,0 +1,25 @@
+import pytest
+
+from tutee.config.tables import parse_assignments, read_toml
+from tutee.request import Request
+
+
+def test_layers_override_in_order(tmp_path):
+    (tmp_path / "a.toml").write_text("[train]\nsteps = 5\nseed = 1\n[optimizer]\nlr = 1.0\neps = 0.5")
+    given = Request.of(
+        recipe="dino-vit-small", config=tmp_path / "a.toml", lr=2.0, seed=2, settings={"train.seed": 3}
+    ).given
+    assert given["train"] == {"steps": 5, "seed": 3, "batch_size": 512}
+    assert (given["optimizer"]["lr"], given["optimizer"]["eps"], given["optimizer"]["clip"]) == (2.0, 0.5, 3.0)
+
+
+def test_assignments_take_toml_or_text():
+    parsed = parse_assignments(["a.b=1e-3", "a.c=[1, 2]", "a.d=lars", "a.e=False", "a.f = 192x256"])
+    assert parsed == {"a.b": 1e-3, "a.c": [1, 2], "a.d": "lars", "a.e": False, "a.f": "192x256"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_config_opens_as_editors_save_it(tmp_path, encoding, newline):
+    (tmp_path / "a.toml").write_bytes(newline.join(["[data]", 'train = "Größen/été"', ""]).encode(encoding))
+    assert read_toml(tmp_path / "a.toml") == {"data": {"train": "Größen/été"}}
