@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint format bench bench-gpu
+.PHONY: demo test test-heavy quick lint format bench bench-gpu
 
 # The demo needs no development tools, so it does not wait for them.
 .venv/.installed: pyproject.toml
@@ -17,10 +17,13 @@ demo: .venv/.installed
 	$(BIN)/tutee demo
 
 # Huge pages spare the tests' many short-lived processes most of their page faults.
-test quick: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
+test test-heavy quick: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not heavy"
+
+test-heavy: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m heavy
 
 quick: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 -m "not slow"

@@ -34,7 +34,7 @@ assert cv2.getNumThreads() == 3
 """
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_using_a_model_changes_no_global_state_and_loads_no_trainer(run, tmp_path):
     subprocess.run([sys.executable, "-c", _USING, run, tmp_path], check=True)
 

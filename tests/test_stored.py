@@ -25,7 +25,7 @@ def test_a_stopped_run_resumes_to_the_weights_that_it_was_heading_for(copy):
     request = json.loads((STORED / "stopped/run.json").read_text())["request"]
     settings = {f"{section}.{name}": value for section, values in request.items() for name, value in values.items()}
     assert pretrain(None, "stopped", settings)["status"] == "finished"
-    assert_same(final_state("stopped"), final_state("finished"), 1e-7)  # The samples come from another processor.
+    assert_same(final_state("stopped"), final_state("finished"), 1e-6)  # The last bit may differ on another processor.
 
 
 def test_a_finished_run_its_settings_and_its_backbone_open(copy):

@@ -53,7 +53,7 @@ def test_a_resnet_aligns():
     assert first_divergence(tiny("byol", RESNET, {"views.size": 32})) is None
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_compiled_stages_align():
     assert first_divergence(tiny("dino", {"runtime.compile": True, "views.local_crops": 0})) is None
 

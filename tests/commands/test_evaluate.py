@@ -85,7 +85,7 @@ def test_data_without_labels_or_a_held_out_part_is_refused(run, split):
         tutee.evaluate(run, split / "train/a", split / "val/a")
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_public_model_agrees_with_timm_and_scikit_learn(tmp_path):
     name = "timm/resnet18.a1_in1k"
     write_tiles(tmp_path)

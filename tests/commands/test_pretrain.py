@@ -74,11 +74,13 @@ def test_the_seed_matters_and_the_global_generator_is_untouched(images, tmp_path
 
 
 @pytest.mark.parametrize(("method", "precision"), [*((method, "fp32") for method in METHODS), ("dino", "fp16")])
-def test_resume_mid_epoch_gives_the_same_bits(images, tmp_path, monkeypatch, method, precision):
-    settings = tiny(method, {"checkpoint.every": 2, "runtime.precision": precision})
+def test_a_resume_mid_epoch_and_config_toml_give_the_same_bits(images, tmp_path, monkeypatch, method, precision):
+    settings = tiny(method, {"checkpoint.every": 2, "train.steps": 6, "runtime.precision": precision})
     pretrain(images, tmp_path / "whole", settings)
-    crash_at(monkeypatch, 5, images, tmp_path / "run", settings)
-    pretrain(images, tmp_path / "run", settings)
+    config = tmp_path / "whole/config.toml"
+    assert pretrain(None, tmp_path / "whole", None, config=config)["status"] == "finished"
+    crash_at(monkeypatch, 5, None, tmp_path / "run", None, config=config)
+    pretrain(None, tmp_path / "run", None, config=config)
     assert_same(final_state(tmp_path / "run"), final_state(tmp_path / "whole"))
     whole, resumed = (
         [(r["step"], r["loss"]) for r in read_metrics(tmp_path / n / "metrics.jsonl")] for n in ("whole", "run")
@@ -86,7 +88,7 @@ def test_resume_mid_epoch_gives_the_same_bits(images, tmp_path, monkeypatch, met
     assert resumed == whole
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_killed_process_resumes_to_the_same_bits(images, tmp_path):
     settings = tiny("dino", {"train.steps": 60, "checkpoint.every": 4})
     run = tmp_path / "run"
@@ -134,14 +136,6 @@ def test_runtime_may_change_on_resume_and_defaults_may_move_on(images, tmp_path,
     assert tomllib.loads((tmp_path / "config.toml").read_text())["teacher"]["momentum"] == 0.9
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_config_toml_repeats_the_run(images, tmp_path, method):
-    pretrain(images, tmp_path / "a", tiny(method))
-    pretrain(None, tmp_path / "b", None, config=tmp_path / "a/config.toml")
-    assert_same(final_state(tmp_path / "b"), final_state(tmp_path / "a"))
-    assert pretrain(None, tmp_path / "a", None, config=tmp_path / "a/config.toml")["status"] == "finished"
-
-
 def test_a_foreign_folder_is_left_alone(images, tmp_path):
     (tmp_path / "config.toml").write_text("mine = true")
     with pytest.raises(InputError, match="not a tutee run"):
@@ -167,6 +161,7 @@ def test_any_timm_model_trains_as_one_stage(images, tmp_path, backbone):
     assert_same(model.state_dict(), under("teacher.backbone.", final_state(tmp_path)))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("backbone", ["repvgg_a0", "ghostnet_050", "pit_ti_224"])
 def test_models_with_a_fragile_stem_their_own_dropout_or_one_size_train_with_defaults(images, tmp_path, backbone):
     assert pretrain(images, tmp_path, {}, backbone=backbone, image_size=96, batch_size=4, steps=1)["loss"] > 0

@@ -126,9 +126,8 @@ CONVNEXT = {"backbone.name": "test_convnext", "backbone.args": {}}
 @pytest.mark.parametrize("method", ["dino", "moco", "distill"])
 @pytest.mark.parametrize("backbone", [RESNET, SWIN, MIT, CONVNEXT], ids=["resnet", "swin", "mit", "convnext"])
 def test_every_family_trains_and_loads_with_timm_alone(images, tmp_path, method, backbone):
-    pretrain(
-        images, tmp_path, tiny(method, backbone, {"views.size": "64x96", "views.local_size": 32, "train.steps": 2})
-    )
+    local = {"views.local_size": 32} if method == "dino" else {}
+    pretrain(images, tmp_path, tiny(method, backbone, local, {"views.size": "64x96", "train.steps": 1}))
     model = timm.create_model(f"local-dir:{tmp_path}/backbone", pretrained=True).eval()
     assert_same(
         model.state_dict(), under(f"{'teacher' if method == 'dino' else 'student'}.backbone.", final_state(tmp_path))

@@ -39,7 +39,7 @@ def test_micro_batch_size_leaves_the_weights_alone(images, method):
         dropout = {"backbone.args.proj_drop_rate": 0.1 if method == "byol" else 0.0}
         resolved = resolved_for(images, tiny(method, FP64, dropout, {"runtime.micro_batch_size": micro}))
         train_step = TrainStep(Plan(without_batch_norm(perturbed_method(resolved)), World(CPU)))
-        for step, batch in batches_for(resolved, train_step):
+        for step, batch in batches_for(resolved, train_step, range(3, 5)):
             train_step.step(step, batch)
         return train_step.state()
 

@@ -153,7 +153,7 @@ def test_a_failed_download_says_what_to_do(monkeypatch):
         tutee.load("facebook/dinov2-small")
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_init_from_the_real_resnet18(images):
     inputs = torch.randn(2, 3, 64, 64)
     with skip_without_hub():
@@ -164,7 +164,7 @@ def test_init_from_the_real_resnet18(images):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @torch.no_grad()
 def test_init_from_the_real_mae(images):
     inputs = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
@@ -174,7 +174,7 @@ def test_init_from_the_real_mae(images):
     assert relative_error(found, source(inputs).last_hidden_state[:, 0]) < 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("method", ["hpm", "distill"])
 def test_training_from_the_real_dinov2(images, tmp_path, method):
     settings = tiny(method, {"teacher.model": "facebook/dinov2-small"})

@@ -36,7 +36,7 @@ def survivors(processes):
     return [p for p in psutil.wait_procs(processes, timeout=15)[1] if p.status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_sigterm_checkpoints_and_a_killed_rank_is_named(images, tmp_path):
     settings, out = tiny("byol", FP64, {"train.steps": 60, "runtime.micro_batch_size": 4}), tmp_path / "run"
     words = command("pretrain", images, "--out", out, "--devices", 2, *flags(settings))
@@ -64,7 +64,7 @@ def test_sigterm_checkpoints_and_a_killed_rank_is_named(images, tmp_path):
     assert_same(final_state(out), final_state(tmp_path / "whole"), 1e-8)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("work", "message"),
     [
@@ -77,7 +77,7 @@ def test_a_failing_rank_is_named_rather_than_the_one_that_waited_for_it(work, me
         launch(2, work)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_two_torchrun_nodes_train_and_one_process_resumes(images, tmp_path):
     settings, out = tiny("dino", FP64, {"train.steps": 40}), tmp_path / "run"
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -36,6 +36,9 @@ PLANS = {
 }
 
 
+_DAILY = ("ddp", "fsdp", "1f1b-strict", "tspipe")
+
+
 def case(method, *overrides):
     """Micro-batches of 4, 4 and 2."""
     return tiny(
@@ -77,7 +80,7 @@ def tensors(state):
     return {name: torch.from_numpy(value) for name, value in state.items() if not name.startswith("older.")}
 
 
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("plan", [pytest.param(p, marks=[] if p in _DAILY else pytest.mark.heavy) for p in PLANS])
 @pytest.mark.parametrize("method", METHODS)
 def test_three_steps_give_the_weights_of_one_process(two_ranks, images, method, plan):
     found = tensors(two_ranks(trained_on_ranks, images, case(method, PLANS[plan])))
@@ -124,6 +127,7 @@ def test_tspipe_resumes_to_the_same_bits(two_ranks, images, method):
     assert_same(tensors(resumed), tensors(two_ranks(trained_on_ranks, images, settings, range(3, 7))))
 
 
+@pytest.mark.heavy
 def test_four_ranks_as_two_by_two_and_as_four_stages(images):
     ranks = Ranks(4)
     try:

@@ -63,7 +63,7 @@ def test_the_next_batch_is_fetched_before_this_one_trains():
     assert [(int(batch.pixels["x"]), len(fetched)) for batch in one_ahead(source, CPU)] == [(0, 2), (1, 3), (2, 3)]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("settings", [*METHODS[:7], "inpaint-mit", "resnet"])
 def test_stages_compile_whole_and_only_in_the_first_step(images, settings):
     """HPM hides more hard patches with each epoch, and stochastic depth drops other rows at each step."""

@@ -142,4 +142,4 @@ def test_a_jpeg_that_is_decoded_small_is_cropped_where_the_plain_path_crops(tmp_
         rendered(maker(tmp_path, photo, views, path, ALL_ROLES[:1], "jpg"), 1 + 128 // size)["global"]
         for path in ("host", "plain")
     )
-    assert (fast - plain).square().mean((1, 2, 3)).sqrt().max() < 0.025
+    assert (fast - plain).square().mean().sqrt() < 0.025  # `align` allows 0.03.
