@@ -25,8 +25,9 @@ from tutee.parallel.world import World
 from tutee.request import Request
 from tutee.runs import checkpoints
 from tutee.training.build import make_loader
+from tutee.training.inputs import open_inputs
 from tutee.training.networks import build_method
-from tutee.training.resolve import open_inputs, resolve
+from tutee.training.resolve import resolve
 from tutee.training.step import TrainStep
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -48,6 +49,7 @@ MIT = {
     "views.size": 64,
 }
 _DECODER = {"method.decoder_dim": 8, "method.decoder_depth": 2, "method.decoder_heads": 2}
+_DISTILL = {"method.hidden_dim": 16, "method.teacher_size": 32, "teacher.model": "convnext"}
 _TEACHERS = {
     "vit": Architecture("vit_tiny_patch16_224", {"patch_size": 8, "embed_dim": 24, "depth": 2}),
     "convnext": Architecture("convnext_atto", {"dims": [8, 8, 16, 24], "depths": [1, 1, 1, 1], "patch_size": 2}),
@@ -65,10 +67,12 @@ _METHODS = {
     },
     "byol": {"method.hidden_dim": 32, "method.out_dim": 8},
     "moco": {"method.hidden_dim": 32, "method.out_dim": 8},
+    "simclr": {"method.out_dim": 8},
     "mae": _DECODER,
     "hpm": _DECODER,
     "inpaint": {},
-    "distill": {"method.hidden_dim": 16, "method.teacher_size": 32, "teacher.model": "convnext"},
+    "distill": _DISTILL | {"method.targets": "online"},
+    "distill-stored": _DISTILL | {"method.targets": "stored", "method.target_dim": 6},
     "mae-ema": _DECODER | {"method.target": "ema", "method.mask": "block", "views.size": "16x24"},
     "hpm-teacher": _DECODER | {"teacher.model": "vit", "method.difficulty_loss": "absolute"},
     "inpaint-mit": MIT | {"method.decoder_dim": 16},
@@ -119,7 +123,7 @@ def tiny(method, *overrides):
     }
     for override in overrides:
         settings |= override
-    if settings.get("teacher.model") in _TEACHERS:
+    if isinstance(settings.get("teacher.model"), str) and settings["teacher.model"] in _TEACHERS:
         settings["teacher.model"] = teacher_folder(settings["teacher.model"])
     return settings
 

@@ -13,7 +13,8 @@ from tutee.parallel.world import joined
 from tutee.request import Request
 from tutee.runs.loggers import read_metrics
 from tutee.training.build import step_inputs
-from tutee.training.resolve import open_inputs, resolve
+from tutee.training.inputs import open_inputs
+from tutee.training.resolve import resolve
 
 SMALL = VIT | {"views.size": 16, "train.batch_size": 8, "train.steps": 8, "optimizer.eps": 1e-4, "method.width": 8}
 PLANS = [{"runtime.plan": "ddp"}, {"runtime.plan": "fsdp"}, {"runtime.schedule": "gpipe"}, {"runtime.schedule": "1f1b"}]

@@ -32,7 +32,8 @@ from tutee.data.preprocess import Preprocessing
 from tutee.devices import cores
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.request import Request
-from tutee.training.resolve import open_inputs, resolve
+from tutee.training.inputs import open_inputs
+from tutee.training.resolve import resolve
 
 
 def _adamw(model, **options):

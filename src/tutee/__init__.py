@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tutee.api import align, check, embed, evaluate, export, pretrain
+    from tutee.api import adapt, align, check, embed, evaluate, export, pretrain
     from tutee.data.images.decode import read_image
     from tutee.errors import InputError, TrainingError
     from tutee.methods.base import Method
@@ -18,6 +18,7 @@ __all__ = [
     "InputError",
     "Method",
     "TrainingError",
+    "adapt",
     "align",
     "check",
     "embed",

@@ -1,7 +1,9 @@
 """The verbs of the command line, for Python. Each imports its command late, so only training loads the trainer."""
 
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,16 +39,47 @@ def pretrain(
     Returns:
         The content of summary.json.
     """
-    from tutee.commands import pretrain as command
+    return _train(time.time(), data, out, dry_run, quiet, callback, options | {"settings": settings}, adapting=False)
 
-    request = Request.of(data, settings=settings, **options)
+
+def adapt(
+    data: Any = None,
+    out: PathLike | None = None,
+    *,
+    dry_run: bool = False,
+    quiet: bool = False,
+    callback: Callable[[dict[str, float]], Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Continue a trained model on `data`: by default facebook/dinov2-small, for ten minutes.
+
+    It takes the arguments of `pretrain`, such as `init` and `time="30m"`, and chooses the input size, the batch, the
+    augmentation and the blocks that train from the data and the measured speed.
+    """
+    return _train(time.time(), data, out, dry_run, quiet, callback, options | {"settings": settings}, adapting=True)
+
+
+def _train(
+    began: float,
+    data: Any,
+    out: PathLike | None,
+    dry_run: bool,
+    quiet: bool,
+    callback: Callable[[dict[str, float]], Any] | None,
+    options: Mapping[str, Any],
+    adapting: bool,
+) -> dict[str, Any]:
+    """`began` is when the command started, which for the command line is before it imported torch."""
+    request = replace(Request.of(data, **options), began=began)
     if callback and not callable(callback):
         raise InputError("callback must be a function that takes a row of metrics")
     if not out and not dry_run:
         raise InputError("give the run's folder with --out")
-    return command.pretrain(
-        request, Path(out).expanduser() if out else None, quiet, dry_run, [Callback(callback)] if callback else []
-    )
+    from tutee.commands import pretrain as command
+
+    folder, loggers = Path(out).expanduser() if out else None, [Callback(callback)] if callback else []
+    return command.pretrain(request.for_adapting() if adapting else request, folder, quiet, dry_run, loggers)
 
 
 def align(
@@ -98,12 +131,14 @@ def check(
 
 
 def evaluate(
-    model: PathLike,
+    model: PathLike | Sequence[PathLike],
     train: Any = None,
     val: Any = None,
     *,
     probe: str | Sequence[str] = ("knn", "linear", "few-label"),
     baselines: bool = True,
+    image_size: int | str | tuple[int, int] | None = None,
+    report: PathLike | None = None,
     epochs: int | None = None,
     lr: float | None = None,
     batch_size: int | None = None,
@@ -117,26 +152,30 @@ def evaluate(
     """Measure how well a model's features classify held-out images.
 
     Args:
-        model: A run, a timm name, a Hugging Face id or a model folder.
+        model: A run, a timm name, a Hugging Face id or a model folder; or a list of them, to compare with the first.
         train: Labelled images, as for `pretrain`; a run's own if None.
         val: Held-out labelled images.
         probe: Any of "knn", "linear", "few-label" and "finetune". kNN is always measured.
-        baselines: Also measure the untrained backbone, and the weights that a run started from.
+        baselines: Beside a single model, also measure the untrained backbone and the weights that a run started from.
+        image_size: The input size, in place of each model's own.
+        report: An HTML file for the table, the scores by class and the confusion matrices.
         epochs, lr, batch_size, layer_decay: For fine-tuning.
         settings: How to read the images: "data.bands", "data.range", "data.tile" or "data.max_pixels".
 
     Returns:
-        "knn" as in summary.json, and "results"[model or baseline][probe] with "top1", "top5" and "per_class".
+        "knn" and "comparison" as in summary.json, and "results"[model][probe] with "top1", "top5" and "per_class".
+        The first model is "model" there, and the others go by their names.
     """
     from tutee.commands import evaluate as command
 
     tuning = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
     return command.evaluate(
-        os.fspath(model),
-        Request.of(train, val=val, seed=seed, device=device, workers=workers, settings=settings),
+        [os.fspath(model)] if isinstance(model, str | os.PathLike) else [os.fspath(name) for name in model],
+        Request.of(train, val=val, image_size=image_size, seed=seed, device=device, workers=workers, settings=settings),
         [probe] if isinstance(probe, str) else probe,
         baselines,
         {name: value for name, value in tuning.items() if value is not None},
+        Path(report).expanduser() if report else None,
         Terminal(quiet, stderr=True),
     )
 
@@ -146,6 +185,7 @@ def embed(
     data: Any,
     out: PathLike,
     *,
+    image_size: int | str | tuple[int, int] | None = None,
     device: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
@@ -158,7 +198,7 @@ def embed(
     """
     from tutee.commands import embed as command
 
-    request = Request.of(data, device=device, workers=workers, settings=settings)
+    request = Request.of(data, image_size=image_size, device=device, workers=workers, settings=settings)
     return command.embed(os.fspath(model), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
 
 

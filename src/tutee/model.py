@@ -15,6 +15,7 @@ from tutee.data.images.pixels import pixels_of, to_unit
 from tutee.errors import InputError
 from tutee.methods import METHODS
 from tutee.methods.base import Method
+from tutee.model_io.kept_copy import open_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.families import adaptor_for
@@ -53,10 +54,11 @@ class Model(nn.Module):
         self._trained_by = settings.method["name"]
         if (method_type := self._known_methods.get(settings.method["name"])) is None:
             return
-        teacher = open_pretrained(settings.teacher.model) if settings.teacher.model else None
+        options = method_type.options_from(settings.method)
+        teacher = open_copy(run.teacher_copy) if run.teacher_copy.is_dir() else None
         adaptor = adaptor_for(self.backbone)(self.backbone, settings.views.size)
         with torch.random.fork_rng(devices=[]):
-            method = method_type(method_type.options_from(settings.method), settings, Timeline(1, 1), adaptor, teacher)
+            method = method_type(options, settings, Timeline(1, 1), adaptor, teacher)
         source.load_into(self.backbone)  # A method may initialise the backbone as it builds.
         kept, heads = load_file(run.decoder), method.student.heads()
         for stage in heads:

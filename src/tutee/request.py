@@ -1,17 +1,30 @@
 """What the user asked for, before any data is opened. Every verb starts from one of these."""
 
 import os
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from tutee import methods
-from tutee.config.tables import Table, checked, flatten, from_options, from_settings, merge, read_toml
+from tutee.config.presets import PUBLIC_MODEL
+from tutee.config.tables import (
+    Table,
+    checked,
+    flatten,
+    from_options,
+    from_settings,
+    merge,
+    read_toml,
+    with_added,
+)
 from tutee.data.sources.memory import FromDataset
 from tutee.data.sources.source import Source, is_dataset
 from tutee.errors import InputError
 from tutee.methods.base import Method
+
+_ADAPTING_SECONDS = 600.0
 
 
 @dataclass
@@ -24,6 +37,10 @@ class Request:
     own_method: type[Method[Any]] | None = None
     train: Source | None = None
     val: Source | None = None
+    adapting: bool = False
+    """Whether the size, the batch and the augmentation follow the data and the budget, as `tutee adapt` asks."""
+    began: float = field(default_factory=time.time)
+    """When the command started, which is where a time budget counts from."""
 
     @classmethod
     def of(
@@ -46,9 +63,26 @@ class Request:
             named["method"] = own.name
         published = checked(methods.recipe(recipe, own)) if recipe else {}
         file = read_toml(Path(config)) if config else {}
+        if "format" in file and isinstance(stored := file.get("method"), dict):
+            known = methods.METHODS | ({own.name: own} if own else {})
+            file = with_added(file, known.get(str(stored.get("name")), Method).Options)
         layers = [checked(file), from_options(named), from_settings(settings or {})]
         spelt_out = flatten(merge(*(layers[1:] if "format" in file else layers)))
         return cls(merge(published, *layers), frozenset(spelt_out), own, handed.get("data"), handed.get("val"))
+
+    def for_adapting(self) -> Self:
+        """With `tutee adapt`'s defaults beneath what was given."""
+        defaults = {
+            "method": {"name": methods.CONTINUING.name},
+            "backbone": {"init": PUBLIC_MODEL},
+            "train": {"time": _ADAPTING_SECONDS},
+        }
+        return replace(self, given=merge(defaults, self.given), adapting=True)
+
+    def asked(self, name: str) -> Any:
+        """The given value of "section.key", or None."""
+        section, key = name.split(".")
+        return self.given.get(section, {}).get(key)
 
     @property
     def method_type(self) -> type[Method[Any]]:

@@ -6,7 +6,9 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import tifffile
+import timm
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import tutee
@@ -99,3 +101,12 @@ def test_single_files_and_broken_weights(run, images, tmp_path):
     save_file({name: x * torch.nan for name, x in load_file(weights).items()}, weights)
     with pytest.raises(tutee.TrainingError, match="not finite"):
         tutee.embed(weights.parent, files, tmp_path / "e.npz")
+
+
+@torch.no_grad()
+def test_another_image_size_gives_timms_features_at_that_size(run, images, tmp_path):
+    assert command_line(["embed", str(run), str(images), "--out", str(tmp_path / "e.npz"), "--image-size", "32"]) == 0
+    paths, features = read(tmp_path / "e.npz")
+    model = timm.create_model(f"local-dir:{run}/backbone", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model) | {"input_size": (3, 32, 32)})
+    np.testing.assert_allclose(features, model(torch.stack([transform(Image.open(p)) for p in paths])), atol=1e-4)

@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import tutee
-from tests.support import RESNET, pretrain, skip_without_hub, tiny
+from tests.support import RESNET, pretrain, skip_without_hub, teacher_folder, tiny
 from tutee.cli.main import run as command_line
 from tutee.commands.demo.tiles import write_tiles
 
@@ -34,6 +34,8 @@ def test_the_starting_weights_stand_beside_the_run(run, split, tmp_path):
     results = tutee.evaluate(tmp_path / "run", probe="linear")["results"]
     assert results["init"] == tutee.evaluate(run, probe="linear", baselines=False)["results"]["model"]
     shutil.rmtree(start)
+    assert tutee.evaluate(tmp_path / "run", probe="linear")["results"] == results  # From the run's own copy.
+    shutil.rmtree(tmp_path / "run/models")
     found = tutee.evaluate(tmp_path / "run", probe="knn")
     assert list(found["results"]) == ["model", "untrained"]
     assert "--init weights are left out" in found["notices"][-1]
@@ -135,3 +137,20 @@ def test_an_unfinished_run_keeps_its_last_evaluation_and_says_which(split, tmp_p
     assert "weights at step 2 of 8" in found["notices"][0]
     tutee.export(tmp_path / "run", tmp_path / "out")
     assert "for 2 steps" in (tmp_path / "out/README.md").read_text()
+
+
+def test_several_models_give_the_table_of_a_runs_verdict(run, split, tmp_path, capsys):
+    other = teacher_folder("vit")
+    summary = pretrain(split, tmp_path / "run", tiny("byol", {"train.steps": 1}), baseline=other)
+    words = ["eval", str(tmp_path / "run"), other, str(run), "--report", str(tmp_path / "eval.html")]
+    assert command_line([*words, "--json"]) == command_line(words) == 0
+    printed, *table = capsys.readouterr().out.splitlines()
+    entries = json.loads(printed)["comparison"]["entries"]
+    assert [entry["size"] for entry in entries] == [[16, 16], [32, 32], [16, 16]]
+    for key in ("gflop", "confusion", "balanced"):
+        assert entries[0][key] == summary["comparison"]["entries"][0][key]
+    assert [entry["role"] for entry in summary["comparison"]["entries"]] == ["model", "baseline", "untrained", "pixels"]
+    assert table[1].split() == ["input", "kNN", "linear", "5", "labels", "balanced", "lead", "GFLOP", "weights"]
+    assert (tmp_path / "eval.html").read_text().count('class="numbers matrix"') == 3
+    resized = tutee.evaluate([run, other], image_size=24, probe="knn")["comparison"]["entries"]
+    assert [entry["size"] for entry in resized] == [[24, 24]] * 2

@@ -11,7 +11,8 @@ from tutee.methods import METHODS, recipes
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for, has_batch_norm
 from tutee.request import Request
-from tutee.training.resolve import open_inputs, resolve
+from tutee.training.inputs import open_inputs
+from tutee.training.resolve import resolve
 
 IMAGENET = 1_281_167
 
@@ -46,8 +47,8 @@ def test_defaults_meet_the_published_recipe_at_imagenet_scale(name):
     given = {"backbone": {"name": published["backbone"]["name"]}, "train": train, "views": {"size": (224, 224)}}
     sized = merge(sized_recipe(method.defaults(scale), scale), given)
     ours, theirs = whole(method, sized), whole(method, merge(sized, published))
-    # A recipe warms up for a number of epochs, and the defaults for a share of any run.
-    assert {key for key in theirs if ours[key] != theirs[key]} <= {"optimizer.warmup"}
+    # A recipe warms up for a number of epochs, and the defaults for a share of any run. They also show the whole image.
+    assert {key for key in theirs if ours[key] != theirs[key]} <= {"optimizer.warmup", "views.fit", "views.eval_crop"}
     assert len(flatten(published)) > 12
 
 
@@ -60,7 +61,7 @@ def test_every_recipe_resolves(images, name):
 @pytest.mark.parametrize(
     ("method", "small", "large"),
     [
-        *((name, "resnet_mini", "resnet18") for name in ("dino", "byol", "moco", "distill")),
+        *((name, "resnet_mini", "resnet18") for name in ("dino", "byol", "moco", "simclr", "distill")),
         *((name, "vit_mini", "vit_small_patch16_224") for name in ("mae", "hpm")),
         ("inpaint", "vit_mini", "mit_b0"),
     ],

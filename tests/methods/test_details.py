@@ -134,3 +134,9 @@ def test_every_family_trains_and_loads_with_timm_alone(images, tmp_path, method,
     )
     inputs = torch.rand(1, 3, 64, 96)
     torch.testing.assert_close(model(inputs), tutee.load(tmp_path)(inputs))
+
+
+def test_simclr_loss_is_twice_lightlys(images):
+    method, rows = perturbed_method(resolved_for(images, tiny("simclr", {"method.temperature": 0.3}))), randn(16, 5)
+    found = method.batch_loss({"both": rows}, {}, Context(0, 0, np.arange(8), CPU)).terms["contrastive_loss"]
+    assert found.total / found.count == pytest.approx(2 * NTXentLoss(0.3)(rows[:8], rows[8:]).item())

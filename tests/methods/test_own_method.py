@@ -15,7 +15,8 @@ from tutee.parallel.world import joined
 from tutee.request import Request
 from tutee.runs.loggers import read_metrics
 from tutee.training.build import step_inputs
-from tutee.training.resolve import open_inputs, resolve
+from tutee.training.inputs import open_inputs
+from tutee.training.resolve import resolve
 
 SETTINGS = VIT | {
     "views.size": 16,
@@ -78,6 +79,16 @@ class Grouped(Plain):
         return self.means(near=(output["both"] - torch.cat([second, first])).square().sum(1))
 
 
+class Coupled(Selected):
+    """A term of the whole batch's outputs and targets, beside terms of each micro-batch whose counts vary."""
+
+    coupled, batch_wide = ("first", "second"), ("first",)
+
+    def batch_loss(self, output, target, context):
+        spread = (torch.cov(output["first"].T) - torch.cov(target["first"].T) + output["second"].std(0)).square()
+        return self.means(spread=spread.flatten())
+
+
 def resolved_with(method, images, settings):
     request = Request.of(images, method=method, settings=SETTINGS | settings)
     return resolve(request, open_inputs(request))
@@ -99,8 +110,9 @@ def autograd_gradient(method, images):
     built, context = perturbed_method(resolved), Context(0, 3, np.arange(12), CPU)
     batch = next(step_inputs(resolved, train_step_on_one(resolved).plan, range(3, 4), 0))[0]
     views = built.student_input(batch.views(slice(None), torch.float64), {}, context)
-    loss = built.loss(built.student.double()(views, context), built.teacher.double()(views, context), context)
-    sum(term.total / term.count for term in loss.terms.values()).backward()
+    results = built.student.double()(views, context), built.teacher.double()(views, context), context
+    terms = built.loss(*results).terms | built.batch_loss(*results).terms
+    sum(term.total / term.count for term in terms.values()).backward()
     return {name: weight.grad for name, weight in built.student.weights().items()}
 
 
@@ -113,7 +125,7 @@ def tensors(arrays):
     return {name: torch.from_numpy(x) for name, x in arrays.items()}
 
 
-@pytest.mark.parametrize("method", [Selected, OneSelected, Weighted, Grouped])
+@pytest.mark.parametrize("method", [Selected, OneSelected, Weighted, Grouped, Coupled])
 @pytest.mark.parametrize("micro", [12, 5, 1])
 def test_the_gradient_is_the_whole_batchs_under_any_micro_batch_size(images, method, micro):
     found = step_gradient(method, images, {"runtime.micro_batch_size": micro})
@@ -121,7 +133,7 @@ def test_the_gradient_is_the_whole_batchs_under_any_micro_batch_size(images, met
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [Selected, OneSelected, Weighted, Grouped])
+@pytest.mark.parametrize("method", [Selected, OneSelected, Weighted, Grouped, Coupled])
 def test_and_under_every_plan(images, two_ranks, method):
     expected = autograd_gradient(method, images)
     for plan in (

@@ -64,7 +64,7 @@ def test_the_next_batch_is_fetched_before_this_one_trains():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("settings", [*METHODS[:7], "inpaint-mit", "resnet"])
+@pytest.mark.parametrize("settings", [*METHODS[:9], "inpaint-mit", "resnet"])
 def test_stages_compile_whole_and_only_in_the_first_step(images, settings):
     """HPM hides more hard patches with each epoch, and stochastic depth drops other rows at each step."""
     resolved = resolved_for(images, tiny("byol", RESNET) if settings == "resnet" else tiny(settings))

@@ -4,21 +4,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tutee.columns import aligned
 from tutee.errors import printable, some
 
 Result = Mapping[str, Any]
 
 
 def _table(rows: Iterable[Sequence[str]], left: int = 1) -> None:
-    """The first `left` columns are text, the others numbers."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(
-            "  ".join(
-                c.ljust(w) if n < left else c.rjust(w) for n, (c, w) in enumerate(zip(row, widths, strict=True))
-            ).rstrip()
-        )
+    print(*aligned(rows, left), sep="\n")
 
 
 def _excess(row: Result) -> float:
@@ -139,10 +132,11 @@ def _probes(found: Result) -> dict[str, Result]:
 
 
 def evaluation(result: Result) -> None:
-    print(
-        f"{printable(result['model'])}: {len(result['classes']):,} classes, {result['train_images']:,} training and "
-        f"{result['val_images']:,} held-out images. In brackets, 95% intervals."
-    )
+    from tutee.evaluation.comparison import Comparison
+    from tutee.runs import comparison_table
+
+    print(*comparison_table.lines(Comparison(**result["comparison"])), sep="\n")
+    print(f"\nThe model is {printable(result['model'])}. In brackets, each score's own 95% interval.")
     columns = {name: _probes(found) for name, found in result["results"].items()}
     own = columns["model"]
     for key in ("top1", "top5"):
@@ -156,6 +150,8 @@ def evaluation(result: Result) -> None:
     print()
     rows = ((name, *(_percent(c[probe]["per_class"][name], "top1") for c in columns.values())) for name in classes[:12])
     _table([(title, *columns), *rows])
+    if result["report"]:
+        print(f"\nOpen {printable(result['report'])} for every class and the confusion matrices.")
     _remarks(result)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -29,6 +30,11 @@ Model = Annotated[
     typer.Argument(
         help="A run, a timm name, a Hugging Face id or a model folder.", metavar="MODEL", show_default=False
     ),
+]
+RunOut = Annotated[Path | None, typer.Option(help="The run's folder. The same command again resumes.", metavar="RUN")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, estimate its time and memory, and stop.")]
+ImageSize = Annotated[
+    str | None, typer.Option(help="224, or height x width. Default: the model's own.", metavar="SIZE")
 ]
 HeldOut = Annotated[list[str] | None, typer.Option(help="Held-out images.", metavar="DATA")]
 Workers = Annotated[int | None, typer.Option(help="Reading processes.")]
@@ -59,21 +65,27 @@ def demo(
     demo(out, seed)
 
 
-@app.command()
-@with_training_options
-def pretrain(
-    data: Data = None,
-    *,
-    out: Annotated[
-        Path | None, typer.Option(help="The run's folder. The same command again resumes.", metavar="RUN")
-    ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and stop.")] = False,
-    options: dict[str, Any],
-) -> None:
-    """Train a backbone on your images."""
+def _train(data: list[str] | None, out: Path | None, dry_run: bool, options: dict[str, Any], adapting: bool) -> None:
+    began = time.time()
+    if "torch" not in sys.modules and os.environ.get("RANK", "0") == "0":
+        print("Loading PyTorch...", flush=True)
     from tutee import api
 
-    api.pretrain(data or None, out, dry_run=dry_run, **options)
+    api._train(began, data or None, out, dry_run, False, None, options, adapting)
+
+
+@app.command()
+@with_training_options
+def adapt(data: Data = None, *, out: RunOut = None, dry_run: DryRun = False, options: dict[str, Any]) -> None:
+    """Continue a public model on your images: facebook/dinov2-small for ten minutes, unless told otherwise."""
+    _train(data, out, dry_run, options, adapting=True)
+
+
+@app.command()
+@with_training_options
+def pretrain(data: Data = None, *, out: RunOut = None, dry_run: DryRun = False, options: dict[str, Any]) -> None:
+    """Train a backbone on your images, from scratch unless given --init or --teacher."""
+    _train(data, out, dry_run, options, adapting=False)
 
 
 @app.command()
@@ -98,7 +110,14 @@ def _tuning(text: str) -> Any:
 
 @app.command("eval")
 def evaluate(
-    model: Model,
+    models: Annotated[
+        list[str],
+        typer.Argument(
+            help="Runs, timm names, Hugging Face ids or model folders. The others are compared with the first.",
+            metavar="MODEL...",
+            show_default=False,
+        ),
+    ],
     train: Annotated[
         list[str] | None, typer.Option(help="Labelled images. Default: the run's own.", metavar="DATA")
     ] = None,
@@ -110,6 +129,11 @@ def evaluate(
         ),
     ] = None,
     baselines: Annotated[bool, typer.Option(help="Also measure the untrained backbone and the --init weights.")] = True,
+    image_size: ImageSize = None,
+    report: Annotated[
+        Path | None,
+        typer.Option(help="Also write the table, each class's score and the confusion here.", metavar="FILE.html"),
+    ] = None,
     epochs: Annotated[int | None, _tuning("Default: 10.")] = None,
     lr: Annotated[float | None, _tuning("Peak rate of the classifier, for a batch of 64. Default: 0.001.")] = None,
     batch_size: Annotated[int | None, _tuning("Default: 64.")] = None,
@@ -120,14 +144,14 @@ def evaluate(
     settings: DataSettings = None,
     json: Json = False,
 ) -> None:
-    """Measure how well a model's features classify held-out images."""
+    """Measure how well the features of one model or several classify held-out images."""
     from tutee import api
     from tutee.config.tables import parse_assignments
 
     options: dict[str, Any] = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
     options |= {"seed": seed, "device": device, "workers": workers, "settings": parse_assignments(settings or ())}
-    options |= {"probe": probe} if probe else {}
-    _show(api.evaluate(model, train or None, val or None, baselines=baselines, **options), json, display.evaluation)
+    options |= {"image_size": image_size, "report": report} | ({"probe": probe} if probe else {})
+    _show(api.evaluate(models, train or None, val or None, baselines=baselines, **options), json, display.evaluation)
 
 
 @app.command()
@@ -136,6 +160,7 @@ def embed(
     data: Data = None,
     *,
     out: Annotated[Path, typer.Option(help="A .npz, .parquet or .csv file.", metavar="FILE")],
+    image_size: ImageSize = None,
     device: Device = None,
     workers: Workers = None,
     settings: DataSettings = None,
@@ -146,7 +171,8 @@ def embed(
     from tutee.config.tables import parse_assignments
 
     given = parse_assignments(settings or ())
-    _show(api.embed(model, data or None, out, device=device, workers=workers, settings=given), json, display.embedding)
+    found = api.embed(model, data or None, out, image_size=image_size, device=device, workers=workers, settings=given)
+    _show(found, json, display.embedding)
 
 
 @app.command()

@@ -18,10 +18,21 @@ def _option(kind: Any, text: str, panel: str, *flags: str, metavar: str | None =
 
 
 _OPTIONS = {
-    "method": _option(str, "dino (default), byol, moco, mae, hpm, inpaint or distill.", _WHAT, metavar="NAME"),
+    "method": _option(
+        str,
+        "dino (pretrain's default), simclr (adapt's), byol, moco, mae, hpm, inpaint or distill.",
+        _WHAT,
+        metavar="NAME",
+    ),
     "backbone": _option(str, "A timm architecture. Default: sized to the data.", _WHAT, metavar="NAME"),
     "init": _option(str, "Weights to start from: a run, timm name, Hugging Face id or folder.", _WHAT, metavar="MODEL"),
-    "teacher": _option(str, "A frozen teacher for distill, mae or hpm, named like --init.", _WHAT, metavar="MODEL"),
+    "teacher": _option(
+        list[str],
+        "A frozen teacher for distill, mae or hpm, named like --init; distill takes several.",
+        _WHAT,
+        metavar="MODEL",
+    ),
+    "baseline": _option(list[str], "A model for the verdict to compare with; may be repeated.", _WHAT, metavar="MODEL"),
     "val": _option(list[str], "Held-out images, for evaluation only.", _WHAT, metavar="DATA"),
     "image_size": _option(str, "224, or height x width: 192x256.", _WHAT, metavar="SIZE"),
     "batch_size": _option(int, "Images in one optimiser step, over all devices.", _WHAT),
@@ -30,6 +41,7 @@ _OPTIONS = {
     "recipe": _option(str, "Published ImageNet settings, such as dino-vit-small.", _WHAT, metavar="NAME"),
     "config": _option(Path, "Settings from a file, such as a run's config.toml.", _WHAT, metavar="FILE.toml"),
     "settings": _option(list[str], "Any setting; may be repeated.", _WHAT, "--set", metavar="SECTION.KEY=VALUE"),
+    "time": _option(str, "For the whole command but downloads, such as 10m or 2h.", _HOW_LONG, metavar="TIME"),
     "epochs": _option(int, "Passes over the data. Default: sized to the data.", _HOW_LONG),
     "steps": _option(int, "Optimiser steps, instead of epochs.", _HOW_LONG),
     "checkpoint_every": _option(str, "Steps, or a time such as 10m (the default).", _HOW_LONG, metavar="INTERVAL"),
@@ -58,7 +70,7 @@ def with_training_options(command: Callable[..., None]) -> Callable[..., None]:
 
         options = {name: arguments.pop(name) for name in _OPTIONS}
         options["settings"] = parse_assignments(options["settings"] or ())
-        options["val"] = options["val"] or None
+        options |= {name: options[name] or None for name in ("val", "teacher", "baseline")}
         command(options=options, **arguments)
 
     parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]

@@ -38,7 +38,7 @@ def embed(model: str, request: Request, out: Path, terminal: Terminal) -> dict[s
     write, (device, workers) = writer_for(out), place_of(request)
     if out.is_dir():
         raise InputError(f"{out} is a folder; give a file name for --out")
-    loaded = LoadedModel(model)
+    loaded = LoadedModel(model, request.asked("views.size"))
     given = loaded.data_settings(request)
     if request.train is None and not given.get("train"):
         raise InputError("name the images to embed")
@@ -51,7 +51,7 @@ def embed(model: str, request: Request, out: Path, terminal: Terminal) -> dict[s
     preprocessing = loaded.preprocessing(source, given)
     check_writable(out)
     crops = CropSet(source, np.arange(len(source)), preprocessing, workers, keep=False)
-    encode, rows, width = model_encoder(loaded.weights.create().to(device), preprocessing), 0, 0
+    encode, rows, width = model_encoder(loaded.create().to(device), preprocessing), 0, 0
 
     def pieces() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         nonlocal rows, width

@@ -101,9 +101,12 @@ def _origin(loaded: LoadedModel) -> str:
     items = f"tiles of {tile[0]} x {tile[1]} pixels (so give it such tiles)" if tile else "images"
     start = f", starting from `{public_name(summary.init)}`" if summary.init else ""
     judged = verdict(summary, loaded.run.read_assessment(summary))
+    if (selection := summary.selection) and not selection.step:
+        return judged.sentence
+    steps = selection.step if selection else summary.backbone_step or summary.steps
     return (
         f"It was trained without labels by {summary.method} on {summary.images:,} {items} for "
-        f"{summary.backbone_step or summary.steps:,} steps{start}.\n\n{judged.sentence}"
+        f"{steps:,} steps{start}.\n\n{judged.sentence}"
     )
 
 

@@ -23,19 +23,26 @@ from tutee.runs.folder import RunFolder
 
 _READING = ("bands", "range", "max_pixels")
 _SETTINGS = [f"data.{name}" for name in (*_READING, "tile")]
-_OPTIONS = {"data.train", "data.val", "runtime.device", "runtime.workers", "train.seed"}
+_OPTIONS = {"data.train", "data.val", "runtime.device", "runtime.workers", "train.seed", "views.size"}
 
 
 class LoadedModel:
     """The weights that `eval`, `embed` or `export` was given, with what their run knows of them."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], size: tuple[int, int] | None = None) -> None:
+        """At another `size` a run's backbone keeps the run's way of cropping, and any other sees the whole image."""
         self.weights = weights = open_pretrained(model)
-        self.architecture = fitted(weights.architecture, weights.preprocessing.size, weights.channels)
+        self.size = weights.rounded(size) if size else weights.preprocessing.size
+        self.architecture = fitted(weights.architecture, self.size, weights.channels)
         self.run = RunFolder.behind(model)
         self.settings = validate(Settings, self.run.read_settings()) if self.run.started else None
         self.summary = self.run.read_summary() if self.settings else None
         self.notices: list[str] = []
+        self._preprocessing = replace(weights.preprocessing, size=self.size)
+        if size and not weights.made_by_tutee:
+            self._preprocessing = weights.preprocessing.showing_all(self.size)
+        if size and self.size != size:
+            self.notices.append(f"{weights.name} takes whole patches, so it sees {self.size[0]}x{self.size[1]} pixels.")
         if (summary := self.summary) and summary.status != "finished" and summary.backbone_step:
             self.notices.append(
                 f"The run is {summary.status}: these are its weights at step {summary.backbone_step:,} "
@@ -43,6 +50,10 @@ class LoadedModel:
             )
         if summary and summary.collapse:
             self.notices.append(summary.collapse)
+
+    def create(self) -> Any:
+        """The timm model in evaluation mode."""
+        return self.weights.create(self.size)
 
     def data_settings(self, request: Request) -> dict[str, Any]:
         """How to read images: as the model's run did, unless the request says otherwise."""
@@ -54,7 +65,7 @@ class LoadedModel:
 
     def preprocessing(self, images: Source, given: Mapping[str, Any]) -> Preprocessing:
         """The model's own, once a sample has shown that it does not turn these images black."""
-        own = self.weights.preprocessing
+        own = self._preprocessing
         reading = replace(own.pixel_format, **{name: given[name] for name in _READING if name in given})
         survey = Survey.of(images, {"bands": reading.bands, "max_pixels": reading.max_pixels, "max_unreadable": 1.0})
         deep = [x for x in survey.thumbnails.values() if x.dtype != np.uint8]

@@ -1,16 +1,20 @@
-"""A pretraining command from start to finish: check, say the plan, start or resume, train, and report."""
+"""`tutee pretrain` and `tutee adapt` from start to finish: check, say the plan, start or resume, train, and report."""
 
 import contextlib
 import os
+import sys
 import uuid
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from tutee.data.preprocess import Preprocessing
+from tutee.config.settings import Length
+from tutee.config.tables import Table
 from tutee.data.sources.manifest import manifest_bytes
 from tutee.errors import Collapsed, InputError, Stopped, TrainingError, require
+from tutee.model_io.kept_copy import keep_copy
+from tutee.model_io.locate import open_pretrained
 from tutee.model_io.timm_folder import loading_snippet
 from tutee.parallel.choose import make_plan
 from tutee.parallel.launch import launch
@@ -18,19 +22,23 @@ from tutee.parallel.precision import LossScale
 from tutee.parallel.world import World, joined
 from tutee.request import Request
 from tutee.runs import checkpoints
-from tutee.runs.checkpoints import Progress
 from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import JsonLines, Logger, PictureFiles, TensorBoard, WeightsAndBiases, read_metrics
 from tutee.runs.messages import result_lines
 from tutee.runs.summary import Summary
 from tutee.runs.terminal import Terminal
+from tutee.training.budget import Budget
 from tutee.training.build import BuiltRun, build_run, step_inputs
+from tutee.training.estimate import Estimate, estimate
 from tutee.training.evaluator import Evaluator
+from tutee.training.inputs import open_inputs
 from tutee.training.memory import explaining_exhaustion, keeping_freed_memory
+from tutee.training.planning import beneath, expected_seconds, plan_time, untimed_choices
 from tutee.training.reporter import Reporter
-from tutee.training.resolve import ResolvedRun, open_inputs, resolve
-from tutee.training.resume import resolve_resumed
+from tutee.training.resolve import ResolvedRun, resolve
+from tutee.training.resume import has_more_time, resolve_resumed, resume_point
 from tutee.training.step import TrainStep
+from tutee.training.teacher_pass import stored_targets
 from tutee.training.trainer import Trainer
 
 
@@ -43,41 +51,83 @@ def pretrain(
     if out:
         run.check_ours()
     _ = request.method_type  # An unknown name is refused before a large folder is indexed.
-    inputs = open_inputs(request)
-    resolved, changes = resolve_resumed(request, inputs, run) if run.started else (resolve(request, inputs), None)
-    if (summary := run.read_summary()) and summary.status == "finished" and run.backbone.is_dir():
-        terminal.say(f"{run.path} has already finished its {resolved.timeline.steps:,} steps.", "bold")
-        _say_result(run, summary, resolved, terminal)
-        return resolved.settings.table() if dry_run else summary.model_dump()
+    with terminal.waiting("Opening the images and the models"):
+        inputs, resuming = open_inputs(request, run if run.started else None), run.started
+        chosen = {} if resuming else untimed_choices(request, inputs)
+        if resuming:
+            resolved, changes = resolve_resumed(request, inputs, run)
+        else:
+            resolved, changes = resolve(request, inputs, beneath(chosen, request)), []
+    request.began += inputs.fetch_seconds
+    if (summary := run.read_summary()) and _is_complete(request, resolved, run, summary):
+        terminal.say(f"{run.path} has already finished its {summary.steps:,} steps.", "bold")
+        terminal.say("To train on, give a larger total of --steps or --time.")
+        _say_result(run, summary, terminal)
+        return resolved.settings.table() if dry_run else summary.model_dump(mode="json")
 
     if resolved.settings.monitor.wandb:
         require("--wandb", "wandb")
-    built = build_run(resolved)
-    evaluator = Evaluator(resolved, built.method, built.workers)
+    with terminal.waiting("Building the networks"):
+        built = build_run(resolved)
     if built.needs_launch and not dry_run:
         devices = built.layout.devices
-        del built, evaluator, resolved, inputs  # Each rank builds its own.
+        del built, resolved, inputs  # Each rank builds its own.
         return launch(devices, pretrain, request, out, quiet, False, loggers)
-    for notice in (*inputs.notices, *evaluator.notices):
-        terminal.say(notice)
-    for warning in (concerns := inputs.survey.concerns(inputs.train, inputs.val)):
-        terminal.warn(warning)
-    terminal.fields(built.describe())
-    if dry_run:
-        return resolved.settings.table()
 
     with joined(built.device) as world, contextlib.ExitStack() as held:
-        _claim(run, world, held, (changes is not None, len(inputs.train), resolved.timeline.steps))
+        budget, cost = request.asked("train.time"), None
+        if budget and not resuming:
+            with terminal.waiting("Measuring the speed"), keeping_freed_memory(built.device):
+                built, chosen, cost = _within(budget, request, built, world)
+        evaluator = Evaluator(built.resolved, built.method, built.workers, terminal)
+        for notice in (*inputs.notices, *evaluator.notices):
+            terminal.say(notice)
+        for warning in (concerns := inputs.survey.concerns(inputs.train, inputs.val)):
+            terminal.warn(warning)
+        terminal.fields(built.describe(budget))
+        if dry_run:
+            if not quiet:
+                _say_estimate(built, cost, budget, terminal)
+            return built.resolved.settings.table()
+
+        _claim(run, world, held, (resuming, len(inputs.train), built.resolved.timeline.steps))
         evaluator.spread_over(world)
-        reporter = _start(request, built, run, evaluator, terminal, changes)
+        with terminal.waiting("Preparing the run"), keeping_freed_memory(built.device):
+            if not resuming:
+                world.on_first(lambda: _begin_folder(request, chosen, built.resolved, run))
+            reporter = _start(request, built, run, evaluator, changes)
         reporter.warnings = [*concerns, *inputs.notices, *evaluator.notices]
-        _train(built, reporter, loggers)
+        _train(built, reporter, Budget(request.began, reporter.progress), loggers)
         summary = world.on_first(run.read_summary)
     assert summary
     if world.first:
         terminal.say(f"Finished {summary.steps:,} steps in {timedelta(seconds=round(summary.train_seconds))}.", "bold")
-        _say_result(run, summary, resolved, terminal)
-    return summary.model_dump()
+        _say_result(run, summary, terminal)
+    return summary.model_dump(mode="json")
+
+
+def _is_complete(request: Request, resolved: ResolvedRun, run: RunFolder, summary: Summary) -> bool:
+    end = Length.of(resolved.settings, resolved.timeline).end or 0
+    finished = summary.status == "finished" and run.backbone.is_dir()
+    return finished and summary.steps >= end and not has_more_time(request, summary)
+
+
+def _within(budget: float, request: Request, built: BuiltRun, world: World) -> tuple[BuiltRun, Table, Estimate]:
+    """The run that fits the budget. The first rank measures and chooses for all."""
+    chosen, gflop, cost = world.on_first(lambda: plan_time(request, built, request.began + budget))
+    return build_run(resolve(request, built.resolved.inputs, beneath(chosen, request), gflop)), chosen, cost
+
+
+def _say_estimate(built: BuiltRun, cost: Estimate | None, budget: float | None, terminal: Terminal) -> None:
+    with terminal.waiting("Trying a step"):
+        cost, resolved = cost or estimate(built), built.resolved
+        seconds = budget or expected_seconds(built, cost, Length.of(resolved.settings, resolved.timeline).end or 0)
+    terminal.fields(
+        {
+            "Estimate": f"about {timedelta(seconds=round(seconds))}, at {cost.step_seconds:.2g} s a step; "
+            f"{cost.memory_bytes / 2**30:.2g} GB of memory for the training's tensors on each device"
+        }
+    )
 
 
 def _claim(run: RunFolder, world: World, held: contextlib.ExitStack, seen: tuple[bool, int, int]) -> None:
@@ -95,18 +145,26 @@ def _claim(run: RunFolder, world: World, held: contextlib.ExitStack, seen: tuple
     world.on_first(lock)
 
 
-def _start(
-    request: Request,
-    built: BuiltRun,
-    run: RunFolder,
-    evaluator: Evaluator,
-    terminal: Terminal,
-    changes: list[str] | None,
-) -> Reporter:
-    """Place the networks, then restore the newest checkpoint or begin the run's folder."""
-    resolved, world = built.resolved, evaluator.world
+def _begin_folder(request: Request, chosen: Table, resolved: ResolvedRun, run: RunFolder) -> None:
+    inputs = resolved.inputs
+    run.start(request.given, chosen, inputs.checksums(), resolved.settings, manifest_bytes(inputs.train))
+
+
+def _start(request: Request, built: BuiltRun, run: RunFolder, evaluator: Evaluator, changes: list[str]) -> Reporter:
+    """Make what the run needs of other models, place the networks, and restore the checkpoint if there is one."""
+    resolved, world, terminal = built.resolved, evaluator.world, evaluator.terminal
+
+    def keep_models() -> None:
+        for folder, model in ((run.init_copy, resolved.inputs.init), (run.teacher_copy, resolved.online_teacher)):
+            if model and not folder.is_dir():
+                keep_copy(folder, model)
+
+    world.on_first(keep_models)
+    if resolved.stored_targets:
+        resolved.targets = stored_targets(resolved, run, world, built.workers, terminal)
     train_step = TrainStep(make_plan(built.method, world, built.layout))
-    path, progress = world.on_first(lambda: checkpoints.newest(run.checkpoints, terminal.warn)) or (None, Progress())
+    path, progress = world.on_first(lambda: resume_point(request, run, train_step.length, terminal.warn))
+    train_step.length.end = progress.end or (None if progress.budget else train_step.length.end)
     reporter = Reporter(run, train_step, evaluator, progress, terminal)
     reporter.measure_baselines()
     if path:
@@ -114,23 +172,16 @@ def _start(
         if train_step.loss_scale and progress.loss_scale:
             train_step.loss_scale = LossScale(**progress.loss_scale)
         terminal.say(f"Resuming from step {progress.step:,}.")
-        for change in changes or ():
+        for change in changes:
             progress.notices.append(f"At step {progress.step}, {change}.")
             terminal.say(progress.notices[-1])
-    if changes is None:
-        world.on_first(
-            lambda: run.start(
-                request.given, resolved.inputs.checksums(), resolved.settings, manifest_bytes(resolved.inputs.train)
-            )
-        )
-    else:
-        world.on_first(lambda: run.write_settings(resolved.settings))
+    reporter.write_settings()
     return reporter
 
 
-def _train(built: BuiltRun, reporter: Reporter, loggers: Sequence[Logger]) -> None:
+def _train(built: BuiltRun, reporter: Reporter, budget: Budget, loggers: Sequence[Logger]) -> None:
     run, progress, train_step = reporter.run, reporter.progress, reporter.train_step
-    steps = range(progress.step, built.resolved.timeline.steps)
+    steps = range(progress.step, train_step.length.end or sys.maxsize)
     if train_step.plan.world.first:
         files = (
             JsonLines(run.metrics, steps.start),
@@ -146,12 +197,15 @@ def _train(built: BuiltRun, reporter: Reporter, loggers: Sequence[Logger]) -> No
     if train_step.settings.monitor.wandb:
         train_step.plan.world.on_first(join_wandb)
     reporter.summarise("running")
-    reporter.terminal.begin(steps.start, steps.stop)
+    reporter.terminal.begin(steps.start, reporter.planned_steps)
     try:
-        with keeping_freed_memory(built.device), explaining_exhaustion(train_step.settings, built.layout.replicas):
-            Trainer(train_step, reporter, progress).train(
-                step_inputs(built.resolved, train_step.plan, steps, built.workers)
-            )
+        with (
+            keeping_freed_memory(built.device),
+            explaining_exhaustion(train_step.settings, built.layout.replicas),
+            reporter.terminal.training(),
+        ):
+            batches = step_inputs(built.resolved, train_step.plan, steps, built.workers)
+            Trainer(train_step, reporter, progress, budget).train(batches)
         if not steps:  # Killed between the last checkpoint and the summary.
             reporter.loss = (read_metrics(run.metrics) or [{}])[-1].get("loss")
             reporter.evaluate()
@@ -174,10 +228,10 @@ def _train(built: BuiltRun, reporter: Reporter, loggers: Sequence[Logger]) -> No
             logger.close()
 
 
-def _say_result(run: RunFolder, summary: Summary, resolved: ResolvedRun, terminal: Terminal) -> None:
-    for line in result_lines(summary, run.read_assessment(summary)):
+def _say_result(run: RunFolder, summary: Summary, terminal: Terminal) -> None:
+    for line in result_lines(summary, run.read_assessment(summary), run.path):
         terminal.say(line)
     if run.report.is_file():
         terminal.say(f"Open {run.report} for the curves and pictures.")
     terminal.say(f"The backbone is in {run.backbone}. To use it:\n")
-    terminal.say(loading_snippet(run.backbone, Preprocessing.of(resolved.settings)), "cyan")
+    terminal.say(loading_snippet(run.backbone, open_pretrained(run.backbone).preprocessing), "cyan")

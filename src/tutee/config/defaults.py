@@ -8,11 +8,12 @@ methods share, and each method adds its own.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tutee.config.tables import Table, merge
 
 SMALL_SIDE = 64  # Images up to this size get a small backbone.
+_USEFUL_EPOCHS = 100  # More passes over the same few images do not justify changing more of a trained network.
 _PUBLISHED_STEPS = 100_000  # Runs of this length get the published values.
 
 
@@ -38,6 +39,12 @@ class Scale:
     optimizer: str | None
     """The optimiser that the user chose, if any."""
     frozen_teacher: bool
+    blocks: int = 1
+    """The backbone's blocks, with its stem."""
+    stored_targets: bool = False
+    """Whether running the teachers on every view would take most of a short run."""
+    teacher_size: tuple[int, int] | None = None
+    """The input size at which a time budget can afford to store their targets."""
 
     @property
     def small(self) -> bool:
@@ -46,6 +53,11 @@ class Scale:
     @property
     def epochs(self) -> float:
         return self.steps / (self.images // self.batch_size)
+
+    @property
+    def trained_blocks(self) -> int | Literal["all"]:
+        seen = min(self.steps * self.batch_size, _USEFUL_EPOCHS * self.images)
+        return trained_blocks(self.blocks, seen) if self.pretrained else "all"
 
     @property
     def imagenet(self) -> bool:
@@ -93,6 +105,13 @@ def default_size(typical: tuple[int, int]) -> tuple[int, int]:
     return side, side
 
 
+def trained_blocks(blocks: int, images_seen: float) -> int | Literal["all"]:
+    """Of trained weights, a short run changes only the last blocks. More would cost time and overfit."""
+    if images_seen >= 5_000_000:
+        return "all"
+    return max(1, round(blocks * (1 / 6 if images_seen < 100_000 else 1 / 3 if images_seen < 1_000_000 else 2 / 3)))
+
+
 def default_batch_size(images: int, size: tuple[int, int]) -> int:
     """A power of two that leaves at least four steps in an epoch."""
     largest = 128 if is_small(size) else 64 if images < 500_000 else 256
@@ -106,14 +125,23 @@ def default_epochs(images: int, batch_size: int, size: tuple[int, int]) -> int:
 
 def _views(scale: Scale) -> Table:
     """A tiny crop, blur or solarisation leaves too little of a small image."""
+    whole = {"eval_crop": 1.0, "fit": "squash"}
     if scale.small:
-        return {"area": (0.3, 1.0), "blur": 0.0, "solarise": 0.0, "eval_crop": 1.0}
+        return whole | {"area": (0.3, 1.0), "blur": 0.0, "solarise": 0.0}
     shrink = min(1.0, min(scale.size) / 224)
-    return {"blur_sigma": (0.1, round(2.0 * shrink, 2))}
+    return whole | {"blur_sigma": (0.1, round(2.0 * shrink, 2))}
+
+
+def _continuing(scale: Scale) -> Table:
+    """Trained weights are easily harmed: by a random head's gradients, by large steps, and by augmented statistics."""
+    return {
+        "backbone": {"trained_blocks": scale.trained_blocks, "freeze_statistics": scale.batch_norm},
+        "optimizer": {"head_steps": min(500, scale.steps // 20), "head_lr_factor": 10.0, "layer_decay": 0.85},
+    }
 
 
 def sized_recipe(own: Table, scale: Scale) -> Table:
     """A method's own defaults over the common ones. Optimisers do not mix, so its choice replaces the common one."""
     common = {"teacher": {"momentum": scale.momentum(0.996)}, "views": _views(scale)}
     optimizer = scale.optimizer_settings({"lr": scale.adamw_lr(6e-3, 5e-4), "weight_decay": 0.05})
-    return merge(common, {"optimizer": optimizer} | own)
+    return merge(common, _continuing(scale) if scale.pretrained else {}, {"optimizer": optimizer} | own)

@@ -19,7 +19,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 GEOMETRY_ONLY = {"jitter": 0.0, "grey": 0.0, "blur": 0.0, "solarise": 0.0}
 
 IMAGENET_DATA = {"channels": 3, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-IMAGENET_SIZE = {"size": (224, 224), "eval_crop": 0.875}
+IMAGENET_SIZE = {"size": (224, 224), "eval_crop": 0.875, "fit": "crop"}
 IMAGENET_COLOUR = {
     "jitter": 0.8,
     "grey": 0.2,
@@ -27,3 +27,6 @@ IMAGENET_COLOUR = {
     "blur_sigma": (0.1, 2.0),
     "solarise": (0.0, 0.2, 0.0),
 }
+
+PUBLIC_MODEL = "facebook/dinov2-small"
+"""The download that `tutee adapt` starts from, and that a run from scratch is told to compare itself with."""

@@ -1,7 +1,9 @@
 """Every setting, with its type, limits and meaning. Values that depend on the data come from `defaults`."""
 
+import math
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -28,6 +30,14 @@ def _interval(value: int | str) -> int | str:
     if not re.fullmatch(r"\d+(\.\d+)?[smh]", text):
         raise ValueError("give a number of steps, or a time such as 30s, 10m or 2h")
     return text
+
+
+def parse_seconds(value: Any) -> Any:
+    """A time such as "90s", "10m" or "1h30m" in seconds. A bare number is refused, as its unit would be a guess."""
+    units, text = {"h": 3600, "m": 60, "min": 60, "s": 1}, str(value).lower().replace(" ", "")
+    if not re.fullmatch(r"(\d+(\.\d+)?(h|min|m|s))+", text):
+        raise ValueError("give a time with its unit, such as 90s, 10m or 1h30m")
+    return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)([a-z]+)", text))
 
 
 def _rising(pair: tuple[float, float]) -> tuple[float, float]:
@@ -57,6 +67,12 @@ PerView = Annotated[
 Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
 
 
+Models = Annotated[str | tuple[str, ...], AfterValidator(lambda v: v[0] if isinstance(v, tuple) and len(v) == 1 else v)]
+
+ADDED = "added after the first release"
+"""Marks a setting whose base value does what runs did before it existed. A stored run without it gets that value."""
+
+
 class Section(BaseModel):
     """A table of the settings file."""
 
@@ -74,13 +90,17 @@ class Backbone(Section):
     """Stochastic depth of the student's last block."""
     init: str | None = None
     """Weights to start from: a run, a timm name, a Hugging Face id or a model folder."""
+    trained_blocks: Annotated[Count | Literal["all"], ADDED] = "all"
+    """How many of the last blocks train. The others are frozen, and cost no backward pass."""
+    freeze_statistics: Annotated[bool, ADDED] = False
+    """Keep the statistics of the backbone's BatchNorm as they start."""
 
 
 class Teacher(Section):
     """The network that gives the targets: a frozen model, or the student's moving average."""
 
-    model: str | None = None
-    """A frozen teacher, named like `backbone.init`."""
+    model: Models | None = None
+    """A frozen teacher, named like `backbone.init`; or several, for stored targets."""
     momentum: Share = 0.996
     """EMA momentum at the first step."""
     final_momentum: Share = 1.0
@@ -89,6 +109,10 @@ class Teacher(Section):
     """The shape of the ramp."""
     ramp_epochs: Positive | None = None
     """Its length; the whole run if absent."""
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (self.model,) if isinstance(self.model, str) else self.model or ()
 
 
 class Data(Section):
@@ -171,6 +195,8 @@ class Views(Section):
     """Chance of inverting the bright half of the range, in the same views."""
     eval_crop: Annotated[float, Field(gt=0, le=1)] = 0.875
     """Share of each side that evaluation's centre crop keeps."""
+    fit: Annotated[Literal["crop", "squash"], ADDED] = "crop"
+    """How an image of another shape is made to fit: by cutting it, or by squashing the whole of it."""
 
 
 class Train(Section):
@@ -180,6 +206,14 @@ class Train(Section):
     """Length of the run in passes over the data."""
     steps: Count | None = None
     """Length of the run in optimiser steps, instead of epochs."""
+    time: Annotated[Positive, BeforeValidator(parse_seconds)] | None = None
+    """Length of the whole command, such as 10m, instead of epochs. A run stores the steps that it came to."""
+    horizon: Count | None = None
+    """The steps that warm-up and the method's own schedules are sized for; the whole run if absent."""
+    hold_from: Annotated[int, Field(ge=0)] | None = None
+    """From this step on the rate warms up, holds and cools down, rather than follow a cosine."""
+    images: Count | None = None
+    """Train on only this many of the images, chosen at random; all if absent."""
     batch_size: Count
     """Images in one optimiser step, over all devices."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -197,6 +231,14 @@ class Optimizer(Section):
     """Where the cosine ends; not scaled."""
     warmup: Share = 0.1
     """Share of the steps spent warming up."""
+    cooldown: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    """Share of the steps from `train.hold_from` on that is spent cooling down."""
+    head_steps: Annotated[int, Field(ge=0), ADDED] = 0
+    """First steps in which only the heads train."""
+    head_lr_factor: Annotated[Positive, ADDED] = 1.0
+    """The heads' rate against the backbone's."""
+    layer_decay: Annotated[float, Field(gt=0, le=1), ADDED] = 1.0
+    """Each block's rate against the next one's."""
     weight_decay: NonNegative = 0.05
     """Decay of tensors with two or more dimensions."""
     final_weight_decay: NonNegative | None = None
@@ -209,6 +251,8 @@ class Optimizer(Section):
     """Momentum of LARS and SGD."""
     trust: Positive = 0.001
     """LARS's trust coefficient."""
+    lr_in_momentum: bool = False
+    """For LARS and SGD: multiply by the rate before the momentum adds the step up, rather than after."""
     clip: NonNegative = 0.0
     """Largest norm of each tensor's gradient; 0 for no limit."""
 
@@ -266,6 +310,14 @@ class Monitor(Section):
     """Steps between lines of metrics.jsonl."""
     profile: Annotated[int, Field(ge=0)] = 0
     """Steps to record in trace.json, for Perfetto."""
+    select_every: Annotated[int, Field(ge=0), ADDED] = 0
+    """Steps between the checkpoints that compete with the starting weights on the training labels; 0 for none."""
+    baselines: Paths = ()
+    """Further models that the verdict compares with, named like `backbone.init`."""
+    resize_start: bool = False
+    """Let the starting weights be kept at a larger input size than the run's, if they do best there."""
+    queries: Count | None = None
+    """Most held-out images that are scored; all if absent."""
     bank: Count = 50_000
     """Most training images that the kNN monitor compares with."""
     sample: Count = 512
@@ -317,16 +369,47 @@ class Settings(Section):
 
 @dataclass(frozen=True)
 class Timeline:
-    """The length of a run."""
+    """The length that a run's schedules are sized for. A run that holds its rate may end earlier or later."""
 
     steps: int
     steps_per_epoch: int
 
     @classmethod
     def of(cls, train: Train, images: int) -> "Timeline":
-        per_epoch = images // train.batch_size
-        return cls(train.steps or (train.epochs or 1) * per_epoch, per_epoch)
+        per_epoch = min(images, train.images or images) // train.batch_size
+        return cls(train.horizon or train.steps or (train.epochs or 1) * per_epoch, per_epoch)
 
     @property
     def epochs(self) -> float:
         return self.steps / self.steps_per_epoch
+
+
+@dataclass
+class Length:
+    """Where a run ends, and so where a held rate starts to cool down."""
+
+    end: int | None
+    """None until a time budget has decided."""
+    hold_from: int | None
+    cooldown: float
+
+    @classmethod
+    def of(cls, settings: Settings, timeline: Timeline) -> "Length":
+        train = settings.train
+        end = train.steps or (train.epochs or 1) * timeline.steps_per_epoch
+        return cls(end, train.hold_from, settings.optimizer.cooldown)
+
+    @property
+    def _held_share(self) -> Fraction:
+        return 1 - Fraction(str(self.cooldown))
+
+    @property
+    def cooldown_from(self) -> int | None:
+        if self.end is None or self.hold_from is None:
+            return None
+        return self.hold_from + math.floor((self.end - self.hold_from) * self._held_share)
+
+    def end_for(self, cooldown_from: int) -> int:
+        """The end of a run that starts to cool down at this step."""
+        start = self.hold_from or 0
+        return start + math.ceil((cooldown_from - start) / self._held_share)

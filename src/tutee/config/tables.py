@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from tutee.config.presets import PRESETS
-from tutee.config.settings import FORMAT, Section, Settings
+from tutee.config.settings import ADDED, FORMAT, Section, Settings
 from tutee.errors import InputError, unknown
 from tutee.text import read_text
 
@@ -27,6 +27,8 @@ OPTIONS = {
     "val": "data.val",
     "epochs": "train.epochs",
     "steps": "train.steps",
+    "time": "train.time",
+    "baseline": "monitor.baselines",
     "batch_size": "train.batch_size",
     "seed": "train.seed",
     "image_size": "views.size",
@@ -49,6 +51,18 @@ SECTIONS: dict[str, type[Section]] = {
     for name, field in Settings.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 }
+
+
+LENGTHS = ("epochs", "steps", "time")
+
+
+def with_added(stored: Table, options: type[Section]) -> Table:
+    """A run's stored settings, with those added since at the values that leave the run as it was."""
+    added = {
+        name: {key: field.default for key, field in model.model_fields.items() if ADDED in field.metadata}
+        for name, model in (SECTIONS | {"method": options}).items()
+    }
+    return _overlay(added, stored)
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
@@ -81,11 +95,11 @@ def _overlay(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Table:
 
 
 def merge(*layers: Mapping[str, Any]) -> Table:
-    """Later layers win. Epochs and steps are two spellings of one setting, so either replaces both."""
+    """Later layers win. Epochs, steps and time are three spellings of one setting, so each replaces all."""
     merged: Table = {}
     for layer in layers:
-        if {"epochs", "steps"} & set(layer.get("train", ())):
-            merged["train"] = {k: v for k, v in merged.get("train", {}).items() if k not in ("epochs", "steps")}
+        if set(LENGTHS) & set(layer.get("train", ())):
+            merged["train"] = {k: v for k, v in merged.get("train", {}).items() if k not in LENGTHS}
         method = merged.get("method", {}).get("name")
         if method and layer.get("method", {}).get("name", method) != method:
             del merged["method"]  # Those were another method's options.
@@ -167,8 +181,8 @@ def checked(layer: Mapping[str, Any]) -> Table:
                 typed[section][name] = value
     if "preset" in typed.get("views", ()):
         typed["views"] = PRESETS[typed["views"]["preset"]] | typed["views"]
-    if {"epochs", "steps"} <= set(typed.get("train", ())):
-        raise InputError("give the run's length as epochs or as steps, not both")
+    if len(lengths := [name for name in LENGTHS if name in typed.get("train", ())]) > 1:
+        raise InputError(f"give the run's length as {lengths[0]} or as {lengths[1]}, not both")
     return {section: values for section, values in typed.items() if values}
 
 

@@ -150,7 +150,7 @@ def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]
     upcoming = fetch()
     while (batch := upcoming) is not None:
         (training := runtime.current_stream()).wait_stream(copying)
-        for pixels in batch.pixels.values():
+        for pixels in (*batch.pixels.values(), *batch.carried.values()):
             if pixels.is_cuda:  # Otherwise a later copy could reuse its memory while the step still reads it.
                 pixels.record_stream(training)
         upcoming = fetch()
@@ -163,6 +163,7 @@ def _join(pieces: list[Batch | TrainingError], device: torch.device) -> Batch:
         if isinstance(piece, TrainingError):
             raise piece
         piece.pixels = {name: pixels.to(device, non_blocking=True) for name, pixels in piece.pixels.items()}
+        piece.carried = {name: values.to(device) for name, values in piece.carried.items()}
         made.append(piece)
     if len(made) == 1:
         return made[0]
@@ -171,4 +172,5 @@ def _join(pieces: list[Batch | TrainingError], device: torch.device) -> Batch:
         {name: np.concatenate([piece.colour[name] for piece in made]) for name in made[0].colour},
         made[0].largest_sigma,
         {path: reason for piece in made for path, reason in piece.unreadable.items()},
+        {name: torch.cat([piece.carried[name] for piece in made]) for name in made[0].carried},
     )

@@ -1,8 +1,8 @@
-"""How a trained backbone wants its images: resized, centre-cropped and normalised, as timm does it."""
+"""How a trained backbone wants its images: resized, perhaps centre-cropped, and normalised, as timm does it."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,12 @@ class Preprocessing:
     @classmethod
     def of(cls, settings: Settings) -> "Preprocessing":
         data, views = settings.data, settings.views
-        return cls(views.size, data.mean, data.std, views.eval_crop, pixel_format=PixelFormat.of(data))
+        mode = "squash" if views.fit == "squash" else "center"
+        return cls(views.size, data.mean, data.std, views.eval_crop, "bicubic", mode, PixelFormat.of(data))
+
+    def showing_all(self, size: tuple[int, int]) -> "Preprocessing":
+        """The same, but with the whole picture squashed to `size`."""
+        return replace(self, size=size, crop_pct=1.0, crop_mode="squash")
 
     @property
     def resized(self) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Running a backbone over images that are not being trained on."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,10 @@ from tutee.data.images.pixels import to_unit
 from tutee.data.preprocess import Crops, Preprocessing, read_crops
 from tutee.data.sources.source import Source
 from tutee.errors import InputError
+from tutee.nets.backbones.families import adaptor_for
+from tutee.nets.layers.channels_last import use_channels_last
 from tutee.nets.layers.linear import use_fast_products
+from tutee.nets.stage import Context, Network, Stage
 
 Encoder = Callable[[Tensor], Tensor]
 """(N, H, W, C) crops to (N, width) features on the CPU."""
@@ -82,6 +85,24 @@ def model_encoder(model: nn.Module, preprocessing: Preprocessing) -> Encoder:
         return model(preprocessing.inputs(crops, next(model.parameters()))).float().cpu()
 
     return encode
+
+
+def backbone_stages(model: nn.Module, size: tuple[int, int]) -> list[Stage]:
+    """A timm model's own modules as stages, which take the fast paths and can be run in part."""
+    use_fast_products(model)
+    use_channels_last(model)
+    return [stage.eval() for stage in adaptor_for(model)(model, size).stages()]
+
+
+@torch.no_grad()
+def run_stages(stages: Sequence[Stage], x: Tensor) -> Tensor:
+    return Network(stages)({"x": x}, Context(0, 0, np.arange(len(x)), x.device))["x"]
+
+
+def staged_encoder(model: nn.Module, preprocessing: Preprocessing) -> Encoder:
+    """`model_encoder` up to rounding, and a little quicker. It changes the layout of the model's weights."""
+    stages, like = backbone_stages(model, preprocessing.size), next(model.parameters())
+    return lambda crops: run_stages(stages, preprocessing.inputs(crops, like)).float().cpu()
 
 
 def pixel_encoder(preprocessing: Preprocessing) -> Encoder:

@@ -41,3 +41,19 @@ def knn_hits(bank: Tensor, labels: Tensor, queries: Tensor, truth: Tensor) -> di
     """For each k, how many queries are classified rightly."""
     votes = knn_votes(bank, labels, queries, int(labels.max()) + 1)
     return {k: int((vote.argmax(1) == truth).sum()) for k, vote in votes.items()}
+
+
+def leave_one_out(features: Tensor, labels: Tensor, groups: Tensor, most: int = 5000) -> tuple[float, float]:
+    """kNN on the training images alone, each judged by those outside its own group, for up to `most` of them.
+
+    Returns the accuracy, and the true class's mean share of the vote, which tells models apart where that is equal.
+    """
+    queries, crowd = slice(most), int(groups.unique(return_counts=True)[1].max())
+    similarity, numbers = (x.cpu() for x in nearest(features, features[queries], 20 + crowd))
+    outside = groups[numbers] != groups[queries, None]
+    weights = (similarity / TEMPERATURE).exp() * (outside & (outside.cumsum(1) <= 20))
+    votes = weights.new_zeros(len(weights), int(labels.max()) + 1).scatter_add_(1, labels[numbers], weights)
+    shares = votes.gather(1, labels[queries, None])[:, 0] / votes.sum(1).clamp_min(1e-30)
+    return float(((votes.argmax(1) == labels[queries]) & (shares > 0)).double().mean()), float(
+        shares.nan_to_num(0).mean()
+    )

@@ -22,19 +22,24 @@ class Labelled(NamedTuple):
     notices: list[str]
 
 
-def match_classes(train: Source, val: Source) -> Labelled | None:
-    """None unless both have class labels."""
+def shuffled(source: Source) -> np.ndarray:
+    """The images in one fixed random order. Whatever takes only some of them takes the first of these."""
+    return keyed.permutation(len(source), "bank")
+
+
+def match_classes(train: Source, val: Source | None) -> Labelled | None:
+    """None unless the training images have class labels. Held-out images without any give no queries."""
     classes, notices = train.classes, []
-    if len(classes) < 2 or not val.classes:
+    if len(classes) < 2:
         return None
-    if strangers := sorted(set(val.classes) - set(classes)):
+    if val and (strangers := sorted(set(val.classes) - set(classes))):
         if len(strangers) == len(val.classes):
             raise InputError(f"no validation class ({some(strangers)}) is among the training classes ({some(classes)})")
         notices.append(f"Accuracies leave out classes that only the held-out images have: {some(strangers)}.")
     if isinstance(val, Tiled):
         notices.append(
             f"Accuracies count {len(val):,} tiles of {len(val.whole):,} held-out images. Tiles of one image are alike, "
-            "so the intervals are too narrow."
+            "so they count as one in a difference between models, and a single score's interval is too narrow."
         )
-    labels, order = (train.labels(classes), val.labels(classes)), keyed.permutation(len(train), "bank")
+    labels, order = (train.labels(classes), val.labels(classes) if val else np.empty(0, np.int64)), shuffled(train)
     return Labelled(classes, labels, order[labels[0][order] >= 0], np.flatnonzero(labels[1] >= 0), notices)

@@ -7,7 +7,7 @@ from tutee.config.tables import Table, merge
 from tutee.data.augment.draws import ViewGroup
 from tutee.errors import unknown
 from tutee.evaluation.health import Symptom
-from tutee.methods import byol, dino, distill, hpm, inpaint, mae, moco
+from tutee.methods import byol, dino, distill, hpm, inpaint, mae, moco, simclr
 from tutee.methods.assessment import Findings, Panel, Verdict
 from tutee.methods.base import Loss, Method, Sum, Validation
 
@@ -17,6 +17,7 @@ _REGISTERED: tuple[type[Method[Any]], ...] = (
     dino.Dino,
     byol.Byol,
     moco.Moco,
+    simclr.Simclr,
     mae.Mae,
     hpm.Hpm,
     inpaint.Inpaint,
@@ -25,6 +26,8 @@ _REGISTERED: tuple[type[Method[Any]], ...] = (
 METHODS = {method.name: method for method in _REGISTERED}
 
 DEFAULT = dino.Dino
+CONTINUING = simclr.Simclr
+"""The one that `tutee adapt` continues a trained model with."""
 QUICKEST = moco.Moco
 """The one that learns soonest from scratch, which the demo shows."""
 

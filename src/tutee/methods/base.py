@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -52,6 +52,18 @@ class Loss:
     """Their means reach `Method.update`, and the scalar ones the metrics."""
 
 
+STORED_TARGET = "_target"
+"""The entry among the views that holds each image's stored target."""
+
+
+class StoredTargets(NamedTuple):
+    """How the teachers' features are turned into one target for each image, before the run."""
+
+    width: int
+    size: tuple[int, int] | None
+    """What the teachers see; by default a size that is fair to each."""
+
+
 @dataclass
 class Validation:
     """A method's own look at some held-out images."""
@@ -87,6 +99,8 @@ class Method(ABC, Generic[Own]):
     """Teacher outputs that `student_input` needs."""
     batch_wide: ClassVar[tuple[str, ...]] = ()
     """Teacher outputs that the loss needs for the whole batch; `context.positions` finds its own rows."""
+    coupled: ClassVar[tuple[str, ...]] = ()
+    """Student outputs that `batch_loss` gets for the whole batch, with a gradient through all of it."""
 
     trains_pooled: ClassVar[bool] = True
     """Whether the loss goes through the backbone's pooled feature. If not, that feature may fade without a collapse."""
@@ -117,8 +131,12 @@ class Method(ABC, Generic[Own]):
         self.settings = settings
         self.timeline = timeline
         self.normalise = Preprocessing.of(settings).normalise
+        self.block_rates: dict[str, float] = {}
+        """For each of the backbone's parameters, its learning rate against the last block's."""
         self.state: dict[str, Tensor] = {}
         """Tensors outside the networks that `update` changes. They are checkpointed."""
+        if type(self).loss is Method.loss and not (self.coupled and type(self).batch_loss is not Method.batch_loss):
+            raise InputError(f"{self.name} has no loss; define `loss`, or `batch_loss` with `coupled`")
         self.build(backbone)
         if pretrained and not (self.teacher and any(stage.is_frozen for stage in self.teacher.stages)):
             raise InputError(
@@ -150,6 +168,11 @@ class Method(ABC, Generic[Own]):
     def recipes(cls) -> dict[str, Table]:
         """Settings that `--recipe` takes by name, in the same form."""
         return {}
+
+    @classmethod
+    def stored_targets(cls, options: Any) -> StoredTargets | None:
+        """Ask for the teachers to be run once on each image. The views then carry its target as `STORED_TARGET`."""
+        return None
 
     @classmethod
     def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
@@ -187,18 +210,22 @@ class Method(ABC, Generic[Own]):
         return self.teacher is not None
 
     def teacher_input(self, views: Flow, context: Context) -> Flow:
-        return {name: self.normalise(images) for name, images in views.items()}
+        return {name: x if name.startswith("_") else self.normalise(x) for name, x in views.items()}
 
     def student_input(self, views: Flow, guide: Flow, context: Context) -> Flow:
-        return {name: self.normalise(images) for name, images in views.items()}
+        return {name: x if name.startswith("_") else self.normalise(x) for name, x in views.items()}
 
     def passes(self, flow: Flow) -> list[Flow]:
         """Parts of the student's input whose loss terms are independent, and so need not be in memory together."""
         return [flow]
 
-    @abstractmethod
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
-        """Floating-point inputs are at least fp32."""
+        """The terms that one micro-batch gives by itself. Floating-point inputs are at least fp32."""
+        return Loss({})
+
+    def batch_loss(self, output: Flow, target: Flow, context: Context) -> Loss:
+        """The terms that tie the batch's images together, from its `coupled` outputs and `batch_wide` targets."""
+        return Loss({})
 
     @staticmethod
     def means(**terms: Tensor) -> Loss:
@@ -232,9 +259,12 @@ class Method(ABC, Generic[Own]):
 def sample_views(method: Method[Any], images: int = 2) -> Flow:
     """Noise in the shape of the method's views."""
     settings, generator = method.settings, torch.Generator().manual_seed(0)
-    return {
+    views = {
         group.name: torch.rand(
             len(group.roles) * images, settings.data.channels, *group.size(settings.views), generator=generator
         )
         for group in method.views()
     }
+    if stored := method.stored_targets(method.options):
+        views[STORED_TARGET] = torch.rand(images, stored.width, generator=generator)
+    return views

@@ -101,7 +101,8 @@ def from_timm(
     # timm keeps CLIP's projection where a classifier would be, except in the copies that were fine-tuned.
     clip = "_clip_" in architecture.name and "ft_" not in (cfg.get("tag") or "")
     backbone = {key: tensor for key, tensor in state.items() if not key.startswith(heads)}
-    return Pretrained(name, architecture, backbone, preprocessing, state.get("head.weight") if clip else None)
+    projection = state.get("head.weight") if clip else None
+    return Pretrained(name, architecture, backbone, preprocessing, projection, made_by_tutee=bool(ours))
 
 
 def _from_transformers(

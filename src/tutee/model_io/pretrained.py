@@ -1,8 +1,9 @@
 """Trained weights with their architecture and preprocessing, and loading them whole or not at all."""
 
+import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,11 +11,17 @@ from timm.layers import resize_rel_pos_bias_table
 from timm.models import adapt_input_conv
 from torch import Tensor
 
+from tutee.config.defaults import round_size
+from tutee.config.settings import Data
+from tutee.data.images.pixels import PixelFormat
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError, some
 from tutee.nets.backbones.architecture import Architecture
-from tutee.nets.backbones.families import fitted
+from tutee.nets.backbones.families import adaptor_for, fitted
 from tutee.nets.layers.positions import resize_positions
+
+SMALLEST_FAIR_SIDE = 112  # Public models see little in fewer pixels.
+_LARGEST_FAIR_SIDE = 224
 
 
 def mismatch(name: str, *, missing: Any = (), unexpected: Any = (), reshaped: Any = ()) -> InputError:
@@ -36,6 +43,7 @@ class Pretrained:
     """CLIP's map into the space that it shares with text."""
     antialias: bool = True
     """How the source library resizes positions: timm filters them, transformers does not."""
+    made_by_tutee: bool = False
 
     @property
     def channels(self) -> int:
@@ -69,9 +77,33 @@ class Pretrained:
             raise mismatch(self.name, missing=missing, unexpected=state.keys() - wanted.keys(), reshaped=reshaped)
         model.load_state_dict(wanted | state)
 
-    def create(self, size: tuple[int, int] | None = None) -> Any:
-        """The timm model in evaluation mode, for its own input size or another."""
+    def create(self, size: tuple[int, int] | None = None, channels: int | None = None) -> Any:
+        """The timm model in evaluation mode, for its own input or for another size or number of channels."""
         with torch.random.fork_rng(devices=[]):
-            model = fitted(self.architecture, size or self.preprocessing.size, self.channels).create()
+            model = fitted(self.architecture, size or self.preprocessing.size, channels or self.channels).create()
         self.load_into(model)
         return model.eval()
+
+    @property
+    def size_step(self) -> int:
+        """The pixels that one more row of features takes: a patch, or the stride of a convolutional network."""
+        model = self.architecture.meta_model
+        patch = max(adaptor_for(model).multiple(model))
+        return patch if patch >= 8 or adaptor_for(model).family == "vit" else 32
+
+    def rounded(self, size: tuple[float, float]) -> tuple[int, int]:
+        """The nearest size that the model takes."""
+        model = self.architecture.meta_model
+        return round_size(size, adaptor_for(model).multiple(model))
+
+    def fair_size(self, image_side: int) -> tuple[int, int]:
+        """A size that loses nothing of such images and is not too small for the model; at most its own, or 224."""
+        side = math.ceil(min(max(image_side, SMALLEST_FAIR_SIDE), _LARGEST_FAIR_SIDE) / self.size_step) * self.size_step
+        return self.preprocessing.size if side >= min(self.preprocessing.size) else self.rounded((side, side))
+
+    def preprocessing_for(self, data: Data, size: tuple[int, int]) -> Preprocessing:
+        """How the model sees the whole of a run's images. Its first layer is spread over any further bands."""
+        own, reading = self.preprocessing.showing_all(size), PixelFormat.of(data)
+        if data.channels == self.channels or {data.channels, self.channels} == {1, 3}:
+            return replace(own, pixel_format=replace(reading, channels=self.channels))
+        return replace(own, mean=data.mean, std=data.std, pixel_format=reading)

@@ -60,14 +60,18 @@ def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:
     whole = "int" if size[0] == size[1] else "round"  # As timm rounds in each case.
     bands = f"[..., {list(pixel_format.bands)}]" if pixel_format.bands else ""
     black, white = pixel_format.range or (0, full_scale(pixel_format.dtype))
+    resize = f"x = T.resize(x, {list(resized)}, InterpolationMode.BICUBIC)\n"
+    if preprocessing.crop_mode != "squash":
+        resize = (
+            f"zoom = max({resized[0]} / x.shape[1], {resized[1]} / x.shape[2])\n"
+            f"x = T.resize(x, [{whole}(zoom * side + 1e-6) for side in x.shape[1:]], InterpolationMode.BICUBIC)\n"
+        )
     return (
         "import numpy as np, timm, torch, tutee\n"
         f"from torchvision.transforms.v2 import InterpolationMode, functional as T\n{model}\n"
         f"pixels = tutee.read_image('image.tif'){bands}.astype('float32')  # or any height x width x bands array\n"
         f"pixels = np.nan_to_num(pixels, nan={black}).clip({black}, {white}) / {full_scale(pixel_format.dtype):.0f}\n"
         "x = torch.from_numpy(pixels).permute(2, 0, 1)\n"
-        f"zoom = max({resized[0]} / x.shape[1], {resized[1]} / x.shape[2])\n"
-        f"x = T.resize(x, [{whole}(zoom * side + 1e-6) for side in x.shape[1:]], InterpolationMode.BICUBIC)\n"
-        f"x = T.center_crop(x, {size})\n"
+        f"{resize}x = T.center_crop(x, {size})\n"
         "features = model(T.normalize(x, model.pretrained_cfg['mean'], model.pretrained_cfg['std'])[None])"
     )

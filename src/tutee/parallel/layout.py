@@ -46,6 +46,7 @@ class Layout:
             ahead=taught and ahead,
             guided=bool(method.guides),
             batch_wide=bool(method.batch_wide),
+            previews=bool(method.coupled) and micro_batches > 1,
         )
 
     def describe(self, method: Method[Any]) -> dict[str, str]:

@@ -39,7 +39,7 @@ class LossAccumulator:
     def terms(self) -> list[str]:
         return list(self.guesses)
 
-    def add(self, loss: Loss, images: int) -> Tensor:
+    def add(self, loss: Loss, images: float) -> Tensor | None:
         """Record one pass over `images` images, and return its share of the batch's loss."""
         statistics = loss.statistics.keys() | (self.totals.keys() - self.guesses.keys())
         if shared := statistics & {*loss.terms, *self.guesses}:
@@ -56,7 +56,16 @@ class LossAccumulator:
         for name, entry in (loss.terms | loss.statistics).items():
             _add(self.totals, name, entry.total.detach())
             _add(self.counts, name, _like(entry, entry.count))
-        return sum(shares[1:], shares[0])
+        return sum(shares[1:], shares[0]) if shares else None
+
+    def add_whole(self, loss: Loss, replicas: int) -> Tensor | None:
+        """Record a loss of the whole batch that every replica computes alike, and return it."""
+
+        def part(entries: Mapping[str, Sum]) -> dict[str, Sum]:
+            return {name: Sum(s.total / replicas, _like(s, s.count) / replicas) for name, s in entries.items()}
+
+        share = self.add(Loss(part(loss.terms), part(loss.statistics)), self.batch_size / replicas)
+        return None if share is None else share * replicas
 
     def all_reduce(self, add_over_replicas: Callable[[Tensor], object], replicas: int) -> None:
         """Add up all replicas' entries, in one message."""

@@ -3,17 +3,18 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tutee.data.augment.views import Batch
+from tutee.errors import InputError
 from tutee.methods.base import Method
 from tutee.nets.layers.channels_last import use_channels_last
 from tutee.nets.layers.linear import use_fast_products
-from tutee.nets.stage import Context, Flow, Network, Tap
+from tutee.nets.stage import Context, Flow, Network, Tap, spare_buffers
 from tutee.parallel.layout import Layout
 from tutee.parallel.loss_accumulator import LossAccumulator
 from tutee.parallel.older_teacher import OlderTeacher
@@ -123,10 +124,43 @@ class Plan:
     def guide(self, target: Flow) -> Flow:
         return self.precision.widen({name: target[name] for name in self.method.guides if name in target})
 
-    def score(self, output: Flow, target: Flow, context: Context, losses: LossAccumulator) -> Tensor:
+    def score(
+        self, output: Flow, target: Flow, context: Context, losses: LossAccumulator, pull: Flow | None = None
+    ) -> Tensor:
+        """What to differentiate for one pass. `pull` is its part of the batch loss's gradient, from `couple`."""
         with self.spans("loss"):
-            loss = self.method.loss(self.precision.widen(output), self.precision.widen(target), context)
-            return losses.add(loss, len(context))
+            output = self.precision.widen(output)
+            own = losses.add(self.method.loss(output, self.precision.widen(target), context), len(context))
+            shares = [(output[name] * gradient).sum() for name, gradient in (pull or {}).items()]
+            if own is None and not shares:
+                raise InputError(f"the loss of {self.method.name} has no terms")
+            return sum(shares[1:], shares[0]) + (0 if own is None else own) if shares else cast(Tensor, own)
+
+    @torch.no_grad()
+    def preview(self, flow: Flow, context: Context) -> Flow:
+        """A pass of the student that leaves no trace. Keyed dropout makes the real one compute the same."""
+        with spare_buffers(self.student), self.spans("student"), self.precision.autocast():
+            return self.student(flow, context)
+
+    def couple(self, step: int, outputs: Sequence[Flow], wide: Flow, losses: LossAccumulator) -> list[Flow]:
+        """Compute the batch loss from each micro-batch's outputs, and return its gradient by each one's.
+
+        Every replica computes all of it, so gathering needs no gradient of its own (Gao et al. 2021).
+        """
+        outputs = [
+            self.precision.widen({name: output[name].detach() for name in self.method.coupled}) for output in outputs
+        ]
+        whole = {name: self.join_rows([output[name] for output in outputs]).requires_grad_() for name in outputs[0]}
+        batch = self.settings.train.batch_size
+        context = Context(self.settings.train.seed, step, np.arange(batch), self.device)
+        with self.spans("loss"), torch.enable_grad():
+            loss = self.method.batch_loss(dict(whole), self.precision.widen(wide), context)
+            if (total := losses.add_whole(loss, self.layout.replicas)) is None:
+                return [{} for _ in outputs]
+            gradients = torch.autograd.grad(total, list(whole.values()), materialize_grads=True)
+        by_view = {name: x.unflatten(0, (-1, batch)) for name, x in zip(whole, gradients, strict=True)}
+        rows = (context.tensor(micro.positions) for micro in self.micro_batches)
+        return [{name: x[:, own].flatten(0, 1) for name, x in by_view.items()} for own in rows]
 
     def whole_batch(self, targets: Sequence[Flow]) -> Flow:
         """The method's batch-wide targets, from each micro-batch's."""
@@ -137,27 +171,33 @@ class Plan:
         by_view = (x.unflatten(0, (-1, len(m.positions))) for x, m in zip(parts, self.micro_batches, strict=True))
         return torch.cat([self.gather_images(part) for part in by_view], 1).flatten(0, 1)
 
-    def _targets(self, step: int, batch: Batch) -> Iterator[tuple[Flow, Flow]]:
-        """Each micro-batch's views and target."""
-        method = self.method
+    def _inputs(self, step: int, batch: Batch, losses: LossAccumulator) -> Iterator[tuple[Flow, Flow, Flow | None]]:
+        """For each micro-batch: the student's input, the target, and its pull where that needed a preview."""
+        method, previews = self.method, bool(self.method.coupled) and len(self.micro_batches) > 1
 
-        def target(views: Flow, micro: MicroBatch) -> Flow:
+        def taught(micro: MicroBatch, target: Flow | None = None) -> tuple[Flow, Flow]:
             context = self.context(step, micro)
-            return self.teach(method.teacher_input(views, context), context) if self.teaches(step) else {}
+            views = self.views(batch, micro, context)
+            if target is None:
+                target = self.teach(method.teacher_input(views, context), context) if self.teaches(step) else {}
+            return method.student_input(views, self.guide(target), context), target
 
-        if not method.batch_wide:
+        if not (method.batch_wide or previews):
             for micro in self.micro_batches:
-                views = self.views(batch, micro, self.context(step, micro))
-                yield views, target(views, micro)
+                yield *taught(micro), None
             return
-        # Views are finished twice rather than kept: a whole batch of floats is what micro-batches avoid.
-        targets = []
+        targets, outputs = [], []
         for micro in self.micro_batches:
-            views = self.views(batch, micro, self.context(step, micro))
-            targets.append(target(views, micro))
+            flow, target = taught(micro)
+            targets.append(target)
+            if previews:
+                output = self.preview(flow, self.context(step, micro))
+                outputs.append({name: output[name] for name in method.coupled})
         wide = self.whole_batch(targets)
-        for micro, own in zip(self.micro_batches, targets, strict=True):
-            yield views if len(targets) == 1 else self.views(batch, micro, self.context(step, micro)), own | wide
+        pulls = self.couple(step, outputs, wide, losses) if previews else [None] * len(targets)
+        for micro, target, pull in zip(self.micro_batches, targets, pulls, strict=True):
+            # Views are finished twice rather than kept: a whole batch of floats is what micro-batches avoid.
+            yield flow if len(targets) == 1 else taught(micro, target)[0], target | wide, pull
 
     def run(
         self,
@@ -174,13 +214,17 @@ class Plan:
         losses = LossAccumulator(self.settings.train.batch_size, counts)
         # One process can imitate tspipe's older teacher, to be its reference.
         with self.older.in_place() if self.older and self.layout.lags(step) else contextlib.nullcontext():
-            for micro, (views, target) in zip(self.micro_batches, self._targets(step, batch), strict=True):
+            for micro, (flow, target, pull) in zip(self.micro_batches, self._inputs(step, batch, losses), strict=True):
                 context = self.context(step, micro)
-                flow = self.method.student_input(views, self.guide(target), context)
-                passes = self.method.passes(flow) if self.settings.runtime.fast else [flow]
+                passes = self.method.passes(flow) if self.settings.runtime.fast and not self.method.coupled else [flow]
                 for part in passes:
                     with self.accumulating(last=micro is self.micro_batches[-1] and part is passes[-1]):
-                        loss = self.score(self.learn(part, context), target, context, losses)
+                        output = self.learn(part, context)
+                        if self.method.coupled and pull is None:  # The only micro-batch needs no preview.
+                            wide = {name: target[name] for name in self.method.batch_wide}
+                            (pull,) = self.couple(step, [output], wide, losses)
+                        loss = self.score(output, target, context, losses, pull)
+                        del output  # The backward pass frees activations as it goes, unless they are held here.
                         with self.spans("backward"):
                             # Gradients get averaged over replicas, and the accumulator has divided by the whole batch.
                             (loss * (loss_scale * self.layout.replicas)).backward()

@@ -43,6 +43,18 @@ class Progress:
     symptom: str | None = None
     collapse: str | None = None
     wandb_id: str | None = None
+    budget: float | None = None
+    """The seconds that the run may take, over all its commands."""
+    spent: float = 0.0
+    """How many of them are used up."""
+    finish_seconds: float = 0.0
+    """What the last evaluation and the report are expected to take."""
+    trunk_seconds: float = 0.0
+    """What they take on top of that while the frozen trunk's outputs are not in memory."""
+    cooldown_from: int | None = None
+    """Where the cool-down began, once it has. That step's checkpoint is kept, for a longer run to continue from."""
+    end: int | None = None
+    """The step that this cool-down ends at."""
 
 
 def _checksum(path: Path) -> int:
@@ -62,8 +74,12 @@ def saved(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("step-*") if path.name[5:].isdecimal())
 
 
+def _path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:09d}"
+
+
 def save(folder: Path, tensors: dict[str, Tensor], progress: Progress, keep: int) -> None:
-    target = folder / f"step-{progress.step:09d}"
+    target = _path(folder, progress.step)
     try:
         with replacing_folder(target) as draft:
             save_file(tensors, draft / _TENSORS)
@@ -71,7 +87,9 @@ def save(folder: Path, tensors: dict[str, Tensor], progress: Progress, keep: int
             (draft / _SIDECAR).write_text(json.dumps(sidecar | {"crc32": _seal(sidecar)}, indent=1))
     except (OSError, SafetensorError) as error:
         raise TrainingError(f"cannot write {target} ({first_line(error)}); the earlier checkpoints are whole") from None
-    for old in [path for path in saved(folder) if path <= target][:-keep]:
+    spared = None if progress.cooldown_from is None else _path(folder, progress.cooldown_from)
+    for old in {*[path for path in saved(folder) if path <= target][:-keep]} - {spared}:
+        assert old
         with contextlib.suppress(OSError):  # One that is busy only takes up room.
             remove_folder(old)
 
@@ -135,6 +153,17 @@ def newest(folder: Path, warn: Callable[[str], None]) -> tuple[Path, Progress] |
     if paths:
         raise InputError(f"every checkpoint in {folder} is damaged; move that folder away to train from the start")
     return None
+
+
+def rewind(folder: Path, step: int) -> tuple[Path, Progress]:
+    """Make the checkpoint of `step` the newest."""
+    if (progress := _verified(path := _path(folder, step))) is None:
+        raise InputError(
+            f"a longer run continues from {path}, which is missing or damaged; start a new run with --init"
+        )
+    for later in reversed([other for other in saved(folder) if other > path]):
+        remove_folder(later)
+    return path, progress
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:

@@ -41,6 +41,10 @@ class RunFolder:
         self.assessment = self.path / "assessment.json"
         self.backbone = self.path / "backbone"
         self.decoder = self.path / "decoder.safetensors"
+        self.best = self.path / "best"
+        self.baselines = self.path / "baselines.json"
+        self.targets = self.path / "targets.safetensors"
+        self.init_copy, self.teacher_copy = self.path / "models" / "init", self.path / "models" / "teacher"
         self.pictures = self.path / "pictures"
         self.trace = self.path / "trace.json"
         self.gallery = self.pictures / "gallery.json"
@@ -86,9 +90,10 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(self, request: Table, checksums: Table, settings: Settings, manifest: bytes) -> None:
+    def start(self, request: Table, chosen: Table, checksums: Table, settings: Settings, manifest: bytes) -> None:
         """The marker comes first and the settings last, so a kill in between leaves a run that starts again."""
-        write_json(self.marker, {"tutee": "run", "format": FORMAT, "request": request, "checksums": checksums})
+        origin = {"request": request, "chosen": chosen, "checksums": checksums}
+        write_json(self.marker, {"tutee": "run", "format": FORMAT} | origin)
         write_bytes(self.manifest, manifest)
         self.write_settings(settings)
 
@@ -99,7 +104,7 @@ class RunFolder:
         return read_toml(self.config)
 
     def read_origin(self) -> Table:
-        """What the first command asked for, as opposed to what was chosen for it, and the models that it named."""
+        """What the first command asked for, what its budget chose, and the checksums of the models that it named."""
         return self._read(self.marker)
 
     def write_summary(self, summary: Summary, assessment: Assessment) -> None:

@@ -1,13 +1,26 @@
 """summary.json: how far a run has come, and what it has measured."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
+from tutee.evaluation.comparison import Comparison
 from tutee.evaluation.health import feature_symptom
 from tutee.methods.assessment import Findings
 
 Status = Literal["running", "finished", "interrupted", "collapsed", "failed"]
+
+
+class Selection(BaseModel):
+    """Which weights a run that continued a model has kept, by kNN accuracy on its training labels."""
+
+    step: int
+    """0 for the starting weights."""
+    size: tuple[int, int]
+    images: int
+    start: float
+    trained: float
+    """The accuracy of the best trained weights."""
 
 
 class Summary(BaseModel):
@@ -42,6 +55,24 @@ class Summary(BaseModel):
     skipped_steps: int
     warnings: list[str]
     notices: list[str]
+    comparison: Comparison | None = None
+    selection: Selection | None = None
+    time_budget: float | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """The first release filed the score of `--init` under "untrained"."""
+        if isinstance(stored, dict) and "comparison" not in stored and stored.get("init") and stored.get("baselines"):
+            baselines = dict(stored["baselines"])
+            baselines["init"] = baselines.pop("untrained", baselines.get("init"))
+            return stored | {"baselines": baselines}
+        return stored
+
+    @property
+    def start_knn(self) -> float | None:
+        """The accuracy of the weights that the run began with."""
+        return self.baselines.get("init" if self.init else "untrained")
 
     @property
     def findings(self) -> Findings:

@@ -2,17 +2,20 @@
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from tutee.errors import printable
 from tutee.runs.loggers import Logger, Metrics
 
 _PLAIN_SECONDS = 10.0
+_SILENT_SECONDS = 5.0
 
 
 class Terminal(Logger):
@@ -24,9 +27,40 @@ class Terminal(Logger):
         self._steps = 0
         self._bar: tuple[Progress, TaskID] | None = None
         self._last_line = 0.0
+        self._last_said = time.monotonic()
+        self._waits: list[Callable[[], str | None]] = []
+        self._step = 0
+
+    @property
+    def _live(self) -> bool:
+        return self.console.is_terminal or self.console.is_jupyter
 
     def say(self, text: str, style: str = "") -> None:
+        self._last_said = time.monotonic()
         self.console.print(printable(text), style=style)
+
+    @contextlib.contextmanager
+    def waiting(self, what: str | Callable[[], str | None]) -> Iterator[None]:
+        """Say what is going on whenever nothing has been said for a few seconds. The innermost wait speaks."""
+        done = threading.Event()
+
+        def speak() -> None:
+            while not done.wait(_SILENT_SECONDS / 10):
+                silent = time.monotonic() - self._last_said >= _SILENT_SECONDS
+                if silent and (text := next((wait() for wait in self._waits[-1:]), None)):
+                    self.say(text, "dim")
+
+        self._waits.append(what if callable(what) else lambda: f"{what}...")
+        if len(self._waits) == 1 and not self.console.quiet:
+            threading.Thread(target=speak, name="terminal", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+            self._waits.pop()
+
+    def training(self) -> contextlib.AbstractContextManager[None]:
+        return self.waiting(lambda: None if self._bar else f"step {self._step}/{self._steps}")
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", "yellow")
@@ -38,32 +72,34 @@ class Terminal(Logger):
     @contextlib.contextmanager
     def counting(self, what: str, total: int) -> Iterator[Callable[[int], None]]:
         """A bar that goes away when the work is done. In a log, a line now and then."""
-        live, done, said = self.console.is_terminal or self.console.is_jupyter, 0, time.monotonic()
-        with Progress(console=self.console, transient=True) if live else contextlib.nullcontext() as bar:
-            task = bar.add_task(what, total=total) if bar else TaskID(0)
+        done, live = 0, self._live and not self._bar
+        with (
+            Progress(console=self.console, transient=True) if live else contextlib.nullcontext() as bar,
+            self.waiting(lambda: None if live else f"{what}: {done:,} of {total:,}"),
+        ):
+            task = bar.add_task(escape(printable(what)), total=total) if bar else TaskID(0)
 
             def advance(count: int) -> None:
-                nonlocal done, said
+                nonlocal done
                 done += count
                 if bar:
                     bar.advance(task, count)
-                elif time.monotonic() - said >= _PLAIN_SECONDS:
-                    said = time.monotonic()
-                    self.say(f"{what}: {done:,} of {total:,}")
 
             yield advance
 
     def begin(self, step: int, steps: int) -> None:
-        self._steps = steps
-        if self.console.is_terminal or self.console.is_jupyter:
+        self._step, self._steps = step, steps
+        if self._live:
             columns = TextColumn("{task.completed}/{task.total}"), BarColumn(None), TextColumn("{task.description}")
             bar = Progress(*columns, console=self.console, refresh_per_second=2)
             self._bar = bar, bar.add_task("starting", total=steps, completed=step)
             bar.start()
 
-    def advance(self, step: int) -> None:
+    def advance(self, step: int, steps: int) -> None:
+        """Under a time budget, `steps` is an estimate that moves."""
+        self._step, self._steps = step, steps
         if self._bar:
-            self._bar[0].update(self._bar[1], completed=step)
+            self._bar[0].update(self._bar[1], completed=step, total=steps)
 
     def metrics(self, row: Metrics) -> None:
         step = int(row["step"])

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from tutee import keyed
 from tutee.data.augment.views import Batch, ViewMaker, input_path
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.loader import Loader
 from tutee.devices import choose_device, default_workers
-from tutee.methods.base import Method
+from tutee.methods.base import STORED_TARGET, Method
 from tutee.parallel.layout import Layout, plan_layout
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import launched
@@ -19,6 +20,8 @@ from tutee.runs.messages import recipe_lines
 from tutee.training.memory import check_shared_memory
 from tutee.training.networks import build_method, check_settings_apply, dry_run_networks
 from tutee.training.resolve import ResolvedRun
+
+_STAND_IN_TARGETS = 1024
 
 
 @dataclass
@@ -35,7 +38,7 @@ class BuiltRun:
     def needs_launch(self) -> bool:
         return self.layout.devices > 1 and not launched()
 
-    def describe(self) -> dict[str, str]:
+    def describe(self, budget: float | None = None) -> dict[str, str]:
         settings, inputs, method = self.resolved.settings, self.resolved.inputs, self.method
         runtime, (height, width) = settings.runtime, inputs.survey.typical_size
         weights = sum(w.numel() for name, w in method.student.weights().items() if name.startswith("backbone."))
@@ -56,7 +59,7 @@ class BuiltRun:
             + (f"; {len(inputs.val):,} held out" if inputs.val else ""),
             "Backbone": f"{settings.backbone.name}, {weights / 1e6:.1f}M parameters"
             + (f", from {settings.backbone.init}" if inputs.init else ""),
-            **recipe_lines(method),
+            **recipe_lines(method, budget),
             "Runs on": ", ".join(running) + hint,
             **self.layout.describe(method),
         }
@@ -84,14 +87,23 @@ def make_loader(resolved: ResolvedRun, plan: Plan) -> Loader:
 def _loader(resolved: ResolvedRun, method: Method[Any], device: torch.device, positions: np.ndarray) -> Loader:
     settings = resolved.settings
     path = input_path(settings, device)
+    carried = {}
+    if stored := resolved.stored_targets:
+        # A trial of the step needs no real targets, and so no pass of the teachers.
+        stand_in = keyed.uniform(keyed.key("targets", np.arange(_STAND_IN_TARGETS)), stored.width) - 0.5
+        rows = np.arange(len(resolved.trained_on)) % _STAND_IN_TARGETS
+        carried[STORED_TARGET] = (
+            torch.from_numpy(stand_in).half()[rows] if resolved.targets is None else resolved.targets
+        )
     maker = ViewMaker(
-        resolved.inputs.train,
+        resolved.trained_on,
         method.views(),
         settings.views,
         PixelFormat.of(settings.data),
         settings.train.seed,
         path,
         settings.data.shrink,
+        carried,
     )
     return Loader(maker, settings.train.batch_size, positions)
 

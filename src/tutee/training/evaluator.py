@@ -1,9 +1,11 @@
 """Evaluation during a run. It works on copies of the weights, so it cannot change the training."""
 
 import copy
+import itertools
+import time
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,57 +15,81 @@ from torch import Tensor, nn
 from tutee import keyed
 from tutee.data.images.pixels import to_unit
 from tutee.data.preprocess import Preprocessing
+from tutee.data.sources.source import Source
 from tutee.errors import InputError
 from tutee.evaluation import health
-from tutee.evaluation.features import CropSet, Encoder, fit_batch_norm, model_encoder, pixel_encoder
-from tutee.evaluation.knn import NEIGHBOURS, knn_hits
+from tutee.evaluation.comparison import PROBES, Features, Predictions, Role, predict
+from tutee.evaluation.cost import Cost, cost_of
+from tutee.evaluation.feature_cache import CachedFeatures
+from tutee.evaluation.features import CropSet, Encoder, model_encoder
+from tutee.evaluation.knn import NEIGHBOURS, knn_hits, leave_one_out
 from tutee.evaluation.labelled import match_classes
+from tutee.evaluation.trunk import TrunkOutputs
 from tutee.methods.base import Method
-from tutee.nets.stage import Context
+from tutee.model_io.pretrained import Pretrained
+from tutee.nets.backbones.architecture import Architecture
+from tutee.nets.layers.norms import follows_the_batch
+from tutee.nets.stage import Context, Stage
 from tutee.parallel.world import World
+from tutee.runs.terminal import Terminal
 from tutee.training.resolve import ResolvedRun
+
+
+def _is_constant(stage: Stage) -> bool:
+    return not any(weight.requires_grad for weight in stage.parameters()) and not follows_the_batch(stage)
+
+
+def _checksum(source: Source | None, crops: CropSet | None, start: int) -> int:
+    """Of which images a set holds, and of their labels."""
+    if not (source and crops):
+        return start
+    index = source.index
+    parts = index.text, index.sizes, source.labels(source.classes), ascii(source.classes).encode(), crops.numbers
+    return zlib.crc32(b"".join(map(bytes, parts)), start)
 
 
 class Evaluator:
     """Measures the weights on held-out images: kNN accuracy, health, and the method's own validation."""
 
-    def __init__(self, resolved: ResolvedRun, method: Method[Any], workers: int) -> None:
+    def __init__(self, resolved: ResolvedRun, method: Method[Any], workers: int, terminal: Terminal) -> None:
         """Give `method` before a plan places it. A method that validates is copied here, once."""
-        teacher = resolved.inputs.teacher
+        teacher = resolved.online_teacher
         self.validates = type(method).validate is not Method.validate
         self._method = copy.deepcopy(method, {id(teacher): teacher}) if self.validates else method
-        self.resolved, self.world = resolved, World(torch.device("cpu"))
+        self.resolved, self.world, self.workers, self.terminal = resolved, World(torch.device("cpu")), workers, terminal
         self.preprocessing = Preprocessing.of(resolved.settings)
         train, val = resolved.inputs.train, resolved.inputs.val
-        self.notices: list[str] = []
-        self.sets: tuple[CropSet, CropSet] | None = None
         # A method's own validation needs no labels. Without held-out images it looks at training ones.
         shown = train if val is None else val
         order, watched = keyed.permutation(len(shown), "sample"), resolved.settings.monitor
         self.sample = self.whole_sample = CropSet(shown, order[: watched.sample], self.preprocessing, workers)
         self._watched = CropSet(shown, order[: watched.health_images], self.preprocessing, workers)
         self._model: nn.Module | None = None
-        self.judged = 0
-        """How many held-out images the accuracies count."""
-        if val is None:
-            return
-        if (labelled := match_classes(train, val)) is None:
+        constant = itertools.takewhile(_is_constant, method.student.stages)
+        self.trunk = TrunkOutputs({stage.name for stage in constant})
+        self.pass_seconds = self.probe_seconds = 0.0
+        """What the last pass of the run's own backbone took for each image, and the last probes for a model."""
+
+        self.bank: CropSet | None = None
+        self.queries: CropSet | None = None
+        labelled = match_classes(train, val)
+        self.notices = labelled.notices if labelled else []
+        if val and not (labelled and len(labelled.queries)):
             self.notices.append("No kNN monitor: it needs class labels for both the training and the held-out images.")
-            return
-        self.labels, self.notices = labelled.labels, labelled.notices
-        self.sets = (
-            CropSet(train, labelled.bank[: watched.bank], self.preprocessing, workers),
-            CropSet(val, labelled.queries, self.preprocessing, workers),
-        )
+        if labelled and (len(labelled.queries) or resolved.inputs.init):
+            self.classes, self.labels = labelled.classes, labelled.labels
+            self.bank = self.whole_bank = CropSet(train, labelled.bank[: watched.bank], self.preprocessing, workers)
+        if labelled and val and len(labelled.queries):
+            some = np.sort(labelled.queries[keyed.permutation(len(labelled.queries), "queries")[: watched.queries]])
+            self.queries = CropSet(val, some, self.preprocessing, workers)
+        self.bank_checksum = _checksum(train, self.bank, 0)
+        self.labels_checksum = _checksum(val, self.queries, self.bank_checksum)
 
     def spread_over(self, world: World) -> None:
         """Give this rank its share of every set. Shares may be uneven or empty; no image is in two."""
         self.world = world
-        self.sample = self.sample.share(world.rank, world.size)
-        self._watched = self._watched.share(world.rank, world.size)
-        if self.sets:
-            self._whole_bank = self.sets[0]
-            self.sets = self.sets[0].share(world.rank, world.size), self.sets[1].share(world.rank, world.size)
+        self.sample, self._watched = (crops.share(world.rank, world.size) for crops in (self.sample, self._watched))
+        self.bank, self.queries = (crops and crops.share(world.rank, world.size) for crops in (self.bank, self.queries))
 
     @property
     def identity(self) -> int | None:
@@ -79,16 +105,16 @@ class Evaluator:
 
     @property
     def unreadable(self) -> dict[str, str]:
-        return {
-            path: reason for crops in (self.sample, *(self.sets or ())) for path, reason in crops.unreadable.items()
-        }
+        sets = filter(None, (self.sample, self.bank, self.queries))
+        return {path: reason for crops in sets for path, reason in crops.unreadable.items()}
 
-    def model(self, backbone: Mapping[str, Tensor]) -> nn.Module:
+    def model(self, backbone: Mapping[str, Tensor] | None = None) -> nn.Module:
         """The backbone as timm will rebuild it. The next call reuses it."""
         if self._model is None:
             with torch.random.fork_rng(devices=[]):
                 self._model = self.resolved.architecture.create()
-        self._model.load_state_dict(backbone)
+        if backbone:
+            self._model.load_state_dict(backbone)
         return self._model.to(self.device).eval()
 
     def release(self) -> None:
@@ -102,35 +128,86 @@ class Evaluator:
         shares = [share for count, share in self.world.gather((len(numbers), features)) if count]
         return health.measure(torch.cat(shares)) if sum(map(len, shares)) > 1 else {}
 
-    def _accuracies(self, *encoders: Encoder) -> list[dict[str, float]]:
-        assert self.sets
-        shares = [share for share in self.world.gather(self.sets[0].encode(*encoders)) if len(share[0])]
-        numbers, queries = self.sets[1].encode(*encoders)
-        total = self.judged = sum(self.world.gather(len(numbers)))
-        if not shares or not total:
-            raise InputError(f"no labelled {'validation' if shares else 'training'} image can be read")
-        labels = torch.from_numpy(self.labels[0][np.concatenate([share[0] for share in shares])])
-        accuracies = []
-        for place, query in enumerate(queries):
-            bank, truth = torch.cat([share[1][place] for share in shares]), torch.from_numpy(self.labels[1][numbers])
-            hits = self.world.gather(knn_hits(bank, labels, query.to(self.device), truth) if len(numbers) else {})
-            accuracies.append({str(k): sum(found.get(k, 0) for found in hits) / total for k in NEIGHBOURS})
-        return accuracies
+    def _gathered(
+        self,
+        what: str,
+        encode: Callable[[CropSet, Callable[[int], None]], tuple[np.ndarray, Tensor]],
+        queries: bool = True,
+    ) -> tuple[Features, Features | None]:
+        """The features of the bank and of the held-out images, from all ranks, in the order of the images."""
+        sets = [crops for crops in (self.bank, self.queries if queries else None) if crops]
+        with self.terminal.counting(what, sum(len(crops.numbers) for crops in sets)) as advance:
+            own = [encode(crops, advance) for crops in sets]
+        found = []
+        for share, labels, part in zip(own, self.labels, ("training", "validation"), strict=False):
+            if not (shares := [each for each in self.world.gather(share) if len(each[0])]):
+                raise InputError(f"no labelled {part} image can be read")
+            numbers, values = np.concatenate([each[0] for each in shares]), torch.cat([each[1] for each in shares])
+            order = np.argsort(keyed.key("bank", numbers), kind="stable")
+            found.append(Features(numbers[order], values[order].float(), torch.from_numpy(labels[numbers[order]])))
+        return found[0], found[1] if found[1:] else None
 
-    def baselines(self, backbone: Mapping[str, Tensor]) -> dict[str, float]:
-        """kNN at k = 20 of the starting weights and of raw pixels."""
-        if not self.sets:
-            return {}
-        model = self.model(backbone)
-        if not self.resolved.inputs.init:
-            fit_batch_norm(model, self._whole_bank, self.preprocessing)
-        untrained, pixels = self._accuracies(
-            model_encoder(model, self.preprocessing), pixel_encoder(self.preprocessing)
+    def encoded(self, encoder: Encoder, queries: bool = True) -> tuple[Features, Features | None]:
+        def encode(crops: CropSet, advance: Callable[[int], None]) -> tuple[np.ndarray, Tensor]:
+            numbers, (features,) = crops.encode(encoder, advance=advance)
+            return numbers, features
+
+        return self._gathered("Evaluating", encode, queries)
+
+    def features(
+        self, model: nn.Module, queries: bool = True, same_trunk: bool = True
+    ) -> tuple[Features, Features | None]:
+        """Under the run's own architecture. With `same_trunk`, the frozen blocks hold the starting weights."""
+        began, trunk_before = time.perf_counter(), self.trunk.seconds
+        if same_trunk and self.trunk.stages:
+            found = self._gathered(
+                "Evaluating", lambda crops, advance: self.trunk.encode(model, crops, advance), queries
+            )
+        else:
+            found = self.encoded(model_encoder(model, self.preprocessing), queries)
+        seconds = time.perf_counter() - began - (self.trunk.seconds - trunk_before)
+        self.pass_seconds = seconds / sum(len(part.numbers) for part in found if part)
+        return found
+
+    def features_of(self, model: Pretrained, size: tuple[int, int]) -> tuple[Features, Features | None]:
+        """Under a model that was trained elsewhere, which sees the whole image at this size."""
+        cached = CachedFeatures(model, model.preprocessing_for(self.resolved.settings.data, size), self.device)
+        return self._gathered(
+            f"Evaluating {model.name}",
+            lambda crops, advance: cached.of(crops.source, crops.numbers, self.workers, advance),
         )
-        return {"untrained": untrained["20"], "pixels": pixels["20"]}
 
-    def knn(self, backbone: Mapping[str, Tensor]) -> dict[str, float]:
-        return self._accuracies(model_encoder(self.model(backbone), self.preprocessing))[0] if self.sets else {}
+    def training_score(self, bank: Features) -> tuple[float, float]:
+        groups = torch.from_numpy(self.resolved.inputs.train.groups()[bank.numbers])
+        return self.world.on_first(lambda: leave_one_out(bank.values.to(self.device), bank.labels, groups))
+
+    def knn(self, bank: Features, queries: Features) -> dict[str, float]:
+        """The accuracy for each number of neighbours."""
+        hits = self.world.on_first(
+            lambda: knn_hits(bank.values, bank.labels, queries.values.to(self.device), queries.labels)
+        )
+        return {str(k): hits[k] / len(queries.numbers) for k in NEIGHBOURS}
+
+    def predictions(
+        self,
+        role: Role,
+        name: str,
+        architecture: Architecture | None,
+        size: tuple[int, int],
+        bank: Features,
+        queries: Features | None,
+        probes: bool = True,
+    ) -> Predictions:
+        """Only the models that a user might choose between get the probes beyond kNN."""
+        assert queries
+        wanted, began = PROBES if probes and role not in ("untrained", "pixels", "trained") else (), time.perf_counter()
+        with self.terminal.waiting("Fitting the probes"):
+            classes = self.world.on_first(lambda: predict(bank, queries, len(self.classes), wanted, self.device))
+        self.probe_seconds = time.perf_counter() - began if wanted else self.probe_seconds
+        cost = cost_of(architecture, size, self.resolved.settings.data.channels) if architecture else Cost(0.0, 0)
+        return Predictions(
+            role=role, name=name, size=size, **cost._asdict(), images=queries.numbers.tolist(), classes=classes
+        )
 
     @torch.no_grad()
     def validate(self, state: Mapping[str, Tensor], step: int) -> tuple[dict[str, float], dict[str, Tensor]]:

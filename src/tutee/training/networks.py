@@ -7,8 +7,10 @@ import torch
 
 from tutee.errors import InputError, first_line, some
 from tutee.methods.base import Method, sample_views
-from tutee.nets.backbones.families import adaptor_for, has_batch_norm
+from tutee.nets.backbones.blocks import block_count, block_numbers, freeze_trunk
+from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.layers.dropping import use_keyed_drops
+from tutee.nets.layers.norms import fix_statistics, follows_the_batch
 from tutee.nets.stage import Context, Network, spare_buffers
 from tutee.training.resolve import ResolvedRun
 
@@ -24,8 +26,15 @@ def build_method(resolved: ResolvedRun) -> Method[Any]:
             resolved.inputs.init.load_into(model)
         adaptor = adaptor_for(model)
         use_keyed_drops(model)
+        if settings.backbone.trained_blocks != "all":
+            freeze_trunk(model, settings.backbone.trained_blocks)
+        if settings.backbone.freeze_statistics:
+            fix_statistics(model)
         backbone = adaptor(model, settings.views.size, fast=settings.runtime.fast)
-        return resolved.method_type(resolved.options, settings, resolved.timeline, backbone, resolved.inputs.teacher)
+        method = resolved.method_type(resolved.options, settings, resolved.timeline, backbone, resolved.online_teacher)
+    depth, decay = block_count(model) - 1, settings.optimizer.layer_decay
+    method.block_rates = {f"backbone.{name}": decay ** (depth - block) for name, block in block_numbers(model).items()}
+    return method
 
 
 def check_settings_apply(resolved: ResolvedRun, method: Method[Any]) -> None:
@@ -39,7 +48,7 @@ def dry_run_networks(method: Method[Any]) -> None:
     settings, teacher = method.settings, method.teacher or Network([])
     name = settings.backbone.name
     last = settings.train.batch_size % settings.micro_batch_size or settings.micro_batch_size
-    if last == 1 and has_batch_norm(method.student):
+    if last == 1 and follows_the_batch(method.student):
         raise InputError(
             f"BatchNorm needs two images or more in every micro-batch, and a batch of {settings.train.batch_size} "
             f"in micro-batches of {settings.micro_batch_size} leaves one"
@@ -52,7 +61,7 @@ def dry_run_networks(method: Method[Any]) -> None:
             guide = {key: target[key] for key in method.guides if key in target}
             method.student(method.student_input(views, guide, context), context)
     except (RuntimeError, AssertionError, ValueError) as error:
-        sizes = " and ".join(sorted({f"{x.shape[2]}x{x.shape[3]}" for x in views.values()}))
+        sizes = " and ".join(sorted({f"{x.shape[2]}x{x.shape[3]}" for x in views.values() if x.ndim == 4}))
         remedy = "--image-size, or set views.local_crops=0" if "local" in views else "--image-size"
         raise InputError(f"{name} cannot take {sizes} views ({first_line(error)}); try another {remedy}") from error
     if not torch.equal(generator, torch.get_rng_state()):

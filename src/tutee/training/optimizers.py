@@ -1,5 +1,6 @@
 """AdamW, SGD and LARS over named tensors, each of which may be one rank's shard of a parameter."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -14,7 +15,15 @@ Norms = Callable[[Sequence[Tensor]], Tensor]
 class Optimizer:
     """One update rule over this process's parts of the student's weights."""
 
-    def __init__(self, spec: settings.Optimizer, weights: Mapping[str, Tensor], norms: Norms, fast: bool) -> None:
+    def __init__(
+        self,
+        spec: settings.Optimizer,
+        weights: Mapping[str, Tensor],
+        norms: Norms,
+        fast: bool,
+        factors: Mapping[str, float] | None = None,
+    ) -> None:
+        """`factors` multiply the rates of single tensors."""
         self.spec = spec
         self.weights = dict(weights)
         self.norms = norms
@@ -22,8 +31,13 @@ class Optimizer:
         self._torch: torch.optim.Optimizer | None = None
         if not weights:  # A pipeline stage may hold nothing to train.
             return
-        # Only one-dimensional tensors escape weight decay.
-        groups = [{"params": [w for w in weights.values() if (w.ndim > 1) == decays]} for decays in (True, False)]
+        self.factors = {name: (factors or {}).get(name, 1.0) for name in weights}
+        grouped: defaultdict[tuple[bool, float], list[Tensor]] = defaultdict(list)
+        for name, weight in weights.items():  # Only one-dimensional tensors escape weight decay.
+            grouped[weight.ndim > 1, self.factors[name]].append(weight)
+        groups = [
+            {"params": params, "decays": decays, "factor": factor} for (decays, factor), params in grouped.items()
+        ]
         if spec.name == "adamw":
             fused = fast and next(iter(weights.values())).device.type in ("cpu", "cuda")
             kernel = {"fused": True} if fused else {"foreach": fast}
@@ -38,9 +52,13 @@ class Optimizer:
         if self.spec.name == "lars":
             self._trust(gradients, weight_decay)
             weight_decay = 0.0
+        inside = self.spec.lr_in_momentum and self.spec.name != "adamw"
+        if inside:
+            torch._foreach_mul_(list(gradients.values()), [lr * self.factors[name] for name in gradients])
         for group in self._torch.param_groups:
-            group["lr"] = lr
-        self._torch.param_groups[0]["weight_decay"] = weight_decay
+            rate = lr * group["factor"]
+            group["lr"] = 1.0 if inside else rate
+            group["weight_decay"] = weight_decay * (rate if inside else 1) if group["decays"] else 0.0
         for name, gradient in gradients.items():
             weight = self.weights[name]
             # Fused kernels walk memory in order, and pair up the wrong elements if the layouts differ.

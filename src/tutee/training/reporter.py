@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tutee.data.augment.views import Batch
 from tutee.errors import TrainingError, first_line, some
+from tutee.evaluation.comparison import Comparison, compare
+from tutee.evaluation.features import CropSet
 from tutee.files import replacing_folder, write_bytes, write_json
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.parallel.spans import trace
@@ -19,13 +21,16 @@ from tutee.runs.loggers import JsonLines, Logger
 from tutee.runs.pictures import contact_sheet
 from tutee.runs.report.gallery import make_gallery
 from tutee.runs.report.page import write_report
-from tutee.runs.summary import Status, Summary
+from tutee.runs.summary import Selection, Status, Summary
 from tutee.runs.terminal import Terminal
+from tutee.training.baselines import Baselines, measure_baselines
 from tutee.training.evaluator import Evaluator
 from tutee.training.health import Health
+from tutee.training.selection import Kept, Selector
 from tutee.training.step import TrainStep
 
 _NAMED_FILES = 10
+_REPORT_SECONDS = 5.0  # For the libraries that draw the report, which are slow to import.
 
 
 @dataclass
@@ -36,6 +41,8 @@ class _Evaluated:
     knn: dict[str, float] = field(default_factory=dict)
     knn_images: int = 0
     validation: Mapping[str, float | None] = field(default_factory=dict)
+    comparison: Comparison | None = None
+    selection: Selection | None = None
 
 
 class Reporter:
@@ -55,7 +62,16 @@ class Reporter:
         self.loggers: Sequence[Logger] = ()
         self.evaluated = _Evaluated()
         if run.started and run.backbone.is_dir() and (earlier := run.read_summary()):
-            self.evaluated = _Evaluated(earlier.backbone_step, earlier.knn, earlier.knn_images, earlier.validation)
+            self.evaluated = _Evaluated(
+                earlier.backbone_step,
+                earlier.knn,
+                earlier.knn_images,
+                earlier.validation,
+                earlier.comparison,
+                earlier.selection,
+            )
+        self.selector, self.baselines = Selector(evaluator, run), Baselines(identity=0)
+        self.planned_steps = train_step.length.end or self.resolved.timeline.steps
         self.loss: float | None = None
         self.warnings: list[str] = []
         """What was said about the data at the start."""
@@ -68,15 +84,41 @@ class Reporter:
 
     def measure_baselines(self) -> None:
         """Call while the weights are still the starting ones."""
-        progress, identity = self.progress, self.evaluator.identity
-        if progress.baselines_for != identity:
+        progress, evaluator = self.progress, self.evaluator
+        if progress.baselines_for != evaluator.identity:
             if progress.baselines:
                 progress.notices.append(f"At step {progress.step}, the kNN monitor's images changed.")
-            self.evaluated.knn = {}
-            progress.baselines, progress.baselines_for = self.evaluator.baselines(self.backbone()), identity
+            self.evaluated.knn, self.evaluated.comparison = {}, None
+        self.baselines, progress.baselines_for = (
+            measure_baselines(evaluator, self.run, self.backbone()),
+            evaluator.identity,
+        )
+        progress.baselines = {}
+        for entry in self.baselines.predictions:
+            if entry.role in ("start", "untrained", "pixels") and entry.size == evaluator.preprocessing.size:
+                right = evaluator.labels[1][entry.images] == entry.classes["knn"][0]
+                progress.baselines["init" if entry.role == "start" else entry.role] = int(right.sum()) / len(right)
+        health_before = progress.health_seconds
         self.health.begin()
-        self.evaluator.release()
+        if not progress.finish_seconds:
+            self._time_the_finish(progress.health_seconds - health_before)
+        evaluator.release()
         self.skipped(self.resolved.inputs.survey.unreadable | self.evaluator.unreadable)
+
+    def _time_the_finish(self, health_seconds: float) -> None:
+        """From what the same work took at the start."""
+        evaluator, progress, monitor = self.evaluator, self.progress, self.resolved.settings.monitor
+        images = self.world.size * sum(len(crops.numbers) for crops in (evaluator.bank, evaluator.queries) if crops)
+        probes = evaluator.probe_seconds + images / 10_000
+        looks = 1 + monitor.sample / max(monitor.health_images, 1) * (monitor.report + 3 * evaluator.validates)
+        progress.finish_seconds = evaluator.pass_seconds * images + probes + health_seconds * looks + 1
+        progress.finish_seconds += _REPORT_SECONDS if monitor.report else 0
+        progress.trunk_seconds = evaluator.trunk.seconds
+
+    @property
+    def seconds_to_finish(self) -> float:
+        """What the run will need after its last step."""
+        return self.progress.finish_seconds + max(0.0, self.progress.trunk_seconds - self.evaluator.trunk.seconds)
 
     def check_health(self, row: Mapping[str, float], evaluating: bool) -> dict[str, float]:
         before, found = self.progress.collapse, self.health.check(row, evaluating)
@@ -109,10 +151,10 @@ class Reporter:
             )
 
     def saw(self, batch: Batch, first: bool) -> None:
-        self.terminal.advance(self.progress.step)
+        self.terminal.advance(self.progress.step, self.planned_steps)
         if first and self.loggers:
             views = batch.views(slice(8), torch.float32)
-            rows = [row for name, x in views.items() for row in x.chunk(batch.pixels[name].shape[1])]
+            rows = [row for name, pixels in batch.pixels.items() for row in views[name].chunk(pixels.shape[1])]
             self.picture("views", contact_sheet(rows))
 
     def profile(self, steps_done: int | None) -> None:
@@ -135,12 +177,35 @@ class Reporter:
             if not provisional or isinstance(logger, JsonLines):
                 logger.metrics(row)
 
+    def consider(self) -> None:
+        """Let the weights as they are now compete for being kept."""
+        if self.selector.enabled:
+            self.selector.consider(self.backbone(), self.progress.step)
+
+    def _compare(self, kept: Kept, probes: bool) -> Comparison | None:
+        evaluator, val = self.evaluator, self.resolved.inputs.val
+        if not (val and kept.bank and kept.queries):
+            return None
+        size = kept.preprocessing.size
+        models = [evaluator.predictions("model", "this run", kept.architecture, size, kept.bank, kept.queries, probes)]
+        if kept.passed_over:
+            own = self.resolved.architecture, evaluator.preprocessing.size
+            models.append(evaluator.predictions("trained", f"step {self.progress.step:,}", *own, *kept.passed_over))
+        models += sorted(self.baselines.predictions, key=lambda entry: entry.role in ("untrained", "pixels"))
+        return compare(models, evaluator.labels[1], val.groups(), evaluator.classes, len(kept.bank.numbers))
+
     def evaluate(self) -> dict[str, float]:
         """Refresh the backbone and the summary, and return the new metrics."""
-        backbone = self.backbone()
-        knn = self.evaluator.knn(backbone)
-        self.evaluator.release()
-        method = self.train_step.method
+        with self.terminal.waiting("Evaluating"):
+            return self._evaluate()
+
+    def _evaluate(self) -> dict[str, float]:
+        evaluator, method = self.evaluator, self.train_step.method
+        kept = self.selector.choose(self.backbone(), self.progress.step, self.baselines)
+        knn = evaluator.knn(kept.bank, kept.queries) if kept.bank and kept.queries else {}
+        probed = any("linear" in entry.classes for entry in self.baselines.predictions)
+        comparison = self._compare(kept, probes=probed and self.progress.step == self.train_step.length.end)
+        evaluator.release()
         pictures: dict[str, Tensor] = {}
         validation: dict[str, float] = {}
         if self.evaluator.validates:
@@ -154,14 +219,17 @@ class Reporter:
         if self.world.first:
             try:
                 with replacing_folder(self.run.backbone) as draft:
-                    write_timm_folder(draft, self.resolved.architecture, backbone, self.evaluator.preprocessing)
+                    write_timm_folder(draft, kept.architecture, kept.state, kept.preprocessing)
             except safetensors.SafetensorError as error:
                 raise TrainingError(f"cannot write {self.run.backbone}: {first_line(error)}") from None
-        self.evaluated = _Evaluated(self.progress.step, knn, self.evaluator.judged, validation)
+        judged = len(kept.queries.numbers) if kept.queries else 0
+        self.evaluated = _Evaluated(self.progress.step, knn, judged, validation, comparison, kept.selection)
         self.summarise("running")
-        self._for_report(lambda: self._draw(backbone, pictures))
+        self._for_report(lambda: self._draw(kept, pictures))
         scores = {f"val_{name}": value for name, value in validation.items()}
-        return scores | ({"knn": knn["20"]} if knn else {})
+        if comparison:  # The curve follows the training, whichever weights are kept.
+            scores["knn"] = comparison.entries[bool(kept.passed_over)].scores["knn"]
+        return scores
 
     def _keep_heads(self) -> None:
         """What the method's inference needs beside the backbone."""
@@ -170,11 +238,16 @@ class Reporter:
         if self.world.first:
             write_bytes(self.run.decoder, safetensors.torch.save(kept, {"format": "1"}))
 
-    def _draw(self, backbone: Mapping[str, Tensor], pictures: Mapping[str, Tensor]) -> None:
-        evaluator = self.evaluator
-        self.run.write_gallery(
-            make_gallery(evaluator.model(backbone), evaluator.whole_sample, pictures, self.progress.step)
-        )
+    def _draw(self, kept: Kept, pictures: Mapping[str, Tensor]) -> None:
+        evaluator, sample = self.evaluator, self.evaluator.whole_sample
+        if kept.preprocessing == evaluator.preprocessing:
+            model = evaluator.model(kept.state)
+        else:
+            with torch.random.fork_rng(devices=[]):
+                model = kept.architecture.create().to(evaluator.device).eval()
+            model.load_state_dict(kept.state)
+            sample = CropSet(sample.source, sample.numbers, kept.preprocessing, sample.workers)
+        self.run.write_gallery(make_gallery(model, sample, pictures, self.progress.step))
 
     def report(self) -> None:
         self._for_report(lambda: write_report(self.run))
@@ -183,10 +256,19 @@ class Reporter:
         if not (self.world.first and self.resolved.settings.monitor.report):
             return
         try:
-            work()
+            with self.terminal.waiting("Writing the report"):
+                work()
         except Exception as error:  # The weights matter more than their report, so the training goes on.
             self.terminal.warn(f"The report could not be refreshed: {type(error).__name__}: {first_line(error)}")
         self.evaluator.release()
+
+    def write_settings(self) -> None:
+        """With the end that a time budget has chosen, so that the file repeats the run without a clock."""
+        settings, end = self.resolved.settings, self.progress.end
+        if end:
+            train = settings.train.model_copy(update={"steps": end, "epochs": None})
+            settings = settings.model_copy(update={"train": train})
+        self.world.on_first(lambda: self.run.write_settings(settings))
 
     def summarise(self, status: Status) -> None:
         progress, settings, evaluated = self.progress, self.resolved.settings, self.evaluated
@@ -196,7 +278,7 @@ class Reporter:
             backbone=settings.backbone.name,
             images=len(self.resolved.inputs.train),
             steps=progress.step,
-            planned_steps=self.resolved.timeline.steps,
+            planned_steps=self.planned_steps,
             train_seconds=round(progress.seconds, 2),
             loss=self.loss,
             backbone_step=evaluated.step,
@@ -216,6 +298,9 @@ class Reporter:
             skipped_steps=progress.skipped_steps,
             warnings=self.warnings,
             notices=progress.notices,
+            comparison=evaluated.comparison,
+            selection=evaluated.selection,
+            time_budget=progress.budget,
         )
         if self.world.first:
             self.run.write_summary(summary, Assessment.by(self.resolved.method_type, settings, summary))

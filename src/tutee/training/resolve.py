@@ -1,49 +1,35 @@
 """From a request to a run that is known to be possible.
 
-The order is: `Request`, then `open_inputs` for the data and models that it names, then `resolve` for the defaults and
-the checks, and then `build.build_run` for the networks.
+The order is: `Request`, then `inputs.open_inputs` for the data and models that it names, then `resolve` for the
+defaults and the checks, and then `build.build_run` for the networks.
 """
 
+import functools
 import json
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from tutee.config import defaults
+from tutee.config.presets import PUBLIC_MODEL
 from tutee.config.settings import Section, Settings, Timeline, Train
 from tutee.config.tables import SECTIONS, Table, flatten, merge, validate
-from tutee.data.sources.locate import open_split
+from tutee.data.sources.derived import Subset
 from tutee.data.sources.source import Source
-from tutee.data.survey import Survey
 from tutee.errors import InputError
-from tutee.methods.base import Method
-from tutee.model_io.locate import lasting_name, open_pretrained
+from tutee.evaluation.cost import cost_of
+from tutee.evaluation.labelled import shuffled
+from tutee.methods.base import Method, StoredTargets
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.architecture import Architecture
+from tutee.nets.backbones.blocks import block_count
 from tutee.nets.backbones.families import EXAMPLES, adaptor_for, check_size, fitted, has_batch_norm
 from tutee.request import Request
+from tutee.training.inputs import OpenedInputs
+from tutee.training.targets import advise_on_targets
 
 _AS_INIT = "as-init"  # The name of a backbone that only its starting weights describe.
-
-
-@dataclass
-class OpenedInputs:
-    """What a request names outside itself, opened."""
-
-    train: Source
-    val: Source | None
-    survey: Survey
-    paths: Table
-    """The settings that name them, with absolute paths."""
-    notices: list[str]
-    init: Pretrained | None
-    teacher: Pretrained | None
-
-    def checksums(self) -> dict[str, int | None]:
-        """Of the trained models that a run depends on but does not store."""
-        return {
-            "--init": self.init.checksum() if self.init else None,
-            "--teacher": self.teacher.checksum() if self.teacher else None,
-        }
 
 
 @dataclass
@@ -57,25 +43,26 @@ class ResolvedRun:
     timeline: Timeline
     changed: frozenset[str] = frozenset()
     """The settings that the user spelt out with another value than their default."""
+    targets: Tensor | None = None
+    """The stored targets, once the teachers have made them."""
 
     @property
     def options(self) -> Section:
         return self.method_type.options_from(self.settings.method)
 
+    @property
+    def stored_targets(self) -> StoredTargets | None:
+        return self.method_type.stored_targets(self.options)
 
-def open_inputs(request: Request) -> OpenedInputs:
-    given = request.given.get("data", {})
-    split = open_split(given, request.train, request.val)
-    names = request.given.get("backbone", {}).get("init"), request.given.get("teacher", {}).get("model")
-    init, teacher = (open_pretrained(name) if name else None for name in names)
-    paths = {
-        "data": split.paths,
-        "backbone": {"init": lasting_name(init.name)} if init else {},
-        "teacher": {"model": lasting_name(teacher.name)} if teacher else {},
-    }
-    if init and init.preprocessing.pixel_format.bands:
-        given = {"bands": init.preprocessing.pixel_format.bands} | given
-    return OpenedInputs(split.train, split.val, Survey.of(split.train, given), paths, split.notices, init, teacher)
+    @property
+    def online_teacher(self) -> Pretrained | None:
+        """The frozen teacher that runs in every step."""
+        return None if self.stored_targets else next(iter(self.inputs.teachers), None)
+
+    @functools.cached_property
+    def trained_on(self) -> Source:
+        source, most = self.inputs.train, self.settings.train.images
+        return Subset(source, shuffled(source)[:most].tolist()) if most and most < len(source) else source
 
 
 def _base_architecture(method_type: type[Method[Any]], backbone: Table, init: Pretrained | None) -> Architecture:
@@ -123,11 +110,17 @@ def _changed(request: Request, settings: Settings, sized: Table) -> frozenset[st
     return request.spelt_out - same
 
 
-def resolve(request: Request, inputs: OpenedInputs, given: Table | None = None) -> ResolvedRun:
-    """Fill in what the request leaves out, and check the whole. `given` stands in for the request's own settings."""
+def resolve(
+    request: Request, inputs: OpenedInputs, given: Table | None = None, gflop: float | None = None
+) -> ResolvedRun:
+    """Fill in what the request leaves out, and check the whole.
+
+    `given` stands in for the request's own settings, and `gflop` is the work that a time budget affords.
+    """
     method_type = request.method_type
-    given = request.given if given is None else given
-    count = len(inputs.train)
+    given = merge(request.given if given is None else given)
+    given.get("train", {}).pop("time", None)  # The clock is not a setting: what it chooses is.
+    count = min(len(inputs.train), given.get("train", {}).get("images") or len(inputs.train))
 
     def asked(section: str, name: str) -> Any:
         return given.get(section, {}).get(name)
@@ -150,6 +143,10 @@ def resolve(request: Request, inputs: OpenedInputs, given: Table | None = None) 
     length = {"train": {"batch_size": batch_size, "epochs": defaults.default_epochs(count, batch_size, size)}}
     train = validate(Train, merge(length, given)["train"], "train")
     timeline = Timeline.of(train, count)
+    data, stored, teacher_size = _data(method_type, inputs, given), False, None
+    if inputs.teachers and method_type.stored_targets.__func__ is not Method.stored_targets.__func__:  # type: ignore[attr-defined]
+        student = cost_of(architecture, size, data["channels"]).gflop
+        stored, teacher_size = advise_on_targets(inputs, student, timeline.epochs, gflop)
     scale = defaults.Scale(
         images=count,
         size=size,
@@ -164,8 +161,17 @@ def resolve(request: Request, inputs: OpenedInputs, given: Table | None = None) 
         options=given.get("method", {}),
         optimizer=asked("optimizer", "name"),
         frozen_teacher=bool(asked("teacher", "model")),
+        blocks=block_count(architecture.meta_model),
+        stored_targets=stored,
+        teacher_size=teacher_size,
     )
-    chosen = {"backbone": backbone, "views": {"size": size}, "data": _data(method_type, inputs, given)}
+    chosen: Table = {"backbone": backbone, "views": {"size": size}, "data": data}
+    if asked("views", "eval_crop") not in (None, 1):
+        chosen["views"]["fit"] = "crop"
+    if init and data["channels"] not in (1, init.channels):  # A first layer that is spread over new bands must learn.
+        chosen["backbone"] = {"trained_blocks": "all"} | backbone
+    if init and timeline.steps * batch_size >= 10 * count:  # Choosing among checkpoints is then cheap beside training.
+        chosen["monitor"] = {"select_every": timeline.steps // 4}
     sized = defaults.sized_recipe(method_type.defaults(scale), scale)
     table = merge(sized, chosen, length, given, inputs.paths)
     options = method_type.options_from(table.get("method", {}))
@@ -174,6 +180,17 @@ def resolve(request: Request, inputs: OpenedInputs, given: Table | None = None) 
     if settings.data.shrink and settings.data.shrink < min(size):
         raise InputError(
             f"data.shrink = {settings.data.shrink} is below the image size {min(size)}; try {2 * min(size)}"
+        )
+    if settings.train.hold_from and settings.train.hold_from != timeline.steps:
+        raise InputError("train.hold_from is 0, or the end of a cosine over train.horizon steps")
+    if method_type.stored_targets(options):
+        if not settings.teacher.models:
+            raise InputError(
+                f"{method_type.name} needs a frozen teacher here; give one with --teacher, such as {PUBLIC_MODEL}"
+            )
+    elif settings.teacher.models[1:]:
+        raise InputError(
+            f"{method_type.name} with these settings takes one --teacher; only stored targets join several"
         )
     if settings.views.local_crops:
         check_size(architecture, settings.views.local_size, "views.local_size")

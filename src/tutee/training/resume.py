@@ -1,24 +1,50 @@
-"""Deciding whether a command continues the run that is already in its folder."""
+"""Deciding whether a command continues the run that is already in its folder, and from which checkpoint."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from tutee.config.settings import RECIPE_SECTIONS
-from tutee.config.tables import Table, flatten, merge
+from tutee.config.settings import RECIPE_SECTIONS, Length, Timeline, Train
+from tutee.config.tables import LENGTHS, Table, flatten, merge, validate, with_added
 from tutee.data.sources.manifest import manifest_difference
 from tutee.errors import InputError, some
 from tutee.request import Request
+from tutee.runs import checkpoints
+from tutee.runs.checkpoints import Progress
 from tutee.runs.folder import RunFolder
-from tutee.training.resolve import OpenedInputs, ResolvedRun, resolve
+from tutee.runs.summary import Summary
+from tutee.training.inputs import OpenedInputs
+from tutee.training.planning import beneath
+from tutee.training.resolve import ResolvedRun, resolve
 
 # Data and trained models are compared by content, so they may move. The limit only decides when a run gives up.
 _FREE = ("data.train", "data.val", "data.max_unreadable", "backbone.init", "teacher.model")
+_LENGTH = {f"train.{name}" for name in (*LENGTHS, "horizon", "hold_from")}
 
 
 def _recipe(table: Table) -> dict[str, Any]:
     flat = flatten(json.loads(json.dumps({name: table.get(name, {}) for name in RECIPE_SECTIONS})))
     return {name: value for name, value in flat.items() if name not in _FREE}
+
+
+def has_more_time(request: Request, summary: Summary) -> bool:
+    return (request.asked("train.time") or 0) > (summary.time_budget or summary.train_seconds)
+
+
+def _new_length(request: Request, stored: Train, images: int, run: RunFolder) -> Table | None:
+    """The `train` settings of a run that may change its length: one that holds its rate, or one that has finished."""
+    timeline, summary = Timeline.of(stored, images), run.read_summary()
+    had = stored.steps or (stored.epochs or 1) * timeline.steps_per_epoch
+    wanted = request.asked("train.steps") or (request.asked("train.epochs") or 0) * timeline.steps_per_epoch
+    if stored.hold_from is not None:
+        if 0 < wanted < had:
+            raise InputError(f"{run.path} is planned for {had:,} steps, and can only grow; give a new --out")
+        return {"steps": wanted or had, "horizon": timeline.steps, "hold_from": stored.hold_from}
+    if summary and summary.status == "finished" and (wanted > had or has_more_time(request, summary)):
+        return {"steps": wanted or had + 1, "horizon": timeline.steps, "hold_from": had}  # The cosine stays as it was.
+    return None
 
 
 def resolve_resumed(request: Request, inputs: OpenedInputs, run: RunFolder) -> tuple[ResolvedRun, list[str]]:
@@ -28,17 +54,28 @@ def resolve_resumed(request: Request, inputs: OpenedInputs, run: RunFolder) -> t
     """
     if difference := manifest_difference(run.manifest, inputs.train):
         raise InputError(f"{run.path} was trained on other images: {difference}; give a new --out")
+    origin = run.read_origin()
     for option, checksum in inputs.checksums().items():
-        if checksum != run.read_origin()["checksums"][option]:
+        if option not in inputs.gone and checksum != origin["checksums"][option]:
             began = "other weights" if checksum else "a model"
             raise InputError(f"{run.path} began with {began} for {option}; repeat it, or give a new --out")
-    stored = run.read_settings()
-    old, new = _recipe(stored), _recipe(resolve(request, inputs).settings.table())
-    asked = _recipe(request.given).keys() | _recipe(run.read_origin()["request"]).keys() | {"method.name"}
-    if changed := [name for name in sorted(asked) if old.get(name) != new.get(name)]:
+    stored, chosen = with_added(run.read_settings(), request.method_type.Options), origin.get("chosen", {})
+    length = _new_length(request, validate(Train, stored["train"], "train"), len(inputs.train), run)
+    given = beneath(chosen, request)
+    old, new = _recipe(stored), _recipe(resolve(request, inputs, given).settings.table())
+    asked = _recipe(request.given).keys() | _recipe(origin["request"]).keys() | {"method.name"}
+    if request.asked("train.time") and length is None:
+        if not ((summary := run.read_summary()) and summary.status == "finished"):
+            raise InputError(f"{run.path} was started without --time; let it finish first, or give a new --out")
+        length = {}
+    if changed := [
+        name for name in sorted(asked if length is None else asked - _LENGTH) if old.get(name) != new.get(name)
+    ]:
         listed = (f"{name} was {old.get(name, 'not set')} and is now {new.get(name, 'not set')}" for name in changed)
         raise InputError(f"{run.path} has another recipe: {some(listed)}; repeat its settings, or give a new --out")
-    given = merge({name: stored.get(name, {}) for name in RECIPE_SECTIONS}, request.given)
+    recipe = {name: stored.get(name, {}) for name in RECIPE_SECTIONS}
+    selecting = {"monitor": {"select_every": stored["monitor"]["select_every"]}}  # It decides what is kept.
+    given = merge(beneath(merge(chosen, selecting, recipe), request), {"train": length or {}})
     # The recipe is the stored one, which an earlier release may have accepted with settings that have no effect.
     resolved = resolve(replace(request, spelt_out=frozenset()), inputs, given)
     before, now = stored.get("runtime", {}), resolved.settings.table()["runtime"]
@@ -48,3 +85,26 @@ def resolve_resumed(request: Request, inputs: OpenedInputs, run: RunFolder) -> t
         if before.get(name) != now.get(name) and name != "workers"
     ]
     return resolved, notices
+
+
+def resume_point(
+    request: Request, run: RunFolder, length: Length, warn: Callable[[str], None]
+) -> tuple[Path | None, Progress]:
+    """The newest checkpoint or, for a run that is to grow, the one from before its cool-down."""
+    path, progress = checkpoints.newest(run.checkpoints, warn) or (None, Progress())
+    budget, fixed = request.asked("train.time"), request.asked("train.steps") or request.asked("train.epochs")
+    if progress.end is None and not progress.budget and path:  # Its steps were counted, and not its commands.
+        progress.spent = max(progress.spent, progress.seconds)
+    if progress.end is not None and progress.cooldown_from is not None:
+        longer = (length.end or 0) > progress.end if fixed else (budget or 0) > (progress.budget or progress.spent)
+        if not longer:
+            return path, progress
+        spent = max(progress.spent, progress.budget or 0) if progress.step == progress.end else progress.spent
+        path, progress = checkpoints.rewind(run.checkpoints, progress.cooldown_from)
+        progress.cooldown_from, progress.end, progress.spent = None, None, spent
+    progress.budget = None if fixed else budget or progress.budget
+    if not progress.budget and (length.cooldown_from or progress.step) < progress.step:
+        raise InputError(
+            f"{run.path} is past the step where {length.end:,} steps would cool down; give more, or --time"
+        )
+    return path, progress

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tutee.config.settings import Length
 from tutee.data.augment.views import Batch
 from tutee.errors import InputError, TrainingError, some
 from tutee.parallel.loss_accumulator import LossAccumulator
@@ -59,7 +60,10 @@ class TrainStep:
         self._statistics = [*plan.student.statistics().values(), *plan.teacher.statistics().values()]
         self._statistics_before = [buffer.clone() for buffer in self._statistics]
         local = {name: plan.local(weight) for name, weight in self.trained.items()}
-        self.optimizer = optimizers.Optimizer(self.settings.optimizer, local, plan.norms, self.settings.runtime.fast)
+        spec = self.settings.optimizer
+        factors = {name: self.method.block_rates.get(name, spec.head_lr_factor) for name in local}
+        self.optimizer = optimizers.Optimizer(spec, local, plan.norms, self.settings.runtime.fast, factors)
+        self.length = Length.of(self.settings, self.method.timeline)
 
     def step(
         self, step: int, batch: Batch, upcoming: Batch | None = None, flags: Callable[[], Sequence[bool]] = tuple
@@ -68,10 +72,12 @@ class TrainStep:
 
         `flags`, such as to stop, travel with the finite flag, so that all ranks decide together in one read.
         """
-        plan, rates = self.plan, rates_at(step, self.settings, self.method.timeline)
+        plan, rates = self.plan, rates_at(step, self.settings, self.method.timeline, self.length)
         if self._statistics:
             torch._foreach_copy_(self._statistics_before, self._statistics)
         counts, frozen = None, self.method.frozen_parameters(step)
+        if step < self.settings.optimizer.head_steps:
+            frozen = (*frozen, "backbone.")
         while True:
             losses, gradients, correction = self.differentiate(step, batch, upcoming, counts)
             means = losses.means()

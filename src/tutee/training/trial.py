@@ -11,9 +11,11 @@ import torch
 
 from tutee.config.settings import Timeline
 from tutee.data.sources.memory import Noise
+from tutee.errors import InputError
 from tutee.methods.base import Method
 from tutee.request import Request
-from tutee.training.resolve import ResolvedRun, open_inputs, resolve
+from tutee.training.inputs import open_inputs
+from tutee.training.resolve import ResolvedRun, resolve
 
 _RANDOM_IMAGES = 10_000
 
@@ -21,6 +23,8 @@ _RANDOM_IMAGES = 10_000
 def resolve_trial(request: Request) -> ResolvedRun:
     """The request's set-up, on seeded random images if it names none."""
     given = request.given
+    if request.asked("train.time"):
+        raise InputError("--time is for pretrain and adapt; leave it out here")
     if request.train is None and not given.get("data", {}).get("train"):
         height, width = given.get("views", {}).get("size", (224, 224))
         count = max(_RANDOM_IMAGES, given.get("train", {}).get("batch_size", 0))

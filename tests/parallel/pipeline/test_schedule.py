@@ -37,9 +37,13 @@ def inputs(task, work):
     if kind == "backward":
         return [Task("forward", micro, stage), *[Task("backward", micro, stage + 1)] * (stage < last)]
     needs = [Task(kind, micro, stage - 1)] * (stage > 0)
+    if kind == "forward" and work.previews and stage == last:
+        needs += [Task("preview", m, last) for m in range(work.micro_batches)]
     if kind == "forward" and work.teach and stage == last:
         needs += [Task("teach", m, last) for m in (range(work.micro_batches) if work.batch_wide else [micro])]
-    return needs + [Task("teach", micro, last)] * (kind == "forward" and work.teach and work.guided and stage == 0)
+    return needs + [Task("teach", micro, last)] * (
+        kind in ("preview", "forward") and work.teach and work.guided and stage == 0
+    )
 
 
 @pytest.mark.parametrize("stages", range(2, 17))
@@ -47,13 +51,16 @@ def inputs(task, work):
 def test_each_task_once_dependencies_kept_and_no_deadlock(schedule, stages):
     draw = random.Random(f"{schedule}{stages}")
     for guided, batch_wide in itertools.product((False, True), repeat=2):
+        previews = draw.random() < 0.5
         count, ahead = draw.choice([1, 2, stages, stages + 3]), schedule == "tspipe"
         costs = [
             tuple(float(draw.choice(choices)) for _ in range(stages)) for choices in ((0, 1, 2, 9), (0, 3, 4), (6, 7))
         ]
-        work = Workload(count, *costs, teach=not ahead, ahead=ahead, guided=guided, batch_wide=batch_wide)
+        work = Workload(
+            count, *costs, teach=not ahead, ahead=ahead, guided=guided, batch_wide=batch_wide, previews=previews
+        )
         operations = make_schedule(schedule, work).operations
-        kinds = ("ahead" if ahead else "teach", "forward", "backward")
+        kinds = ("ahead" if ahead else "teach", "forward", "backward", *(["preview"] if previews else []))
         assert Counter(play(operations)) == Counter(
             itertools.starmap(Task, itertools.product(kinds, range(count), range(stages)))
         )

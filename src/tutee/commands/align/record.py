@@ -22,7 +22,8 @@ from tutee.model_io.locate import open_pretrained
 from tutee.nets.backbones.architecture import Architecture
 from tutee.parallel.layout import Layout
 from tutee.request import Request
-from tutee.training.resolve import OpenedInputs, ResolvedRun
+from tutee.training.inputs import OpenedInputs
+from tutee.training.resolve import ResolvedRun
 
 FORMAT = 1
 _FIELDS = {"settings", "architecture", "timeline", "steps", "older_teacher_from", "teacher_crc32", "ran_on"}
@@ -50,7 +51,7 @@ class Record:
 
     def finish(self, resolved: ResolvedRun, layout: Layout, device: torch.device, steps: range) -> None:
         """The description goes last: a record without one is incomplete."""
-        source, teacher = resolved.inputs.train, resolved.inputs.teacher
+        source, teacher = resolved.inputs.train, resolved.online_teacher
         self.save(
             "images",
             {str(n): torch.from_numpy(np.frombuffer(source.content(n), np.uint8).copy()) for n in range(len(source))},
@@ -82,12 +83,13 @@ class Record:
         description = self.description()
         stored = description["settings"] | {"runtime": runtime}
         settings = validate(Settings, merge(stored, {"teacher": request.given.get("teacher", {})}))
-        teacher = open_pretrained(settings.teacher.model) if settings.teacher.model else None
+        online = description["teacher_crc32"] is not None
+        teacher = open_pretrained(settings.teacher.models[0]) if online else None
         if teacher and teacher.checksum() != description["teacher_crc32"]:
             raise InputError(f"the teacher {teacher.name} has other weights than the record's")
         contents = self.load("images")
         images = Encoded([contents[str(number)].numpy().tobytes() for number in range(len(contents))])
-        inputs = OpenedInputs(images, None, Survey.of(images, stored["data"]), {}, [], None, teacher)
+        inputs = OpenedInputs(images, None, Survey.of(images, stored["data"]), teachers=[teacher] if teacher else [])
         method_type = replace(request, given=stored).method_type
         return ResolvedRun(
             settings,

@@ -74,7 +74,8 @@ class Draws:
         for view, (down, across, turn, flip, vertical_flip) in enumerate(self._placing[image]):
             turns = int(turn * 4) if views.quarter_turns else 0
             size = (self.size[1], self.size[0]) if turns % 2 else self.size
-            stretch = math.sqrt(size[1] / size[0])  # Aspect is relative to the view's own shape.
+            # Aspect is relative to the view's own shape, or to the image's where the whole of that is squashed to fit.
+            stretch = math.sqrt(width / height if views.fit == "squash" else size[1] / size[0])
             for tall, wide in self._shapes[image, view].tolist():
                 h, w = round(side * tall / stretch), round(side * wide * stretch)
                 if 0 < h <= height and 0 < w <= width:

@@ -1,6 +1,6 @@
 """From image numbers to the views that a method asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -42,6 +42,8 @@ class Batch:
     """For each group whose colour work is still to do: (images, views, 8) draws."""
     largest_sigma: float = 0.0
     unreadable: dict[str, str] = field(default_factory=dict)
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    """What is known of each image beside its pixels, such as a stored target: (images, ...)."""
 
     def pin_memory(self) -> "Batch":
         self.pixels = {name: pixels.pin_memory() for name, pixels in self.pixels.items()}
@@ -49,7 +51,7 @@ class Batch:
 
     def views(self, rows: slice, dtype: torch.dtype) -> dict[str, Tensor]:
         """Finished views of some rows: (views * images, C, H, W) in 0..1, all images of a view together."""
-        finished = {}
+        finished = {name: values[rows].to(dtype) for name, values in self.carried.items()}
         for name, pixels in self.pixels.items():
             images = to_unit(pixels[rows].transpose(0, 1).flatten(0, 1), dtype)
             if name in self.colour:
@@ -70,6 +72,8 @@ class ViewMaker:
     seed: int
     path: InputPath
     shrink: int | None = None
+    carried: Mapping[str, Tensor] = field(default_factory=dict)
+    """Values that travel with each image, with one row for each of the source's."""
     _kept: dict[int, Picture] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -84,8 +88,11 @@ class ViewMaker:
         draws = {group.name: Draws(group, self.views, keys) for group in self.groups}
         pixels = {name: np.empty(shape, self.dtype) for name, shape in self.shapes(len(numbers)).items()}
         batch = Batch(largest_sigma=self.views.blur_sigma[1])
-        for row, number in enumerate(numbers.tolist()):
-            image, size = self._read(number, keys[row : row + 1], row, list(draws.values()), batch.unreadable)
+        shown = numbers.tolist()
+        for row, number in enumerate(shown):
+            shown[row], (image, size) = self._read(
+                number, keys[row : row + 1], row, list(draws.values()), batch.unreadable
+            )
             unit = to_unit(torch.from_numpy(image[None]), torch.float64)[0] if self.path == "plain" else None
             for name, drawn in draws.items():
                 geometries, colours = drawn.geometry(row, *size), drawn.colour[row].tolist()
@@ -97,6 +104,7 @@ class ViewMaker:
                     if self.path == "host":
                         render_host.colour(out, colour)
         batch.pixels = {name: torch.from_numpy(array) for name, array in pixels.items()}
+        batch.carried = {name: values[shown] for name, values in self.carried.items()}
         if self.path == "device":
             batch.colour = {name: drawn.colour for name, drawn in draws.items()}
         return batch
@@ -107,8 +115,10 @@ class ViewMaker:
         pixels, size = self.source.read(number, self.pixel_format.max_pixels, reduction)
         return Picture(self.pixel_format.conform(pixels), size)
 
-    def _read(self, number: int, key: keyed.Keys, row: int, draws: list[Draws], unreadable: dict[str, str]) -> Picture:
-        """Decode an image. An unreadable one is replaced by another that depends on its key alone."""
+    def _read(
+        self, number: int, key: keyed.Keys, row: int, draws: list[Draws], unreadable: dict[str, str]
+    ) -> tuple[int, Picture]:
+        """An image's number and pixels. An unreadable one is replaced by another that depends on its key alone."""
 
         def reduction(height: int, width: int) -> float:
             if self.path == "plain" or min(height, width) < 2 * min(self.views.size):
@@ -118,13 +128,13 @@ class ViewMaker:
 
         for attempt in range(_REPLACEMENTS):
             if number in self._kept:
-                return self._kept[number]
+                return number, self._kept[number]
             try:
                 picture = self._decode(number, reduction)
                 small = max(picture.size) < 2 * min(self.views.size)  # So never reduced, and the same for any crop.
                 if small and self.path != "plain" and picture.pixels.nbytes * len(self.source) <= _KEPT_BYTES:
                     self._kept[number] = picture
-                return picture
+                return number, picture
             except UnreadableImage as error:
                 path, reason = self.source.path(number), str(error)
                 unreadable[path] = reason

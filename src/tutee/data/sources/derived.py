@@ -47,6 +47,28 @@ class Joined(Source):
         return part.content(number)
 
 
+class Subset(Source):
+    """Some of another source's images."""
+
+    def __init__(self, whole: Source, numbers: Sequence[int]) -> None:
+        self.whole, self.numbers, index = whole, array("q", numbers), Index()
+        for number in self.numbers:
+            index.add(whole.index.name(number), whole.index.sizes[number], whole.index.label(number))
+        super().__init__(whole.location, index)
+
+    def path(self, number: int) -> str:
+        return self.whole.path(self.numbers[number])
+
+    def stamp(self, number: int) -> str | None:
+        return self.whole.stamp(self.numbers[number])
+
+    def content(self, number: int) -> bytes:
+        return self.whole.content(self.numbers[number])
+
+    def read(self, number: int, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
+        return self.whole.read(self.numbers[number], limit, reduction)
+
+
 def _corners(side: int, tile: int) -> list[int]:
     """The last tile overlaps its neighbour rather than leave a strip out."""
     return sorted({min(start, max(side - tile, 0)) for start in range(0, side, tile)})
@@ -86,6 +108,9 @@ class Tiled(Source):
         self._decoded.append(str(file))
         pixels = np.load(file, mmap_mode="r")
         return pixels.shape[0], pixels.shape[1], pixels[0, 0].nbytes
+
+    def groups(self) -> np.ndarray:
+        return np.frombuffer(self._places, np.int64)[::3].copy()
 
     def path(self, number: int) -> str:
         image, top, left = self._places[3 * number : 3 * number + 3]

@@ -88,6 +88,10 @@ class Source(ABC):
         lookup = np.array([*(place.get(name, -1) for name in self.index.classes), -1], np.int64)
         return lookup[np.frombuffer(self.index.labels, np.int32)]
 
+    def groups(self) -> NDArray[np.int64]:
+        """For each image, a number that it shares with those that are not independent of it, as tiles of one are."""
+        return np.arange(len(self))
+
     def spread(self, most: int) -> Iterator[int]:
         """Up to `most` image numbers, evenly spaced."""
         count = min(most, len(self))

@@ -16,3 +16,8 @@ def fix_statistics(network: nn.Module) -> None:
             )
         if getattr(module, "running_mean", None) is not None:
             module.training = False  # Not `eval`, which would reach the dropout inside timm's norm layers.
+
+
+def follows_the_batch(network: nn.Module) -> bool:
+    """Whether some layer normalises by the statistics of its micro-batch."""
+    return any(module.training and getattr(module, "running_mean", None) is not None for module in network.modules())

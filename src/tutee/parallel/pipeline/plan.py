@@ -100,6 +100,8 @@ class Pipeline(Replicated):
         waiting: dict[int, tuple[Flow, Flow]] = {}  # Inputs and outputs, until their backward pass.
         guides: list[tuple[_TaughtBatch, int]] = []
         wide: Flow = {}
+        previewed: list[Flow] = []
+        pulls: list[Flow] = []
 
         def arrived(task: Task) -> Flow:
             with self.spans("communication"):
@@ -129,21 +131,27 @@ class Pipeline(Replicated):
                 made = {
                     n: torch.zeros_like(x) if x.grad is None else x.grad for n, x in inputs.items() if x.requires_grad
                 }
-            elif task.kind == "forward":
+            elif task.kind in ("preview", "forward"):
                 if self.is_first:
                     with self.spans("communication"):
                         guide = self.guide(about.guides[task.micro]()) if task.micro in about.guides else {}
                     inputs = self.method.student_input(self.views(about.batch, micro, context), guide, context)
                 else:
                     inputs = arrived(task)
-                made = self.learn(inputs, context)
-                if self.is_last:
-                    if self.method.batch_wide and not wide:
-                        wide = self.whole_batch([about.targets[number] for number in range(len(self.micro_batches))])
-                    made = {
-                        "loss": self.score(made, about.targets.pop(task.micro, {}) | wide, context, losses) * loss_scale
-                    }
-                waiting[task.micro] = inputs, made
+                if task.kind == "preview":
+                    made = self.preview(inputs, context)
+                    if self.is_last:
+                        previewed.append({name: made[name] for name in self.method.coupled})
+                else:
+                    made = self.learn(inputs, context)
+                    if self.is_last:
+                        if self.method.batch_wide and not wide:
+                            wide = self.whole_batch([about.targets[n] for n in range(len(self.micro_batches))])
+                        if self.method.coupled and not pulls:
+                            pulls = self.couple(about.step, previewed or [made], wide, losses)
+                        target, pull = about.targets.pop(task.micro, {}) | wide, pulls[task.micro] if pulls else None
+                        made = {"loss": self.score(made, target, context, losses, pull) * loss_scale}
+                    waiting[task.micro] = inputs, made
             else:
                 flow = (
                     self.method.teacher_input(self.views(about.batch, micro, context), context)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Kind = Literal["teach", "ahead", "forward", "backward"]
-"""`ahead` is the teacher's pass for the next batch."""
+Kind = Literal["teach", "ahead", "preview", "forward", "backward"]
+"""`ahead` is the teacher's pass for the next batch, and `preview` a pass of the student without gradient."""
 ScheduleName = Literal["gpipe", "1f1b", "tspipe"]
 
 
@@ -48,13 +48,17 @@ class Workload:
     """The student's first rank needs the teacher's last."""
     batch_wide: bool = False
     """The loss needs the teacher's output for every micro-batch."""
+    previews: bool = False
+    """The loss needs the student's output for every micro-batch."""
 
     @property
     def ranks(self) -> int:
         return len(self.forward)
 
     def cost(self, task: Task) -> float:
-        return {"forward": self.forward, "backward": self.backward}.get(task.kind, self.teacher)[task.rank]
+        return {"preview": self.forward, "forward": self.forward, "backward": self.backward}.get(
+            task.kind, self.teacher
+        )[task.rank]
 
     def needs(self, task: Task) -> Iterator[Task]:
         kind, micro, rank = task
@@ -65,6 +69,10 @@ class Workload:
                 yield Task(kind, micro, rank + 1)
         elif rank:
             yield Task(kind, micro, rank - 1)
+        if kind == "preview" and self.teach and self.guided and rank == 0:
+            yield Task("teach", micro, last)
+        if kind == "forward" and self.previews and rank == last:
+            yield Task("preview", self.micro_batches - 1, last)
         if kind == "forward" and self.teach:
             if rank == last or (rank == 0 and self.guided):
                 yield Task("teach", micro, last)
@@ -77,7 +85,7 @@ class Workload:
             return task.rank - 1 if task.rank else None
         if task.rank < self.ranks - 1:
             return task.rank + 1
-        return 0 if task.kind != "forward" and self.guided else None
+        return 0 if task.kind in ("teach", "ahead") and self.guided else None
 
 
 @dataclass(frozen=True)
@@ -96,8 +104,9 @@ class Schedule:
 def _order(work: Workload, rank: int, in_flight: int) -> list[Task]:
     """A rank's own batch: forward passes until `in_flight` are waiting, then one backward for each."""
     count = work.micro_batches
-    teacher_first = work.guided or work.batch_wide or not work.student
+    teacher_first = work.guided or work.batch_wide or work.previews or not work.student
     order = [Task("teach", micro, rank) for micro in range(count) if work.teach and teacher_first]
+    order += [Task("preview", micro, rank) for micro in range(count) if work.previews and work.student]
     for micro in range(count + in_flight if work.student else 0):
         if micro >= in_flight:
             order.append(Task("backward", micro - in_flight, rank))

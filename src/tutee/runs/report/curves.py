@@ -45,7 +45,7 @@ def _panels(summary: Summary, own: Sequence[Panel]) -> list[Panel]:
             "kNN accuracy",
             "Held-out images, classified by their 20 nearest training images.",
             {"knn": "backbone"},
-            {before: baselines.get("untrained"), "raw pixels": baselines.get("pixels")},
+            {before: summary.start_knn, "raw pixels": baselines.get("pixels")},
             percent=True,
         ),
         *own,
@@ -101,7 +101,7 @@ def _draw(panel: Panel, series: Mapping[str, np.ndarray], steps: int) -> str:
 
 
 def curves(rows: Sequence[Mapping[str, Any]], summary: Summary, own: Sequence[Panel]) -> Iterator[Curve]:
-    start = {"step": 0, "knn": summary.baselines.get("untrained"), **summary.health_at_start}
+    start = {"step": 0, "knn": summary.start_knn, **summary.health_at_start}
     rows = [start, *rows]
     for panel in _panels(summary, own):
         if series := {label: points for name, label in panel.series.items() if len(points := _points(rows, name))}:

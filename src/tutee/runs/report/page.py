@@ -2,7 +2,8 @@
 
 import os
 from datetime import timedelta
-from importlib import resources
+from pathlib import Path
+from typing import Any
 
 import jinja2
 from PIL import Image
@@ -10,7 +11,9 @@ from PIL import Image
 from tutee.config.tables import flatten
 from tutee.errors import InputError, printable
 from tutee.evaluation.accuracy import wilson
+from tutee.evaluation.comparison import Comparison
 from tutee.files import write_bytes
+from tutee.runs import comparison_table
 from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import read_metrics
 from tutee.runs.report.gallery import data_uri
@@ -35,13 +38,13 @@ _COLOURS = (
 def _figures(summary: Summary) -> list[tuple[str, str, str]]:
     """Name, value and remark."""
     figures, before = [], "starting weights" if summary.init else "untrained"
-    if knn := summary.knn:
+    if (knn := summary.knn) and summary.start_knn is not None:
         low, high = wilson(knn["20"], summary.knn_images)
         figures += [
             ("kNN accuracy", f"{knn['20']:.1%}", f"95% interval {low:.1%} to {high:.1%}"),
             (
                 before.capitalize(),
-                f"{summary.baselines['untrained']:.1%}",
+                f"{summary.start_knn:.1%}",
                 f"raw pixels {summary.baselines['pixels']:.1%}",
             ),
         ]
@@ -70,6 +73,24 @@ def _views(run: RunFolder) -> str | None:
         return None
 
 
+def _write(file: Path, template: str, **values: Any) -> None:
+    """Names come from the user's files, so everything is escaped, and the page's policy allows no script or request."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    page = environment.get_template(template).render(table=comparison_table, **values)
+    write_bytes(file, page.encode("utf-8", "backslashreplace"))
+
+
+def write_comparison(file: Path, comparison: Comparison, notices: list[str]) -> None:
+    """`tutee eval`'s page."""
+    _write(file, "eval.html", name="Evaluation", comparison=comparison, notices=notices)
+
+
 def write_report(run: RunFolder) -> None:
     from tutee.runs.report.curves import curves  # matplotlib is slow to import, and only one rank needs it.
 
@@ -77,15 +98,10 @@ def write_report(run: RunFolder) -> None:
         raise InputError(f"{run.path} is not a tutee run")
     settings, gallery, assessment = run.read_settings(), run.read_gallery(), run.read_assessment(summary)
     labels = sorted({image["label"] for image in gallery.get("images", ()) if image["label"] is not None})
-    # Names come from the user's files, so everything is escaped, and the page's policy allows no script or request.
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    page = environment.from_string(template).render(
+    _write(
+        run.report,
+        "page.html",
+        comparison=summary.comparison,
         name=os.path.basename(os.path.abspath(run.path)),
         summary=summary,
         duration=timedelta(seconds=round(summary.train_seconds)),
@@ -99,4 +115,3 @@ def write_report(run: RunFolder) -> None:
         views=_views(run),
         settings={section: flatten(values) for section, values in settings.items() if isinstance(values, dict)},
     )
-    write_bytes(run.report, page.encode("utf-8", "backslashreplace"))

@@ -1,0 +1,139 @@
+"""Models side by side on the same held-out images: their scores, their costs, and the paired differences."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from tutee.evaluation import probes
+from tutee.evaluation.knn import knn_votes
+
+Role = Literal["model", "trained", "start", "teacher", "baseline", "untrained", "pixels"]
+"""`trained` is a run's last weights, where others were kept in their place."""
+Probe = Literal["knn", "linear", "five_labels"]
+PROBES: tuple[Probe, ...] = ("knn", "linear", "five_labels")
+_MOST_CONFUSED_CLASSES = 100
+
+
+class Contender(BaseModel):
+    """A model at one input size."""
+
+    role: Role
+    name: str
+    size: tuple[int, int]
+    gflop: float
+    """For one image."""
+    parameters: int
+
+
+class Predictions(Contender):
+    """What a model's probes said of each held-out image."""
+
+    images: list[int]
+    classes: dict[Probe, list[list[int]]]
+    """For each draw of labels, the class given to each image."""
+
+
+class Difference(BaseModel):
+    """The first model's accuracy less another's, with its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+class Entry(Contender):
+    """One row of a comparison."""
+
+    scores: dict[Probe, float]
+    lead: dict[Probe, Difference]
+    """The first row's lead over this one; empty in the first row."""
+    balanced: float
+    """The mean of `per_class`."""
+    per_class: dict[str, float]
+    """kNN accuracy on each class that has held-out images."""
+    confusion: list[list[int]] | None
+    """kNN's counts, by true and then by predicted class; None for very many classes."""
+
+
+class Comparison(BaseModel):
+    """The table. Its first entry is the model that the others are compared with."""
+
+    train_images: int
+    val_images: int
+    classes: list[str]
+    entries: list[Entry]
+
+
+class Features(NamedTuple):
+    """Some images' numbers in their source, with their features and labels."""
+
+    numbers: np.ndarray
+    values: Tensor
+    labels: Tensor
+
+
+def predict(
+    train: Features, val: Features, classes: int, wanted: Collection[Probe], device: torch.device
+) -> dict[Probe, list[list[int]]]:
+    """No probe sees a held-out label."""
+    scores: dict[Probe, list[Tensor]] = {
+        "knn": [knn_votes(train.values, train.labels, val.values.to(device), classes, [20])[20]]
+    }
+    if "linear" in wanted:
+        scores["linear"] = [probes.linear_probe(train.values, train.labels, classes, 0, device)[0](val.values)]
+    if "five_labels" in wanted:
+        scores["five_labels"] = probes.few_label(train.values, train.labels, val.values, classes, 5, 0, device)
+    return {probe: [draw.argmax(1).tolist() for draw in draws] for probe, draws in scores.items()}
+
+
+def paired_difference(differences: np.ndarray, groups: np.ndarray) -> Difference:
+    """The mean of each image's difference. Images of one group count as one draw, as in a cluster-robust error."""
+    from scipy.special import stdtrit  # Slow to import, and a run without labels does not need it.
+
+    mean, (_, members) = float(differences.mean()), np.unique(groups, return_inverse=True)
+    residuals = np.bincount(members, differences - mean)
+    if (count := len(residuals)) < 2:
+        return Difference(mean=mean, low=-1, high=1)
+    # Two made-up groups that disagree keep the interval open when the models agree on nearly every image.
+    squares = (residuals**2).sum() * count / (count - 1) + 2 * (len(differences) / count) ** 2
+    half = float(stdtrit(count - 1, 0.975)) * math.sqrt(squares) / len(differences)
+    return Difference(mean=mean, low=max(-1.0, mean - half), high=min(1.0, mean + half))
+
+
+def compare(
+    models: Sequence[Predictions], labels: np.ndarray, groups: np.ndarray, classes: Sequence[str], train_images: int
+) -> Comparison:
+    """On the images that all models could read. `labels` and `groups` cover every held-out image."""
+    shared = np.array(sorted(set.intersection(*(set(model.images) for model in models))), np.int64)
+    truth, entries = labels[shared], []
+    first: dict[Probe, np.ndarray] = {}
+    for model in models:
+        order = np.argsort(model.images)
+        places = order[np.searchsorted(model.images, shared, sorter=order)]
+        said = {probe: np.array(draws)[:, places] for probe, draws in model.classes.items()}
+        hits = {probe: (draws == truth).mean(0) for probe, draws in said.items()}
+        lead = {
+            probe: paired_difference(first[probe] - hits[probe], groups[shared]) for probe in hits if probe in first
+        }
+        per_class = {classes[number]: float(hits["knn"][truth == number].mean()) for number in np.unique(truth)}
+        confusion = None
+        if len(classes) <= _MOST_CONFUSED_CLASSES:
+            pairs = np.bincount(truth * len(classes) + said["knn"][0], minlength=len(classes) ** 2)
+            confusion = pairs.reshape(len(classes), -1).tolist()
+        entries.append(
+            Entry(
+                **model.model_dump(include=set(Contender.model_fields)),
+                scores={probe: float(right.mean()) for probe, right in hits.items()},
+                lead=lead,
+                balanced=float(np.mean(list(per_class.values()))),
+                per_class=per_class,
+                confusion=confusion,
+            )
+        )
+        first = first or hits
+    return Comparison(train_images=train_images, val_images=len(shared), classes=list(classes), entries=entries)

@@ -1,0 +1,116 @@
+"""SimCLR (Chen et al. 2020): each view picks out its partner among all the other views of the batch."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tutee.config.defaults import Scale
+from tutee.config.presets import IMAGENET_SIZE
+from tutee.config.settings import Count, Positive, Section, Settings
+from tutee.config.tables import Table
+from tutee.data.augment.draws import ViewGroup
+from tutee.methods.assessment import Findings, Panel
+from tutee.methods.base import Loss, Method, Sum
+from tutee.nets.backbones.adaptor import Adaptor
+from tutee.nets.stage import Context, Flow
+
+_STRONG_COLOUR = {"brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.2, "blur": 0.5, "solarise": 0.0}
+
+
+class SimclrOptions(Section):
+    """SimCLR's head and temperature."""
+
+    hidden_layers: Annotated[int, Field(ge=0)] = 1
+    """Hidden layers of the head, each as wide as the backbone's feature. With none the head is linear."""
+    out_dim: Count = 128
+    """Width of the projection."""
+    head_batch_norm: bool = True
+    """BatchNorm after each of the head's layers; it sees both views of one micro-batch."""
+    temperature: Positive = 0.1
+    """Of the softmax over the batch."""
+
+
+def partner_logits(projections: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """For (2 * images, width) rows: each one's logits over all the others, and the place of its partner."""
+    unit, rows = F.normalize(projections, dim=1), torch.arange(len(projections), device=projections.device)
+    logits = (unit @ unit.T / temperature).masked_fill(rows[:, None] == rows, -math.inf)
+    return logits, rows.roll(len(rows) // 2)
+
+
+class Simclr(Method[SimclrOptions]):
+    """One network and a contrastive loss, whose gradient flows through the whole batch."""
+
+    name = "simclr"
+    Options = SimclrOptions
+    coupled = ("both",)
+    shown_options = ("hidden_layers", "out_dim", "temperature")
+
+    @classmethod
+    def defaults(cls, scale: Scale) -> Table:
+        if scale.pretrained:  # Behind a linear head the backbone itself has to change, and it is what is kept.
+            lr = float(f"{scale.between(3e-4, 1e-4) * math.sqrt(scale.batch_size / 64) * 256 / scale.batch_size:.3g}")
+            return {
+                "method": {"hidden_layers": 0, "head_batch_norm": False, "temperature": 0.15},
+                "optimizer": scale.optimizer_settings({"lr": lr, "betas": (0.9, 0.95), "weight_decay": 0.0}),
+            }
+        published = scale.imagenet and scale.family == "resnet"
+        optimizer = scale.optimizer_settings(
+            {"lr": scale.adamw_lr(1.2e-2, 5e-4), "weight_decay": 0.05}, "lars" if published else "adamw"
+        )
+        if optimizer["name"] == "lars":
+            optimizer |= {"lr": scale.between(2.0, 0.3), "weight_decay": 1e-6, "lr_in_momentum": True}
+        return {
+            "method": {"head_batch_norm": scale.batch_norm, "temperature": scale.between(0.15, 0.1)},
+            "views": _STRONG_COLOUR if scale.imagenet else {},
+            "optimizer": optimizer,
+        }
+
+    @classmethod
+    def recipes(cls) -> dict[str, Table]:
+        return {
+            "simclr-resnet50": {
+                "method": {"hidden_layers": 1, "out_dim": 128, "head_batch_norm": True, "temperature": 0.1},
+                "backbone": {"name": "resnet50", "drop_path": 0.0},
+                "data": {"channels": 3, "mean": (0.0,) * 3, "std": (1.0,) * 3},
+                "views": IMAGENET_SIZE | _STRONG_COLOUR | {"area": (0.08, 1.0), "blur_sigma": (0.1, 2.0)},
+                "train": {"epochs": 100, "batch_size": 4096},
+                "optimizer": {"name": "lars", "lr": 0.3, "warmup": 0.1, "weight_decay": 1e-6, "lr_in_momentum": True},
+            }
+        }
+
+    @classmethod
+    def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
+        meaning, chance = (
+            "How often a view picks out its partner in the batch.",
+            1 / (2 * settings.train.batch_size - 1),
+        )
+        return [Panel("Match rate", meaning, {"match_rate": "matched"}, {"chance": chance}, percent=True)]
+
+    def build(self, backbone: Adaptor) -> None:
+        o, head = self.options, nn.Sequential()
+        for number, (inputs, outputs) in enumerate(pairwise([backbone.width] * (o.hidden_layers + 1) + [o.out_dim])):
+            hidden = number < o.hidden_layers
+            head.append(layer := nn.Linear(inputs, outputs, bias=not o.head_batch_norm))
+            if o.head_batch_norm:
+                nn.init.normal_(layer.weight, std=0.01)
+                head.append(norm := nn.BatchNorm1d(outputs))
+                norm.bias.requires_grad_(hidden)  # The last one scales, and does not shift.
+            if hidden:
+                head.append(nn.ReLU())
+        self.student = backbone.network(projector=head)
+
+    def views(self) -> Sequence[ViewGroup]:
+        return [ViewGroup("both", ("first", "second"))]
+
+    def batch_loss(self, output: Flow, target: Flow, context: Context) -> Loss:
+        logits, partners = partner_logits(output["both"], self.options.temperature)
+        matched = (logits.argmax(1) == partners).to(logits.dtype)
+        # The mean is over images, so the two directions are added, as in the published code.
+        contrast = Sum(F.cross_entropy(logits, partners, reduction="sum"), len(context))
+        return Loss({"contrastive_loss": contrast}, {"match_rate": Sum(matched.sum(), len(matched))})

@@ -1,0 +1,81 @@
+"""Opening what a request names outside itself: its images and its models."""
+
+import time
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tutee.config.settings import Teacher
+from tutee.config.tables import Table
+from tutee.data.sources.locate import open_split
+from tutee.data.sources.source import Source
+from tutee.data.survey import Survey
+from tutee.errors import InputError
+from tutee.model_io.kept_copy import open_copy
+from tutee.model_io.locate import lasting_name, open_pretrained
+from tutee.model_io.pretrained import Pretrained
+from tutee.request import Request
+from tutee.runs.folder import RunFolder
+
+
+@dataclass
+class OpenedInputs:
+    """The images, a survey of them, and the models."""
+
+    train: Source
+    val: Source | None
+    survey: Survey
+    paths: Table = field(default_factory=dict)
+    """The settings that name them, with absolute paths."""
+    notices: list[str] = field(default_factory=list)
+    init: Pretrained | None = None
+    teachers: list[Pretrained] = field(default_factory=list)
+    baselines: list[Pretrained] = field(default_factory=list)
+    gone: dict[str, InputError] = field(default_factory=dict)
+    """On a resume, by option: why a model cannot be read any more. The run's own copies then stand in for it."""
+    fetch_seconds: float = 0.0
+    """The time spent getting the models, which a time budget leaves out."""
+
+    def checksums(self) -> dict[str, int | None]:
+        """Of the trained models that the run's result depends on."""
+        sums = [teacher.checksum() for teacher in self.teachers]
+        return {
+            "--init": self.init.checksum() if self.init else None,
+            "--teacher": zlib.crc32(str(sums).encode()) if sums[1:] else next(iter(sums), None),
+        }
+
+
+def open_inputs(request: Request, resumed: RunFolder | None = None) -> OpenedInputs:
+    given = request.given.get("data", {})
+    split, began = open_split(given, request.train, request.val), time.time()
+    gone: dict[str, InputError] = {}
+
+    def opened(option: str, names: tuple[str, ...], copy: Path | None = None) -> list[Pretrained]:
+        try:
+            return [open_pretrained(name) for name in names]
+        except InputError as error:
+            if resumed is None:
+                raise
+            gone[option] = error
+            return [open_copy(copy)] if copy and copy.is_dir() else []
+
+    start, teachers = request.asked("backbone.init"), Teacher(model=request.asked("teacher.model")).models
+    init = next(iter(opened("--init", (start,) if start else (), resumed.init_copy if resumed else None)), None)
+    if start and not init:
+        raise gone["--init"]
+    models = opened("--teacher", teachers, resumed.teacher_copy if resumed else None)
+    if teachers and not models and resumed and not resumed.targets.is_file():
+        raise gone["--teacher"]
+    named = request.asked("monitor.baselines") or ()
+    baselines = [model for name in named for model in opened("--baseline", (name,))]
+    seconds = time.time() - began
+    paths = {
+        "data": split.paths,
+        "backbone": {"init": lasting_name(start)} if start else {},
+        "teacher": {"model": [lasting_name(name) for name in teachers]} if teachers else {},
+        "monitor": {"baselines": [lasting_name(name) for name in named]},
+    }
+    if init and init.preprocessing.pixel_format.bands:
+        given = {"bands": init.preprocessing.pixel_format.bands} | given
+    survey = Survey.of(split.train, given)
+    return OpenedInputs(split.train, split.val, survey, paths, split.notices, init, models, baselines, gone, seconds)
