@@ -170,7 +170,7 @@ def test_a_larger_budget_buys_a_larger_size():
 
 
 @pytest.mark.parametrize(
-    ("kind", "flips", "turns"), [("noise", 0.5, True), ("sky", 0.0, False), ("stripes", 0.5, False)]
+    ("kind", "flips", "turns"), [("noise", 0.5, True), ("sky", 0.0, False), ("stripes", 0.0, False)]
 )
 def test_images_are_turned_only_in_ways_that_leave_them_like_the_data(kind, flips, turns):
     noise = np.random.default_rng(0).uniform(0, 100, (200, 16, 16, 1))

@@ -9,9 +9,21 @@ from tutee.errors import unknown
 from tutee.evaluation.health import Symptom
 from tutee.methods import byol, dino, distill, hpm, inpaint, mae, moco, simclr
 from tutee.methods.assessment import Findings, Panel, Verdict
-from tutee.methods.base import Loss, Method, Sum, Validation
+from tutee.methods.base import Loss, Method, StoredTargets, Sum, Validation
 
-__all__ = ["Findings", "Loss", "Method", "Panel", "Scale", "Sum", "Symptom", "Validation", "Verdict", "ViewGroup"]
+__all__ = [
+    "Findings",
+    "Loss",
+    "Method",
+    "Panel",
+    "Scale",
+    "StoredTargets",
+    "Sum",
+    "Symptom",
+    "Validation",
+    "Verdict",
+    "ViewGroup",
+]
 
 _REGISTERED: tuple[type[Method[Any]], ...] = (
     dino.Dino,

@@ -20,8 +20,7 @@ Size = tuple[int, int]
 _ENOUGH_IMAGES = 40_000  # A larger size pays only once the budget trains on this many images at it.
 _LARGEST_SIDE = 224
 _TRIED_IMAGES, _CLEARLY_BETTER = 400, 0.06
-# An effect of this many deviations of one image's figure is a property of the data, and not of the sample.
-_MARKED = 0.3
+_MARKED = 0.2  # In deviations of one image's figure.
 
 
 def _smallest_side(init: Pretrained, survey: Survey) -> int:
@@ -77,17 +76,27 @@ def _marked(figures: np.ndarray) -> bool:
 
 
 def choose_augmentation(survey: Survey) -> Table:
-    """Turn the images only in ways that leave them like the data. Colour often has meaning, so it stays mild."""
-    up, grain = [], []
+    """Images are turned unless their tops differ from their bottoms, or their rows from their columns.
+
+    Colour often has meaning in such data, so it changes only mildly.
+    """
+    figures = []
     for thumbnail in survey.thumbnails.values():
-        grey = np.nan_to_num(thumbnail.astype(np.float64), posinf=0, neginf=0).mean(2)
+        grey = np.nan_to_num(thumbnail.astype(np.float32), posinf=0, neginf=0).astype(np.float64).mean(2)
         if min(grey.shape) < 4:
             continue
         grey = (grey - grey.mean()) / (grey.std() + 1e-9)
         down, across, half = np.abs(np.diff(grey, axis=0)), np.abs(np.diff(grey, axis=1)), len(grey) // 2
-        up.append([x[:half].mean() - x[-half:].mean() for x in (grey, across, down)])
-        grain.append([np.log((down.mean() + 1e-3) / (across.mean() + 1e-3))])
-    upright = not up or _marked(np.array(up))
-    views: Table = {"area": (0.3, 1.0), "brightness": 0.2, "contrast": 0.2, "saturation": 0.1, "hue": 0.0, "grey": 0.0}
-    turns = not upright and not _marked(np.array(grain))
-    return views | {"blur": 0.0, "solarise": 0.0, "vertical_flip": 0.0 if upright else 0.5, "quarter_turns": turns}
+        grain = np.log((down.mean() + 1e-3) / (across.mean() + 1e-3))
+        figures.append([grain, *(x[:half].mean() - x[-half:].mean() for x in (grey, across, down))])
+    turned = bool(figures) and not _marked(np.array(figures))
+    colour = {
+        "brightness": 0.2,
+        "contrast": 0.2,
+        "saturation": 0.1,
+        "hue": 0.0,
+        "grey": 0.0,
+        "blur": 0.0,
+        "solarise": 0.0,
+    }
+    return {"area": (0.3, 1.0), "vertical_flip": 0.5 if turned else 0.0, "quarter_turns": turned} | colour

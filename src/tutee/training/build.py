@@ -57,8 +57,7 @@ class BuiltRun:
             "Data": f"{len(inputs.train):,} images of about {height}x{width}, "
             f"{settings.data.channels} x {settings.data.dtype}"
             + (f"; {len(inputs.val):,} held out" if inputs.val else ""),
-            "Backbone": f"{settings.backbone.name}, {weights / 1e6:.1f}M parameters"
-            + (f", from {settings.backbone.init}" if inputs.init else ""),
+            "Backbone": f"{settings.backbone.init or settings.backbone.name}, {weights / 1e6:.1f}M parameters",
             **recipe_lines(method, budget),
             "Runs on": ", ".join(running) + hint,
             **self.layout.describe(method),
