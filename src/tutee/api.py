@@ -9,6 +9,7 @@ from typing import Any
 
 from tutee.errors import InputError
 from tutee.request import Request
+from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import Callback
 from tutee.runs.terminal import Terminal
 
@@ -71,7 +72,7 @@ def _train(
     adapting: bool,
 ) -> dict[str, Any]:
     """`began` is when the command started, which for the command line is before it imported torch."""
-    request = replace(Request.of(data, **options), began=began)
+    request = replace(Request.of(data, adapting=adapting, **options), began=began)
     if callback and not callable(callback):
         raise InputError("callback must be a function that takes a row of metrics")
     if not out and not dry_run:
@@ -79,7 +80,9 @@ def _train(
     from tutee.commands import pretrain as command
 
     folder, loggers = Path(out).expanduser() if out else None, [Callback(callback)] if callback else []
-    return command.pretrain(request.for_adapting() if adapting else request, folder, quiet, dry_run, loggers)
+    if adapting:
+        request = request.for_adapting(resuming=folder is not None and RunFolder(folder).started)
+    return command.pretrain(request, folder, quiet, dry_run, loggers)
 
 
 def align(

@@ -34,6 +34,8 @@ class Request:
     given: Table
     spelt_out: frozenset[str] = frozenset()
     """The settings that were given one by one, and not as part of a recipe or of a run's whole config.toml."""
+    copied: frozenset[str] = frozenset()
+    """Those of such a config.toml."""
     own_method: type[Method[Any]] | None = None
     train: Source | None = None
     val: Source | None = None
@@ -47,6 +49,7 @@ class Request:
         cls,
         data: Any = None,
         *,
+        adapting: bool = False,
         recipe: str | None = None,
         config: str | os.PathLike[str] | None = None,
         settings: Mapping[str, Any] | None = None,
@@ -54,8 +57,10 @@ class Request:
     ) -> Self:
         """Layer, from weakest to strongest: a recipe, a file, options by name, and {"section.key": value} settings."""
         named, own = dict(options, data=data), _own_method(options.get("method"))
+        # Reading a dataset's labels may decode every image, so it is done only where they score or choose weights.
+        labelled = adapting or any(options.get(key) is not None for key in ("val", "init"))
         handed = {
-            key: FromDataset(named.pop(key), labelled=options.get("val") is not None, name=key)
+            key: FromDataset(named.pop(key), labelled or "backbone.init" in (settings or {}), name=key)
             for key in ("data", "val")
             if is_dataset(named.get(key))
         }
@@ -67,16 +72,15 @@ class Request:
             known = methods.METHODS | ({own.name: own} if own else {})
             file = with_added(file, known.get(str(stored.get("name")), Method).Options)
         layers = [checked(file), from_options(named), from_settings(settings or {})]
-        spelt_out = flatten(merge(*(layers[1:] if "format" in file else layers)))
-        return cls(merge(published, *layers), frozenset(spelt_out), own, handed.get("data"), handed.get("val"))
+        whole = "format" in file
+        spelt_out, copied = frozenset(flatten(merge(*layers[whole:]))), frozenset(flatten(layers[0]) if whole else ())
+        return cls(merge(published, *layers), spelt_out, copied, own, handed.get("data"), handed.get("val"))
 
-    def for_adapting(self) -> Self:
-        """With `tutee adapt`'s defaults beneath what was given."""
-        defaults = {
-            "method": {"name": methods.CONTINUING.name},
-            "backbone": {"init": PUBLIC_MODEL},
-            "train": {"time": _ADAPTING_SECONDS},
-        }
+    def for_adapting(self, resuming: bool) -> Self:
+        """With `tutee adapt`'s defaults beneath what was given. A run that has started keeps its own time."""
+        defaults: Table = {"method": {"name": methods.CONTINUING.name}, "backbone": {"init": PUBLIC_MODEL}}
+        if not resuming:
+            defaults["train"] = {"time": _ADAPTING_SECONDS}
         return replace(self, given=merge(defaults, self.given), adapting=True)
 
     def asked(self, name: str) -> Any:

@@ -7,8 +7,11 @@ import chardet
 
 from tutee.errors import InputError
 
-# Unicode, and what Excel's plain "CSV" is in most of the world. Rarer candidates would win on short western files.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1250", "cp1251", "cp932", "gb18030")
+# Unicode, and Excel's plain "CSV" in the west and in Cyrillic. Other code pages would win on some western files.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251")
+
+
+_SOME_CYRILLIC = 0.04  # A real word scores more, and a stray western letter less. Released lists were read as western.
 
 
 class Text(NamedTuple):
@@ -24,6 +27,8 @@ def read_text(path: str | Path) -> Text:
         raw = Path(path).read_bytes()
         found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS, prefer_superset=True)
         encoding = found["encoding"] or "utf-8"
+        if encoding == "Windows-1251" and found["confidence"] < _SOME_CYRILLIC:
+            encoding = "Windows-1252"
         return Text(raw.decode(encoding), None if raw.isascii() or encoding.lower().startswith("utf") else encoding)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -82,6 +82,7 @@ def test_costs_are_the_published_ones():
             "within 4 points at 1/40 of the cost",
         ),
         (model("model", 700), [model("teacher", 735, 3)], "teacher is better"),
+        (model("model", 733, linear=400), [model("teacher", 735, 40)], "No clear gain"),
         (model("model", 500), [model("teacher", 735, 40)], "teacher is better"),
         (model("model", 700), [model("teacher", 735, 40), model("baseline", 720)], "teacher is better"),
     ],

@@ -88,7 +88,7 @@ def test_a_setting_that_the_method_would_ignore_is_refused(images, method, setti
         pretrain(images, None, tiny(method, {setting: value}), dry_run=True)
 
 
-def test_a_run_that_was_stored_with_an_ignored_setting_still_resumes_and_repeats(images, tmp_path):
+def test_a_run_that_was_stored_with_an_ignored_setting_still_resumes_and_repeats(images, tmp_path, capsys):
     def interrupt(row):
         if row["step"] == 3:
             raise KeyboardInterrupt
@@ -99,4 +99,7 @@ def test_a_run_that_was_stored_with_an_ignored_setting_still_resumes_and_repeats
     (run / "config.toml").write_text((run / "config.toml").read_text().replace("local_crops = 0", "local_crops = 2"))
     assert json.loads((run / "run.json").read_text())["request"]["views"]["local_crops"] == 0
     assert pretrain(images, run, settings | {"views.local_crops": 2})["status"] == "finished"
-    assert pretrain(None, None, None, config=run / "config.toml", dry_run=True)["views"]["local_crops"] == 2
+    assert (
+        pretrain(None, None, None, config=run / "config.toml", dry_run=True, quiet=False)["views"]["local_crops"] == 2
+    )
+    assert "Warning: byol with these settings does not use views.local_crops" in capsys.readouterr().out

@@ -159,6 +159,17 @@ def test_a_term_cannot_take_the_place_of_the_runs_own_metric(images, tmp_path, n
     assert (row["step"], row["loss"]) == (1, pytest.approx(row[f"method_{name}"] + row["other"]))
 
 
+def test_a_loss_that_cannot_be_added_up_and_a_misspelt_view_are_refused(images, tmp_path):
+    class Summed(Plain):
+        def loss(self, output, target, context):
+            return self.means(near=sum(self.errors(output, target)).sum())
+
+    with pytest.raises(tutee.InputError, match="'near' cannot be added up"):
+        pretrain(images, tmp_path, SETTINGS, method=Summed, micro_batch_size=4)
+    with pytest.raises(tutee.InputError, match="batch_wide must be a tuple"):
+        pretrain(images, None, SETTINGS, method=type("Misspelt", (Plain,), {"batch_wide": ("frist",)}), dry_run=True)
+
+
 class Centred(Plain):
     def loss(self, output, target, context):
         return super().loss({view: x - x.mean(0) for view, x in output.items()}, target, context)

@@ -120,6 +120,13 @@ def test_ranks_agree_on_the_cool_down(two_ranks, images, tmp_path):
     assert_same(final_state(tmp_path / "alone"), final_state(tmp_path / "run"), 1e-7)
 
 
+def test_adapt_resumes_with_its_own_time_rather_than_the_default(images, tmp_path, clock):
+    options = {"init": teacher_folder("vit"), "quiet": True, "settings": {"monitor.report": False}}
+    with pytest.raises(KeyboardInterrupt):
+        tutee.adapt(images, tmp_path, time="90s", callback=interrupt_at(1), **options)
+    assert tutee.adapt(images, tmp_path, **options)["time_budget"] == 90
+
+
 def test_a_dry_run_estimates_time_and_memory(images, capsys):
     pretrain(images, None, tiny("simclr"), dry_run=True, quiet=False)
     assert " s a step; " in capsys.readouterr().out

@@ -123,6 +123,16 @@ def test_later_evaluations_run_the_last_blocks_only_and_score_what_timm_gives(ru
     assert summary["baselines"] == scores | {"pixels": 1.0}
 
 
+def test_settings_that_the_first_release_stored_train_and_keep_what_they_did(run, images, tmp_path):
+    pretrain(images, tmp_path, SHORT | {"train.steps": 1}, init=run)
+    added = ("select", "trained_blocks", "freeze_statistics", "head_steps", "head_lr_factor", "layer_decay")
+    lines = (tmp_path / "config.toml").read_text().splitlines()
+    (tmp_path / "old.toml").write_text("\n".join(line for line in lines if not line.startswith(added)))
+    old = pretrain(None, None, None, config=tmp_path / "old.toml", dry_run=True)
+    assert (old["monitor"]["select"], old["backbone"]["trained_blocks"]) == (False, "all")
+    assert [old["optimizer"][name] for name in added[3:]] == [0, 1, 1]
+
+
 def test_without_labels_the_gain_is_said_to_be_unknown(run, images, tmp_path, capsys):
     assert pretrain(images / "a", tmp_path, SHORT, init=run, quiet=False)["selection"] is None
     assert "is unknown, and continuing harms some data. About 200 labelled" in capsys.readouterr().out
@@ -193,3 +203,26 @@ def test_a_new_run_shows_the_whole_image_as_timm_does(tmp_path):
     config = tmp_path / "run/config.toml"
     config.write_text(config.read_text().replace('fit = "squash"', ""))  # As the first release wrote it.
     assert pretrain(None, None, None, config=config, dry_run=True)["views"]["fit"] == "crop"
+
+
+def test_a_finished_run_gets_a_new_verdict_and_no_model_drops_out_of_it(run, split, tmp_path):
+    def roles(**options):
+        summary = pretrain(split / "train", tmp_path / "run", SHORT, init=run, val=split / "val", **options)
+        return {entry["role"]: entry["gflop"] for entry in summary["comparison"]["entries"]}
+
+    assert pretrain(split / "train", tmp_path / "run", SHORT, init=run)["comparison"] is None
+    before = final_state(tmp_path / "run")
+    assert "start" in roles()
+    with pytest.raises(tutee.InputError, match=r"needs --baseline .* does not exist"):
+        roles(baseline=tmp_path / "mistyped")
+    assert "baseline" in roles(baseline=teacher_folder("vit"))
+    assert_same(final_state(tmp_path / "run"), before)
+
+
+def test_a_datasets_labels_choose_the_weights_unless_they_can_tell_nothing(run, images, tmp_path):
+    from torchvision.datasets import ImageFolder
+
+    options = {"init": run, "steps": 1, "quiet": True, "settings": {"monitor.report": False}}
+    assert tutee.adapt(ImageFolder(images), tmp_path / "a", **options)["selection"]["images"] == 24
+    one_each = torch.utils.data.Subset(ImageFolder(images), [0, 8, 16])
+    assert tutee.adapt(one_each, tmp_path / "b", **options)["selection"] is None

@@ -71,4 +71,12 @@ def test_several_teachers_need_stored_targets(images):
     teachers = {"teacher.model": [teacher_folder("vit"), teacher_folder("convnext")]}
     assert resolved_for(images, {"method.name": "distill"} | teachers).settings.method["targets"] == "stored"
     with pytest.raises(tutee.InputError, match="takes one --teacher"):
-        resolved_for(images, tiny("distill", teachers))
+        pretrain(images, None, tiny("distill", teachers), dry_run=True)
+
+
+def test_a_run_grows_when_one_of_its_teachers_is_gone(images, tmp_path):
+    second = shutil.copytree(teacher_folder("vit"), tmp_path / "teacher")
+    options = {"method": "distill", "teacher": [teacher_folder("convnext"), second], "batch_size": 8}
+    pretrain(images, tmp_path / "run", {"monitor.report": False}, steps=1, **options)
+    shutil.rmtree(second)
+    assert pretrain(images, tmp_path / "run", {"monitor.report": False}, steps=2, **options)["steps"] == 2

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tutee.commands.loaded_model import LoadedModel, place_of
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.locate import Split, open_split
-from tutee.data.survey import leaks
+from tutee.data.survey import Survey, leaks
 from tutee.errors import InputError, TrainingError, some, unknown
 from tutee.evaluation import probes
 from tutee.evaluation.accuracy import accuracy
@@ -30,6 +30,7 @@ from tutee.model_io.kept_copy import open_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
+from tutee.runs.comparison_table import size_text
 from tutee.runs.report.page import write_comparison
 from tutee.runs.terminal import Terminal
 
@@ -125,7 +126,7 @@ class Probed:
 
     def predictions(self) -> Predictions:
         size = self.preprocessing.size
-        cost = cost_of(self.loaded.architecture, size, self.loaded.weights.channels)
+        cost = cost_of(self.loaded.architecture, size, self.preprocessing.pixel_format.channels)
         images = self.val.numbers.tolist()
         return Predictions(
             role=self.role, name=self.name, size=size, **cost._asdict(), images=images, classes=self.said
@@ -138,7 +139,8 @@ class Evaluation:
     def __init__(self, models: Sequence[LoadedModel], request: Request, terminal: Terminal) -> None:
         self.request, self.terminal, self.seed = request, terminal, request.asked("train.seed") or 0
         self.device, self.workers = place_of(request)
-        self.split = split = _open_data(next((m for m in models if m.settings), models[0]), request)
+        first = next((model for model in models if model.settings), models[0])
+        self.split = split = _open_data(first, request)
         if split.val is None:
             raise InputError("give held-out images with --val, or a folder that has train/ beside val/")
         self.held_out = split.val
@@ -148,6 +150,23 @@ class Evaluation:
                 "one folder for each class, or a list with a label column"
             )
         self.labelled, self.classes = labelled, labelled.classes
+        if models[1:]:
+            side = max(Survey.of(split.train, {"max_unreadable": 1.0}).typical_size)
+            for model in models:
+                model.show_as_in_a_verdict(
+                    side, first.settings.data if first.settings else None, request.asked("views.size")
+                )
+        elif first.summary and (judged := first.summary.comparison):
+            others = [
+                e
+                for e in judged.entries
+                if e.role in ("teacher", "baseline") or (e.role == "start" and e.size != first.size)
+            ]
+            if others:
+                first.notices.append(
+                    f"The run's verdict also compared {some(f'{e.name} at {size_text(e.size)}' for e in others)}; "
+                    "name a model after the run to compare it here."
+                )
         self.preprocessing = [model.preprocessing(split.train, model.data_settings(request)) for model in models]
         self.notices = [*(n for model in models for n in model.notices), *split.train.notices, *split.val.notices]
         self.notices += labelled.notices

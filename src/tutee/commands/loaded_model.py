@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tutee.config.settings import Settings
+from tutee.config.settings import Data, Settings
 from tutee.config.tables import flatten, validate
 from tutee.data.images.decode import full_scale
 from tutee.data.preprocess import Preprocessing
@@ -51,9 +51,18 @@ class LoadedModel:
         if summary and summary.collapse:
             self.notices.append(summary.collapse)
 
+    def show_as_in_a_verdict(self, image_side: int, data: Data | None, size: tuple[int, int] | None) -> None:
+        """Let a public model see the whole image at a fair size, read by these settings of a run."""
+        if self.weights.made_by_tutee:
+            return
+        self.size = self.size if size else self.weights.fair_size(image_side)
+        own = self.weights.preprocessing.showing_all(self.size)
+        self._preprocessing = self.weights.preprocessing_for(data, self.size) if data else own
+        self.architecture = fitted(self.weights.architecture, self.size, self._preprocessing.pixel_format.channels)
+
     def create(self) -> Any:
         """The timm model in evaluation mode."""
-        return self.weights.create(self.size)
+        return self.weights.create(self.size, self._preprocessing.pixel_format.channels)
 
     def data_settings(self, request: Request) -> dict[str, Any]:
         """How to read images: as the model's run did, unless the request says otherwise."""

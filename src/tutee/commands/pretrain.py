@@ -12,7 +12,7 @@ from typing import Any
 from tutee.config.settings import Length
 from tutee.config.tables import Table
 from tutee.data.sources.manifest import manifest_bytes
-from tutee.errors import Collapsed, InputError, Stopped, TrainingError, require
+from tutee.errors import Collapsed, InputError, Stopped, TrainingError, require, some
 from tutee.model_io.kept_copy import keep_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.timm_folder import loading_snippet
@@ -65,6 +65,8 @@ def pretrain(
         _say_result(run, summary, terminal)
         return resolved.settings.table() if dry_run else summary.model_dump(mode="json")
 
+    if summary and summary.status == "finished" and not checkpoints.saved(run.checkpoints):
+        raise InputError(f"{run.path} has no checkpoint to go on from; use `tutee eval`, or a new --out with --init")
     if resolved.settings.monitor.wandb:
         require("--wandb", "wandb")
     with terminal.waiting("Building the networks"):
@@ -82,12 +84,19 @@ def pretrain(
         evaluator = Evaluator(built.resolved, built.method, built.workers, terminal)
         for notice in (*inputs.notices, *evaluator.notices):
             terminal.say(notice)
-        for warning in (concerns := inputs.survey.concerns(inputs.train, inputs.val)):
+        concerns = inputs.survey.concerns(inputs.train, inputs.val)
+        if idle := sorted(built.resolved.copied & built.method.ignored_settings()):
+            concerns.append(f"{built.method.name} with these settings does not use {some(idle)}.")
+        for warning in concerns:
             terminal.warn(warning)
         terminal.fields(built.describe(budget))
+        if summary and summary.status == "finished" and has_more_time(request, summary):
+            terminal.say(
+                "The run keeps its input size, blocks and images. A new one would choose them for the longer time."
+            )
         if dry_run:
             if not quiet:
-                _say_estimate(built, cost, budget, terminal)
+                _say_estimate(built, cost, budget, summary.steps if summary else 0, terminal)
             return built.resolved.settings.table()
 
         _claim(run, world, held, (resuming, len(inputs.train), built.resolved.timeline.steps))
@@ -108,8 +117,15 @@ def pretrain(
 
 def _is_complete(request: Request, resolved: ResolvedRun, run: RunFolder, summary: Summary) -> bool:
     end = Length.of(resolved.settings, resolved.timeline).end or 0
-    finished = summary.status == "finished" and run.backbone.is_dir()
-    return finished and summary.steps >= end and not has_more_time(request, summary)
+    finished, stored, now = (
+        summary.status == "finished" and run.backbone.is_dir(),
+        run.read_settings(),
+        resolved.settings,
+    )
+    # Other held-out images or baselines ask for a new verdict on the same weights.
+    judged = not now.data.val or list(now.data.val) == stored["data"]["val"]
+    judged = judged and set(now.monitor.baselines) <= set(stored["monitor"].get("baselines", ()))
+    return finished and judged and summary.steps >= end and not has_more_time(request, summary)
 
 
 def _within(budget: float, request: Request, built: BuiltRun, world: World) -> tuple[BuiltRun, Table, Estimate]:
@@ -118,10 +134,11 @@ def _within(budget: float, request: Request, built: BuiltRun, world: World) -> t
     return build_run(resolve(request, built.resolved.inputs, beneath(chosen, request), gflop)), chosen, cost
 
 
-def _say_estimate(built: BuiltRun, cost: Estimate | None, budget: float | None, terminal: Terminal) -> None:
+def _say_estimate(built: BuiltRun, cost: Estimate | None, budget: float | None, done: int, terminal: Terminal) -> None:
     with terminal.waiting("Trying a step"):
         cost, resolved = cost or estimate(built), built.resolved
-        seconds = budget or expected_seconds(built, cost, Length.of(resolved.settings, resolved.timeline).end or 0)
+        steps = max(0, (Length.of(resolved.settings, resolved.timeline).end or 0) - done)
+        seconds = budget or expected_seconds(built, cost, steps)
     terminal.fields(
         {
             "Estimate": f"about {timedelta(seconds=round(seconds))}, at {cost.step_seconds:.2g} s a step; "

@@ -136,6 +136,7 @@ def _continuing(scale: Scale) -> Table:
     """Trained weights are easily harmed: by a random head's gradients, by large steps, and by augmented statistics."""
     return {
         "backbone": {"trained_blocks": scale.trained_blocks, "freeze_statistics": scale.batch_norm},
+        "monitor": {"select": True},
         "optimizer": {"head_steps": min(500, scale.steps // 20), "head_lr_factor": 10.0, "layer_decay": 0.85},
     }
 

@@ -310,6 +310,8 @@ class Monitor(Section):
     """Steps between lines of metrics.jsonl."""
     profile: Annotated[int, Field(ge=0)] = 0
     """Steps to record in trace.json, for Perfetto."""
+    select: Annotated[bool, ADDED] = False
+    """With `backbone.init` and labels, keep whichever of the start and the trained weights does best on them."""
     select_every: Annotated[int, Field(ge=0), ADDED] = 0
     """Steps between the checkpoints that compete with the starting weights on the training labels; 0 for none."""
     baselines: Paths = ()

@@ -49,8 +49,8 @@ class CachedFeatures:
         keys, found = [hashlib.sha256(crop.numpy().tobytes()).digest()[:16] for crop in crops], {}
         with contextlib.suppress(*_CACHE_FAULTS), self._table() as table:
             found = dict(table.execute(f"SELECT * FROM features WHERE image IN ({','.join('?' * len(keys))})", keys))
-        if missing := [row for row, key in enumerate(keys) if key not in found]:
-            made = {keys[row]: x.tobytes() for row, x in zip(missing, self._encode(crops[missing]), strict=True)}
+        if not found.keys() >= set(keys):  # The whole batch, since a product's last bit depends on its shape.
+            made = {key: x.tobytes() for key, x in zip(keys, self._encode(crops), strict=True)}
             with contextlib.suppress(*_CACHE_FAULTS), self._table() as table:
                 table.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", made.items())
             found |= made

@@ -42,6 +42,10 @@ class Sum:
     """Divide the gradient by `nominal` even where the count differs, and so never run the passes again."""
 
 
+class Reduced(Sum):
+    """One number for a whole pass. Nothing says whether it is a sum or a mean, so it cannot be added to another's."""
+
+
 @dataclass
 class Loss:
     """What one pass adds to a step. Every micro-batch must give the same names."""
@@ -230,7 +234,7 @@ class Method(ABC, Generic[Own]):
     @staticmethod
     def means(**terms: Tensor) -> Loss:
         """The loss that adds up the means of these tensors, each of which has one value for each image or patch."""
-        return Loss({name: Sum(values.sum(), values.numel()) for name, values in terms.items()})
+        return Loss({name: (Sum if x.ndim else Reduced)(x.sum(), x.numel()) for name, x in terms.items()})
 
     def frozen_parameters(self, step: int) -> tuple[str, ...]:
         """Prefixes of the parameters that the optimiser passes over at this step."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tutee.errors import InputError
-from tutee.methods.base import Loss, Sum
+from tutee.methods.base import Loss, Reduced, Sum
 
 _BOOKS = ("totals", "counts", "guesses", "divisors")
 
@@ -46,6 +46,11 @@ class LossAccumulator:
             raise InputError(f"'{min(shared)}' names both a loss term and a statistic; rename one")
         shares = []
         for name, term in loss.terms.items():
+            if term.total.ndim or (isinstance(term, Reduced) and images < self.batch_size):
+                raise InputError(
+                    f"the loss term '{name}' cannot be added up over a batch; give `means` one value for each image, "
+                    "or `Sum` one total"
+                )
             if name not in self._guessed:
                 guess = (term.nominal or term.count) * self.batch_size / images
                 self._guessed[name] = _divisor(_like(term, guess)) if isinstance(guess, Tensor) else guess or 1.0

@@ -71,8 +71,10 @@ def against_alternatives(comparison: Comparison) -> Verdict | None:
     learnt = all(entry.lead["knn"].low > 0 for entry in others if entry.role in ("untrained", "pixels"))
     cheaper = all(own.gflop <= _MUCH_CHEAPER * rival.gflop for rival in unbeaten)
     cost = f"1/{1 / ratio:.0f} of the cost" if 0 < ratio <= 0.5 else ""
-    if learnt and cheaper and -lead.mean <= _CLOSE:
-        points = max(1, math.ceil(round(-100 * lead.mean, 1)))
+    gaps = [found for rival in rivals for found in rival.lead.values()]  # By every probe, and to every rival.
+    behind = -min(found.mean for found in gaps)
+    if learnt and cheaper and behind <= _CLOSE and min(found.low for found in gaps) >= -2 * _CLOSE:
+        points = max(1, math.ceil(round(100 * behind, 1)))
         return Verdict("good", f"It is within {points} point{'s' if points > 1 else ''} at {cost}: {figures}.")
     remark = f" This model runs at {cost}." if cost else ""
     if lead.high < 0:
@@ -123,7 +125,7 @@ def verdict(summary: Summary, assessment: Assessment) -> Verdict:
         compared = against_alternatives(summary.comparison) if summary.comparison else None
         if compared and compared.tone != "good":
             return Verdict("unsure" if own.tone == "good" else own.tone, f"{own.sentence} {compared.sentence}")
-        return own
+        return own if compared or summary.init else Verdict(own.tone, f"{own.sentence} {_NO_DOWNLOAD}")
     measured = _measured(summary)
     if summary.symptom and not (measured and measured.tone == "good"):  # Too brief to call, but not to be hidden.
         return Verdict("unsure", f"It may have collapsed, {summary.symptom}")

@@ -12,6 +12,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from tutee.errors import InputError
 from tutee.evaluation.comparison import Predictions, Role
 from tutee.evaluation.features import fit_batch_norm, pixel_encoder
 from tutee.files import check_format, strict_json, write_bytes
@@ -51,6 +52,8 @@ class Baselines(BaseModel):
     """A checksum of the images and labels that they were measured on."""
     predictions: list[Predictions] = []
     start_scores: list[StartScore] = []
+    checksums: dict[str, int] = {}
+    """Of each of the user's baselines, by name."""
 
 
 def start_fair_size(resolved: ResolvedRun) -> Size | None:
@@ -108,6 +111,16 @@ def _of_the_start(evaluator: Evaluator, start: Mapping[str, Tensor], baselines: 
     baselines.predictions.append(evaluator.predictions("pixels", "raw pixels", None, size, *pixels))
 
 
+def _check_nothing_drops_out(resolved: ResolvedRun, stored: Baselines | None) -> None:
+    """A model that cannot be read any more must have been scored already, or the verdict would leave it out."""
+    scored = {"--init"} | ({"--teacher", *(f"--baseline {name}" for name in stored.checksums)} if stored else set())
+    if resolved.inputs.teachers:  # The run's own copy.
+        scored.add("--teacher")
+    for option, error in resolved.inputs.gone.items():
+        if option not in scored:
+            raise InputError(f"the verdict needs {option.partition(' ')[0]} for these held-out images: {error}")
+
+
 def measure_baselines(evaluator: Evaluator, run: RunFolder, start: Mapping[str, Tensor]) -> Baselines:
     """Read what is stored, and measure the rest. All ranks must call it."""
     resolved, world, identity = evaluator.resolved, evaluator.world, evaluator.labels_checksum
@@ -115,8 +128,15 @@ def measure_baselines(evaluator: Evaluator, run: RunFolder, start: Mapping[str, 
     baselines = stored.model_copy(deep=True) if stored else Baselines(identity=identity)
     if not evaluator.bank:
         return baselines
+    if evaluator.queries:
+        _check_nothing_drops_out(resolved, stored)
     if not stored:
         _of_the_start(evaluator, start, baselines)
+    for model in resolved.inputs.baselines:
+        name, checksum = lasting_name(model.name), model.checksum()
+        if baselines.checksums.get(name) != checksum:
+            baselines.predictions = [p for p in baselines.predictions if (p.role, p.name) != ("baseline", name)]
+            baselines.checksums[name] = checksum
     for role, model, size, _ in alternatives(resolved):
         name = lasting_name(model.name)
         if role == "start":

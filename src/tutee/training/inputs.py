@@ -67,7 +67,7 @@ def open_inputs(request: Request, resumed: RunFolder | None = None) -> OpenedInp
     if teachers and not models and resumed and not resumed.targets.is_file():
         raise gone["--teacher"]
     named = request.asked("monitor.baselines") or ()
-    baselines = [model for name in named for model in opened("--baseline", (name,))]
+    baselines = [model for name in named for model in opened(f"--baseline {lasting_name(name)}", (name,))]
     seconds = time.time() - began
     paths = {
         "data": split.paths,

@@ -39,6 +39,8 @@ def build_method(resolved: ResolvedRun) -> Method[Any]:
 
 def check_settings_apply(resolved: ResolvedRun, method: Method[Any]) -> None:
     """Refuse a setting that the user changed and the method would ignore."""
+    if resolved.settings.teacher.models[1:] and not resolved.stored_targets:
+        raise InputError(f"{method.name} with these settings takes one --teacher; only stored targets join several")
     if idle := sorted(resolved.changed & method.ignored_settings()):
         raise InputError(f"{method.name} with these settings does not use {some(idle)}; leave that out")
 
@@ -59,11 +61,14 @@ def dry_run_networks(method: Method[Any]) -> None:
         with torch.no_grad(), spare_buffers(method.student), spare_buffers(teacher):
             target = teacher(method.teacher_input(views, context), context) if method.teacher else {}
             guide = {key: target[key] for key in method.guides if key in target}
-            method.student(method.student_input(views, guide, context), context)
+            output = method.student(method.student_input(views, guide, context), context)
     except (RuntimeError, AssertionError, ValueError) as error:
         sizes = " and ".join(sorted({f"{x.shape[2]}x{x.shape[3]}" for x in views.values() if x.ndim == 4}))
         remedy = "--image-size, or set views.local_crops=0" if "local" in views else "--image-size"
         raise InputError(f"{name} cannot take {sizes} views ({first_line(error)}); try another {remedy}") from error
+    for member, found in (("batch_wide", target), ("coupled", output)):
+        if isinstance(names := getattr(method, member), str) or not set(names) <= found.keys():
+            raise InputError(f"{method.name}.{member} must be a tuple of names among {tuple(found)}, not {names!r}")
     if not torch.equal(generator, torch.get_rng_state()):
         torch.set_rng_state(generator)
         raise InputError(

@@ -201,7 +201,7 @@ class Reporter:
 
     def _evaluate(self) -> dict[str, float]:
         evaluator, method = self.evaluator, self.train_step.method
-        kept = self.selector.choose(self.backbone(), self.progress.step, self.baselines)
+        kept = self.selector.choose(self.backbone(), self.progress, self.baselines)
         knn = evaluator.knn(kept.bank, kept.queries) if kept.bank and kept.queries else {}
         probed = any("linear" in entry.classes for entry in self.baselines.predictions)
         comparison = self._compare(kept, probes=probed and self.progress.step == self.train_step.length.end)

@@ -43,6 +43,8 @@ class ResolvedRun:
     timeline: Timeline
     changed: frozenset[str] = frozenset()
     """The settings that the user spelt out with another value than their default."""
+    copied: frozenset[str] = frozenset()
+    """The same among the settings of a run's whole config.toml."""
     targets: Tensor | None = None
     """The stored targets, once the teachers have made them."""
 
@@ -100,14 +102,16 @@ def _data(method_type: type[Method[Any]], inputs: OpenedInputs, given: Table) ->
     return data | {"mean": (0.0,) * data["channels"], "std": (1.0,) * data["channels"]}
 
 
-def _changed(request: Request, settings: Settings, sized: Table) -> frozenset[str]:
+def _changed(request: Request, settings: Settings, sized: Table) -> tuple[frozenset[str], frozenset[str]]:
     sections = SECTIONS | {"method": request.method_type.Options}
     base = {f"{name}.{key}": f.default for name, model in sections.items() for key, f in model.model_fields.items()}
     default, now = base | flatten(sized), flatten(settings.table())
     same = {
-        name for name in request.spelt_out if now.get(name) == json.loads(json.dumps(default.get(name), default=str))
+        name
+        for name in request.spelt_out | request.copied
+        if now.get(name) == json.loads(json.dumps(default.get(name), default=str))
     }
-    return request.spelt_out - same
+    return request.spelt_out - same, request.copied - same
 
 
 def resolve(
@@ -183,16 +187,11 @@ def resolve(
         )
     if settings.train.hold_from and settings.train.hold_from != timeline.steps:
         raise InputError("train.hold_from is 0, or the end of a cosine over train.horizon steps")
-    if method_type.stored_targets(options):
-        if not settings.teacher.models:
-            raise InputError(
-                f"{method_type.name} needs a frozen teacher here; give one with --teacher, such as {PUBLIC_MODEL}"
-            )
-    elif settings.teacher.models[1:]:
+    if method_type.stored_targets(options) and not settings.teacher.models:
         raise InputError(
-            f"{method_type.name} with these settings takes one --teacher; only stored targets join several"
+            f"{method_type.name} needs a frozen teacher here; give one with --teacher, such as {PUBLIC_MODEL}"
         )
     if settings.views.local_crops:
         check_size(architecture, settings.views.local_size, "views.local_size")
     architecture = fitted(architecture, size, settings.data.channels)
-    return ResolvedRun(settings, method_type, architecture, inputs, timeline, _changed(request, settings, sized))
+    return ResolvedRun(settings, method_type, architecture, inputs, timeline, *_changed(request, settings, sized))

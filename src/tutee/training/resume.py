@@ -74,10 +74,12 @@ def resolve_resumed(request: Request, inputs: OpenedInputs, run: RunFolder) -> t
         listed = (f"{name} was {old.get(name, 'not set')} and is now {new.get(name, 'not set')}" for name in changed)
         raise InputError(f"{run.path} has another recipe: {some(listed)}; repeat its settings, or give a new --out")
     recipe = {name: stored.get(name, {}) for name in RECIPE_SECTIONS}
-    selecting = {"monitor": {"select_every": stored["monitor"]["select_every"]}}  # It decides what is kept.
+    selecting = {
+        "monitor": {name: stored["monitor"][name] for name in ("select", "select_every")}
+    }  # Decides what is kept.
     given = merge(beneath(merge(chosen, selecting, recipe), request), {"train": length or {}})
     # The recipe is the stored one, which an earlier release may have accepted with settings that have no effect.
-    resolved = resolve(replace(request, spelt_out=frozenset()), inputs, given)
+    resolved = resolve(replace(request, spelt_out=frozenset(), copied=frozenset()), inputs, given)
     before, now = stored.get("runtime", {}), resolved.settings.table()["runtime"]
     notices = [
         f"runtime.{name} changed from {before.get(name, 'its default')} to {now.get(name, 'its default')}"
@@ -102,7 +104,9 @@ def resume_point(
         spent = max(progress.spent, progress.budget or 0) if progress.step == progress.end else progress.spent
         path, progress = checkpoints.rewind(run.checkpoints, progress.cooldown_from)
         progress.cooldown_from, progress.end, progress.spent = None, None, spent
-    progress.budget = None if fixed else budget or progress.budget
+    if not path:
+        progress.budget = run.read_origin()["request"].get("train", {}).get("time")
+    progress.budget = None if fixed or length.hold_from is None else budget or progress.budget
     if not progress.budget and (length.cooldown_from or progress.step) < progress.step:
         raise InputError(
             f"{run.path} is past the step where {length.end:,} steps would cool down; give more, or --time"

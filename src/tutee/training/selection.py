@@ -1,23 +1,28 @@
 """Never handing back something worse: the start and the checkpoints compete on the training labels alone."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tutee.data.preprocess import Preprocessing
 from tutee.evaluation.comparison import Features
-from tutee.files import check_format, replacing_folder, write_json
+from tutee.files import check_format, remove_folder, replacing_folder, write_json
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import fitted
+from tutee.runs import checkpoints
+from tutee.runs.checkpoints import Progress
 from tutee.runs.folder import RunFolder
 from tutee.runs.summary import Selection
 from tutee.training.baselines import Baselines
 from tutee.training.evaluator import Evaluator
 
 FORMAT = 1
+_KEPT = 3
 Score = tuple[float, float]
 
 
@@ -36,24 +41,28 @@ class Kept:
 
 
 class Selector:
-    """Keeps the best checkpoint so far in best/, with its step and score."""
+    """Keeps each checkpoint that beats the earlier ones in best/, with its score."""
 
     def __init__(self, evaluator: Evaluator, run: RunFolder) -> None:
         self.evaluator, self.run, self.resolved = evaluator, run, evaluator.resolved
         method = self.resolved.method_type
-        # kNN says little of a pooled feature that the method does not train, and heads fit only their own backbone.
-        self.enabled = bool(
-            self.resolved.inputs.init and evaluator.bank and method.trains_pooled and not method.inference
-        )
+        # A method's inference needs its heads, which fit only the last weights.
+        wanted = self.resolved.settings.monitor.select and self.resolved.inputs.init
+        self.enabled = bool(wanted and evaluator.bank and not method.inference)
 
-    def _best(self, before: int) -> tuple[int, Score] | None:
-        try:
-            about = json.loads((self.run.best / "score.json").read_text())
-            check_format(self.run.best, about["format"], FORMAT)
-            usable = about["identity"] == self.evaluator.bank_checksum and about["step"] < before
-            return (about["step"], tuple(about["score"])) if usable else None
-        except (OSError, json.JSONDecodeError, KeyError, TypeError):
-            return None
+    def _folder(self, step: int) -> Path:
+        return self.run.best / f"step-{step:09d}"
+
+    def _best(self, up_to: int) -> tuple[int, Score] | None:
+        """A killed run may have got further than its resume does before the cool-down, so later steps do not count."""
+        found = []
+        for folder in checkpoints.saved(self.run.best):
+            with contextlib.suppress(OSError, json.JSONDecodeError, KeyError, TypeError):
+                about = json.loads((folder / "score.json").read_text())
+                check_format(folder, about["format"], FORMAT)
+                if about["identity"] == self.evaluator.bank_checksum and about["step"] <= up_to:
+                    found.append((about["step"], tuple(about["score"])))
+        return max(found, key=lambda entry: entry[1], default=None)
 
     def consider(self, backbone: Mapping[str, Tensor], step: int) -> None:
         """All ranks must call it."""
@@ -62,17 +71,19 @@ class Selector:
         evaluator.release()
 
         def keep() -> None:
-            if not (best := self._best(before=2**63)) or score > best[1]:
-                with replacing_folder(self.run.best) as draft:
+            if not (best := self._best(up_to=step - 1)) or score > best[1]:
+                with replacing_folder(self._folder(step)) as draft:
                     save_file(dict(backbone), draft / "model.safetensors")
                     about = {"step": step, "score": score, "identity": evaluator.bank_checksum}
                     write_json(draft / "score.json", {"format": FORMAT} | about)
+                for old in checkpoints.saved(self.run.best)[:-_KEPT]:
+                    remove_folder(old)
 
         evaluator.world.on_first(keep)
 
-    def choose(self, backbone: Mapping[str, Tensor], step: int, baselines: Baselines) -> Kept:
+    def choose(self, backbone: Mapping[str, Tensor], progress: Progress, baselines: Baselines) -> Kept:
         """The best of these weights, an earlier checkpoint and the start; ties go to the later. Call on all ranks."""
-        evaluator, resolved = self.evaluator, self.resolved
+        evaluator, resolved, step = self.evaluator, self.resolved, progress.step
         last = Kept(backbone, resolved.architecture, evaluator.preprocessing)
         if not (evaluator.queries or self.enabled):
             return last
@@ -80,14 +91,16 @@ class Selector:
         if not self.enabled:
             return last
         own_size, score = evaluator.preprocessing.size, evaluator.training_score(bank)
-        earlier = evaluator.world.on_first(lambda: self._best(before=step))
+        earlier = evaluator.world.on_first(lambda: self._best(up_to=min(step - 1, progress.cooldown_from or step)))
         best_step, best_score = earlier if earlier and earlier[1] > score else (step, score)
         starts = [s for s in baselines.start_scores if s.size == own_size or resolved.settings.monitor.resize_start]
         start = max(starts, key=lambda entry: entry.score)
+        if not any((*start.score, *best_score)):  # No image has another of its class outside its own group.
+            return last
         if start.score > best_score:
             kept, best_step = self._start(start.size), 0
         elif best_step < step:
-            kept = self._trained(load_file(self.run.best / "model.safetensors"))
+            kept = self._trained(load_file(self._folder(best_step) / "model.safetensors"))
         else:
             kept = last
         kept.passed_over = None if kept is last else (bank, queries)

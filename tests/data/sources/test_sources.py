@@ -121,8 +121,7 @@ def test_an_archive_that_holds_both_parts_is_scanned_once(split, tmp_path, monke
         ("cp1251", ["кошка", "собака"]),
         ("cp1252", ["forêt", "cœur"]),
         ("cp1252", ["5 µm", "90°"]),
-        ("cp1250", ["żółw", "łoś"]),
-        ("cp932", ["猫", "犬の写真"]),
+        *(("cp1252", [word, "mer"]) for word in ("sac à dos", "forêt", "Århus", "œuf", "Öl", "£5", "½")),
     ],
 )
 def test_a_list_in_a_code_page_is_read_in_it_and_says_so(tmp_path, encoding, words):

@@ -62,6 +62,8 @@ class Listing(Source):
                     )
                 else:
                     passed_over.append(repr(" ".join(row).strip()))
+        except InputError as error:
+            raise InputError("; ".join([str(error), *(notice.rstrip(".") for notice in self.notices)])) from None
         except csv.Error as error:
             raise InputError(f"cannot read {file} as a list: {error}") from None
         if passed_over:

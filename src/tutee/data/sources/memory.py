@@ -1,6 +1,7 @@
 """Images that are not files: held in memory, made up from a seed, or handed over in a torch Dataset."""
 
 import io
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,7 +76,10 @@ class FromDataset(Source):
         return (item.get("image"), item.get("label")) if hasattr(item, "keys") else (item, None)
 
     def _labels(self) -> list[Any] | None:
-        if self._item(0)[1] is None:
+        first = self._item(0)[1]
+        if (
+            not isinstance(first, str | int | float) and math.prod(getattr(first, "shape", (0,))) != 1
+        ):  # None, or a mask.
             return None
         # torchvision's data sets list their labels, which saves decoding every image.
         listed = getattr(self.dataset, "targets", None)
