@@ -26,7 +26,7 @@ test-heavy: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m heavy
 
 quick: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 -m "not slow"
+	$(BIN)/pytest --numprocesses 2 -m "not heavy" tests/config tests/data tests/evaluation tests/nets
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

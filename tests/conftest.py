@@ -11,13 +11,6 @@ from tests.ranks import Ranks
 from tests.support import pretrain, tiny, write_images
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("heavy"):
-            item.add_marker("slow")
-
-
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each full collection, also in a forked process, walks every imported library.
 

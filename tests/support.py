@@ -204,3 +204,8 @@ def reference(name):
 
 def under(prefix, tensors):
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
+def heavy_but(cases, *light):
+    """The parameters of a test, of which `make test` runs only the `light` ones."""
+    return [pytest.param(case, marks=[] if case in light else pytest.mark.heavy) for case in cases]

@@ -35,7 +35,7 @@ def as_tensors(state):
     return {name: torch.from_numpy(x) for name, x in state.items()}
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_new_method_gives_one_result_under_every_plan(images, two_ranks):
     expected = as_tensors(three_steps(images, {}))
     for plan in PLANS:
@@ -49,7 +49,7 @@ def test_the_new_method_aligns_and_trains(images, tmp_path):
     assert (summary["status"], summary["method"]) == ("finished", "ressl")
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_dataset_example(tmp_path, capsys):
     rows, results = own_dataset.main(tmp_path / "run", steps=3)
     assert rows == read_metrics(tmp_path / "run/metrics.jsonl")

@@ -61,3 +61,22 @@ def test_a_report_is_made_from_what_was_stored(copy, run):
     page = Path(run, "report.html").read_text()
     assert ('id="map"' in page) == (run != "stopped")
     assert ('id="reconstructions"' in page) == (run == "inpaint")
+
+
+@pytest.fixture
+def continued(tmp_path, monkeypatch):
+    """Runs that hold their rate, with an assessment, baselines, best checkpoints, stored targets and model copies."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "stored" / "continued-1", tmp_path / "stored"))
+
+
+def test_a_run_resumes_from_its_own_copies_of_models_that_are_gone(continued):
+    summary = pretrain(None, "stopped", None, config="stopped/config.toml")
+    assert_same(final_state("stopped"), final_state("finished"), 1e-6)
+    expected = json.loads(Path("finished/summary.json").read_text())
+    assert (summary["selection"], summary["comparison"]) == (expected["selection"], expected["comparison"])
+
+
+def test_a_finished_run_shows_its_table_and_grows(continued):
+    assert command_line(["report", "finished"]) == 0
+    assert "(teacher)" in Path("finished/report.html").read_text()
+    assert pretrain(None, "finished", None, config="finished/config.toml", steps=8)["steps"] == 8

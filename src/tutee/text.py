@@ -1,5 +1,6 @@
 """Reading text files that people and spreadsheets saved."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,11 +8,9 @@ import chardet
 
 from tutee.errors import InputError
 
-# Unicode, and Excel's plain "CSV" in the west and in Cyrillic. Other code pages would win on some western files.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251")
-
-
-_SOME_CYRILLIC = 0.04  # A real word scores more, and a stray western letter less. Released lists were read as western.
+# Unicode, and Excel's plain "CSV" in the west. Of other code pages only the Cyrillic one can be told from it reliably.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+_CYRILLIC_WORD = re.compile(rb"[\x80-\xff]{3}")  # Without one, the detector may take a lone "à" for a Cyrillic letter.
 
 
 class Text(NamedTuple):
@@ -25,10 +24,9 @@ class Text(NamedTuple):
 def read_text(path: str | Path) -> Text:
     try:
         raw = Path(path).read_bytes()
-        found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS, prefer_superset=True)
+        candidates = (*_ENCODINGS, "cp1251") if _CYRILLIC_WORD.search(raw) else _ENCODINGS
+        found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=candidates, prefer_superset=True)
         encoding = found["encoding"] or "utf-8"
-        if encoding == "Windows-1251" and found["confidence"] < _SOME_CYRILLIC:
-            encoding = "Windows-1252"
         return Text(raw.decode(encoding), None if raw.isascii() or encoding.lower().startswith("utf") else encoding)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -76,6 +76,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(images, tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.heavy
 def test_the_demo_runs_through_pretrain(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(demo, "STEPS", 2)
     assert run(["demo", "--out", str(tmp_path / "run")]) == 0

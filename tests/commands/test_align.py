@@ -58,7 +58,7 @@ def test_compiled_stages_align():
     assert first_divergence(tiny("dino", {"runtime.compile": True, "views.local_crops": 0})) is None
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("method", ["dino", "hpm"])
 @pytest.mark.parametrize("plan", ["plan=ddp", "plan=fsdp", "schedule=gpipe", "schedule=1f1b", "schedule=tspipe"])
 def test_every_plan_aligns(two_ranks, method, plan):
@@ -150,7 +150,7 @@ def test_a_planted_fault_is_named(tmp_path, fault, place):
     assert find(fault, tmp_path) == place
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_centre_that_is_not_reduced_over_ranks_is_named(two_ranks, tmp_path):
     assert two_ranks(find, "centre", tmp_path) == "statistic/center"
 

@@ -27,7 +27,7 @@ def test_bench_prints_one_object_and_writes_a_trace(images, tmp_path, capsys, mo
     assert "Together" in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_profiled_run_has_a_lane_for_each_rank(two_ranks, images, tmp_path):
     two_ranks(pretrain, images, tmp_path, tiny("byol", {"monitor.profile": 2, "runtime.schedule": "tspipe"}))
     found = lanes(tmp_path / "trace.json")

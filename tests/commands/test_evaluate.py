@@ -72,7 +72,7 @@ def test_fine_tuning_learns_and_repeats(run, split, tmp_path):
         ({"probe": "liner"}, "did you mean 'linear'"),
         ({"epochs": 3}, "--probe finetune"),
         ({"probe": "finetune", "layer_decay": 2}, "--layer-decay"),
-        ({"settings": {"views.size": 8}}, "no effect here"),
+        ({"settings": {"views.blur": 0.5}}, "no effect here"),
     ],
 )
 def test_bad_options_are_refused(run, options, message):

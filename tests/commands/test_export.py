@@ -30,21 +30,21 @@ def follow_usage(run, images, out, kind, monkeypatch):
         assert (torch.as_tensor(names["features"]) - expected).norm() < 1e-2 * expected.norm()
 
 
-@pytest.mark.parametrize("kind", ["timm", pytest.param("hf", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["timm", pytest.param("hf", marks=pytest.mark.heavy)])
 def test_the_printed_code_gives_the_runs_features(run, images, tmp_path, monkeypatch, kind):
     follow_usage(run, images, tmp_path / "out", kind, monkeypatch)
     card = (tmp_path / "out/README.md").read_text()
     assert "byol on 24 images" in card and "/tmp" not in card and str(run.parent) not in card
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_mit_becomes_a_segformer(images, tmp_path, monkeypatch):
     pretrain(images, tmp_path / "run", tiny("byol", MIT, {"train.steps": 1}))
     follow_usage(tmp_path / "run", images, tmp_path / "out", "hf", monkeypatch)
     assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "segformer"
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_onnx_carries_its_preprocessing_and_takes_any_batch(run, images, tmp_path, monkeypatch):
     import onnxruntime
 
@@ -56,7 +56,7 @@ def test_onnx_carries_its_preprocessing_and_takes_any_batch(run, images, tmp_pat
     assert b"site-packages" not in out.read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["timm", "hf"])
 def test_layer_scale_and_deep_bands_travel(tmp_path, kind):
     args = {"embed_dim": 12, "depth": 2, "patch_size": 4, "init_values": 0.3, "no_embed_class": True}

@@ -73,7 +73,10 @@ def test_the_seed_matters_and_the_global_generator_is_untouched(images, tmp_path
     assert not torch.equal(*(final_state(tmp_path / seed)["student.backbone.cls_token"] for seed in "01"))
 
 
-@pytest.mark.parametrize(("method", "precision"), [*((method, "fp32") for method in METHODS), ("dino", "fp16")])
+@pytest.mark.parametrize(
+    ("method", "precision"),
+    [("dino", "fp16"), *(pytest.param(method, "fp32", marks=pytest.mark.heavy) for method in METHODS)],
+)
 def test_a_resume_mid_epoch_and_config_toml_give_the_same_bits(images, tmp_path, monkeypatch, method, precision):
     settings = tiny(method, {"checkpoint.every": 2, "train.steps": 6, "runtime.precision": precision})
     pretrain(images, tmp_path / "whole", settings)

@@ -16,6 +16,7 @@ from tests.support import (
     assert_same,
     batches_for,
     final_state,
+    heavy_but,
     perturbed_method,
     pretrain,
     resolved_for,
@@ -123,7 +124,7 @@ SWIN = {
 CONVNEXT = {"backbone.name": "test_convnext", "backbone.args": {}}
 
 
-@pytest.mark.parametrize("method", ["dino", "moco", "distill"])
+@pytest.mark.parametrize("method", heavy_but(["dino", "moco", "distill"], "moco"))
 @pytest.mark.parametrize("backbone", [RESNET, SWIN, MIT, CONVNEXT], ids=["resnet", "swin", "mit", "convnext"])
 def test_every_family_trains_and_loads_with_timm_alone(images, tmp_path, method, backbone):
     local = {"views.local_size": 32} if method == "dino" else {}

@@ -132,7 +132,7 @@ def test_the_gradient_is_the_whole_batchs_under_any_micro_batch_size(images, met
     assert_same(tensors(found), autograd_gradient(method, images), 1e-11)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("method", [Selected, OneSelected, Weighted, Grouped, Coupled])
 def test_and_under_every_plan(images, two_ranks, method):
     expected = autograd_gradient(method, images)
@@ -238,7 +238,7 @@ class Complete(Plain):
         return self.student({"x": images}, Context(0, 0, np.arange(len(images)), CPU))["x"], self.state["steps"]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_defaults_recipes_panels_verdict_and_inference(images, tmp_path, capsys):
     run, Complete.builds = tmp_path / "run", 0
     tutee.pretrain(images, run, method=Complete, recipe="complete-short", eval_every=1, settings={"monitor.sample": 4})

@@ -16,6 +16,7 @@ from tests.support import (
     RESNET,
     assert_same,
     batches_for,
+    heavy_but,
     perturbed_method,
     pretrain,
     resolved_for,
@@ -26,17 +27,12 @@ from tutee.nets.stage import Network
 from tutee.parallel.world import joined
 from tutee.training.build import step_inputs
 
-pytestmark = pytest.mark.slow
-
 PLANS = {
     "ddp": {"runtime.plan": "ddp"},
     "fsdp": {"runtime.plan": "fsdp"},
     **{name: {"runtime.schedule": name} for name in ("gpipe", "1f1b", "tspipe")},
     **{f"{name}-strict": {"runtime.schedule": name, "runtime.strict": True} for name in ("gpipe", "1f1b", "tspipe")},
 }
-
-
-_DAILY = ("ddp", "fsdp", "1f1b-strict", "tspipe")
 
 
 def case(method, *overrides):
@@ -80,8 +76,8 @@ def tensors(state):
     return {name: torch.from_numpy(value) for name, value in state.items() if not name.startswith("older.")}
 
 
-@pytest.mark.parametrize("plan", [pytest.param(p, marks=[] if p in _DAILY else pytest.mark.heavy) for p in PLANS])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("plan", heavy_but(PLANS, "ddp", "fsdp", "1f1b-strict", "tspipe"))
+@pytest.mark.parametrize("method", heavy_but(METHODS, "dino", "simclr"))
 def test_three_steps_give_the_weights_of_one_process(two_ranks, images, method, plan):
     found = tensors(two_ranks(trained_on_ranks, images, case(method, PLANS[plan])))
     assert_same(found, alone(images, case(method), 0 if "tspipe" in plan else 99), 1e-8)
@@ -93,12 +89,14 @@ def test_the_older_teacher_differs_from_the_fresh_one_unless_frozen(images):
         assert (max((stale[name] - fresh[name]).abs().max() for name in fresh) > 1e-6) == differs
 
 
+@pytest.mark.heavy
 def test_tspipe_with_synchronous_first_steps(two_ranks, images):
     found = two_ranks(trained_on_ranks, images, case("byol", PLANS["tspipe"], {"runtime.sync_steps": 5}))
     assert_same(tensors(found), alone(images, case("byol"), 5), 1e-8)
 
 
 @pytest.mark.parametrize("plan", ["ddp", "fsdp", "tspipe"])
+@pytest.mark.heavy
 def test_resnet_batch_norm_lars_and_recomputation(two_ranks, images, plan):
     settings = case("byol", RESNET, {"optimizer.name": "lars", "views.size": 32})
     found = two_ranks(trained_on_ranks, images, settings | PLANS[plan] | {"runtime.recompute": True})
@@ -106,11 +104,13 @@ def test_resnet_batch_norm_lars_and_recomputation(two_ranks, images, plan):
 
 
 @pytest.mark.parametrize("plan", ["ddp", "fsdp", "1f1b", "tspipe"])
+@pytest.mark.heavy
 def test_a_step_is_skipped_by_all_ranks_together(two_ranks, images, plan):
     found = two_ranks(trained_on_ranks, images, case("byol", PLANS[plan]), range(3, 6), None, 4)
     assert_same(tensors(found), alone(images, case("byol"), 0 if plan == "tspipe" else 99, poison=4), 1e-8)
 
 
+@pytest.mark.heavy
 def test_a_state_moves_from_plan_to_plan(two_ranks, images):
     state = None
     for step, plan in zip(range(3, 6), ("fsdp", "1f1b", "fsdp"), strict=True):
@@ -119,6 +119,7 @@ def test_a_state_moves_from_plan_to_plan(two_ranks, images):
 
 
 @pytest.mark.parametrize("method", ["byol", "hpm"])
+@pytest.mark.heavy
 def test_tspipe_resumes_to_the_same_bits(two_ranks, images, method):
     settings = case(method, PLANS["tspipe"], {"runtime.precision": "fp32"})
     resumed = two_ranks(
@@ -151,6 +152,7 @@ def _held_elements(data, settings):
 
 
 @pytest.mark.parametrize("plan", ["fsdp", "1f1b"])
+@pytest.mark.heavy
 def test_a_rank_keeps_only_its_own_part(two_ranks, images, plan):
     held, optimised = zip(*two_ranks(_held_elements, images, case("byol", PLANS[plan])), strict=True)
     whole = sum(w.numel() for w in perturbed_method(resolved_for(images, case("byol"))).student.parameters())
@@ -213,12 +215,14 @@ def _against_torch_pipelining(data, settings):
         return max(world.gather(max(errors)))
 
 
+@pytest.mark.heavy
 def test_gradients_equal_those_of_torch_pipelining(two_ranks, images):
     settings = case("inpaint", PLANS["gpipe"], {"train.batch_size": 8, "backbone.drop_path": 0.0})
     assert two_ranks(_against_torch_pipelining, images, settings) < 1e-10
 
 
 @pytest.mark.parametrize("held_out", [1, 9], ids=["an empty shard", "uneven shards"])
+@pytest.mark.heavy
 def test_evaluation_counts_each_image_once(two_ranks, split, tmp_path, held_out):
     for path in sorted((split / "val").glob("*/*"))[:held_out]:
         (tmp_path / "val" / path.parent.name).mkdir(parents=True, exist_ok=True)

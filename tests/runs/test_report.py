@@ -27,7 +27,7 @@ def reported(split, tmp_path_factory):
     return root / "run", seen
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_report_is_refreshed_and_leaves_the_training_alone(reported, tmp_path):
     run, seen = reported
     assert seen == [False] * 4 + [True] * 4
@@ -35,7 +35,7 @@ def test_the_report_is_refreshed_and_leaves_the_training_alone(reported, tmp_pat
     assert_same(final_state(tmp_path / "run"), final_state(run))
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_run_needs_neither_its_data_nor_its_place_for_a_report(reported, tmp_path):
     moved = shutil.copytree(reported[0], tmp_path / "run")
     (moved / "report.html").unlink()
@@ -44,7 +44,7 @@ def test_a_run_needs_neither_its_data_nor_its_place_for_a_report(reported, tmp_p
     assert command_line(["report", str(tmp_path)]) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_in_a_browser(reported):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("Chromium is not on PATH")
@@ -90,4 +90,5 @@ def test_a_failing_report_does_not_fail_the_run(images, tmp_path, monkeypatch, c
 )
 def test_the_verdict_claims_only_what_the_images_can_show(run, knn, pixels, images, words):
     measured = {"knn": {"20": knn}, "knn_images": images, "baselines": {"untrained": 0.45, "pixels": pixels}}
-    assert words in verdict(Summary(**json.loads((run / "summary.json").read_text()) | measured), Assessment()).sentence
+    unpaired = json.loads((run / "summary.json").read_text()) | measured | {"comparison": None}
+    assert words in verdict(Summary(**unpaired), Assessment()).sentence

@@ -7,7 +7,7 @@ from tests.support import pretrain, tiny
 from tutee.runs.loggers import read_metrics
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_an_offline_run_holds_the_metrics_and_keeps_its_id_on_resume(images, tmp_path, monkeypatch):
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))

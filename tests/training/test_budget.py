@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 import tutee
-from tests.support import assert_same, final_state, pretrain, teacher_folder, tiny
+from tests.support import assert_same, final_state, heavy_but, pretrain, teacher_folder, tiny
 from tutee.config.settings import Length
 from tutee.runs.loggers import read_metrics
 from tutee.training import planning
@@ -55,7 +55,7 @@ def test_the_stored_end_gives_back_the_step_that_the_clock_chose(share):
             assert length.cooldown_from == step < length.end
 
 
-@pytest.mark.parametrize("method", ["byol", "hpm"])
+@pytest.mark.parametrize("method", heavy_but(["byol", "hpm"], "byol"))
 def test_a_timed_run_fills_its_budget_repeats_without_a_clock_and_grows(images, tmp_path, clock, method):
     run, began = tmp_path / "run", clock()
     summary = pretrain(images, run, timed(method), time="200s")
@@ -110,7 +110,7 @@ def test_adapt_stores_what_it_chose_and_repeats(split, tmp_path, clock, capsys):
     assert json.loads((tmp_path / "run/run.json").read_text())["chosen"]["views"]["size"] == [32, 32]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_ranks_agree_on_the_cool_down(two_ranks, images, tmp_path):
     settings = timed("simclr", {"train.time": "3s", "runtime.precision": "fp64", "runtime.plan": "ddp"})
     assert two_ranks(pretrain, images, tmp_path / "run", settings)["status"] == "finished"

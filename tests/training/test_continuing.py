@@ -15,6 +15,7 @@ from tests.support import (
     assert_same,
     batches_for,
     final_state,
+    heavy_but,
     pretrain,
     resolved_for,
     teacher_folder,
@@ -138,7 +139,7 @@ def test_without_labels_the_gain_is_said_to_be_unknown(run, images, tmp_path, ca
     assert "is unknown, and continuing harms some data. About 200 labelled" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("method", ["distill", "distill-stored", "init"])
+@pytest.mark.parametrize("method", heavy_but(["distill", "distill-stored", "init"], "init"))
 def test_a_resume_needs_neither_teacher_nor_init(split, tmp_path, monkeypatch, method):
     def interrupt(row):
         if row["step"] == 3:

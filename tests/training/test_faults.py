@@ -155,7 +155,7 @@ def test_too_many_unreadable_images_stop_the_run(images, tmp_path):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("plan", ["ddp", "pipeline"])
 def test_an_unreadable_image_is_replaced_the_same_way_under_every_plan(two_ranks, images, tmp_path, plan):
     data = shutil.copytree(images, tmp_path / "data")

@@ -58,7 +58,7 @@ def test_an_image_that_replaces_an_unreadable_one_brings_its_own_target(tmp_path
     assert batch.carried[STORED_TARGET][:, 0].tolist() == batch.pixels["image"][:, 0, 0, 0, 0].tolist()
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_ranks_share_the_teachers_pass(two_ranks, images, tmp_path):
     settings = tiny("distill-stored", STORED, {"train.images": 17})
     pretrain(images, tmp_path / "one", settings)

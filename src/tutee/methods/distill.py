@@ -50,11 +50,13 @@ class Distill(Method[DistillOptions]):
     def defaults(cls, scale: Scale) -> Table:
         stored = scale.stored_targets and not scale.options.get("patch_weight")  # Patch features are never stored.
         targets = {"targets": "stored" if stored else "online"}
-        if scale.teacher_size and scale.options.get("targets", targets["targets"]) == "stored":
+        stored = scale.options.get("targets", targets["targets"]) == "stored"
+        least_area = 0.8 if stored else 0.5 if scale.small else 0.2  # A stored target describes the whole image.
+        if scale.teacher_size and stored:
             targets["teacher_size"] = "{}x{}".format(*scale.teacher_size)
         return {
             "method": targets | {"hidden_dim": 512 if scale.small else 1024},
-            "views": GEOMETRY_ONLY | {"area": (0.5 if scale.small else 0.2, 1.0)},
+            "views": GEOMETRY_ONLY | {"area": (least_area, 1.0)},
             "optimizer": scale.optimizer_settings({"lr": scale.adamw_lr(1.2e-2, 1e-3), "weight_decay": 0.05}),
         }
 

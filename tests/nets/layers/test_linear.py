@@ -43,7 +43,7 @@ def sharded(images, settings):
         return trained_on_ranks(images, settings | {"runtime.plan": "fsdp"})
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_sharded_weights_take_them_too(images, two_ranks):
     found = {name: torch.from_numpy(x) for name, x in two_ranks(sharded, images, tiny("dino")).items()}
     assert_same(found, trained(images, tiny("dino")), 1e-4)
