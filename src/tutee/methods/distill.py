@@ -48,8 +48,8 @@ class Distill(Method[DistillOptions]):
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
-        stored = scale.stored_targets and not scale.options.get("patch_weight")  # Patch features are never stored.
-        targets = {"targets": "stored" if stored else "online"}
+        advised = scale.stored_targets and not scale.options.get("patch_weight")  # Patch features are never stored.
+        targets = {"targets": "stored" if advised else "online"}
         stored = scale.options.get("targets", targets["targets"]) == "stored"
         least_area = 0.8 if stored else 0.5 if scale.small else 0.2  # A stored target describes the whole image.
         if scale.teacher_size and stored:

@@ -199,6 +199,10 @@ class Plan:
             # Views are finished twice rather than kept: a whole batch of floats is what micro-batches avoid.
             yield flow if len(targets) == 1 else taught(micro, target)[0], target | wide, pull
 
+    def teacher_of(self, step: int) -> contextlib.AbstractContextManager[object]:
+        """Put the older teacher in place, if this step learns from it."""
+        return self.older.in_place() if self.older and self.layout.lags(step) else contextlib.nullcontext()
+
     def run(
         self,
         step: int,
@@ -213,7 +217,7 @@ class Plan:
         """
         losses = LossAccumulator(self.settings.train.batch_size, counts)
         # One process can imitate tspipe's older teacher, to be its reference.
-        with self.older.in_place() if self.older and self.layout.lags(step) else contextlib.nullcontext():
+        with self.teacher_of(step):
             for micro, (flow, target, pull) in zip(self.micro_batches, self._inputs(step, batch, losses), strict=True):
                 context = self.context(step, micro)
                 passes = self.method.passes(flow) if self.settings.runtime.fast and not self.method.coupled else [flow]

@@ -76,7 +76,7 @@ class Pipeline(Replicated):
         else:
             current = _TaughtBatch(step, batch, self.teaches(step))
             if current.taught and (ahead or self.layout.lags(step)):  # Nothing was prepared: the start, or a resume.
-                with self.older.in_place() if self.older and self.layout.lags(step) else contextlib.nullcontext():
+                with self.teacher_of(step):
                     self._run_schedule(
                         replace(work, teach=True, ahead=False, student=False), current, losses, loss_scale
                     )
