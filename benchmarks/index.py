@@ -26,10 +26,10 @@ def fill(root, count):
 
 
 def index(root):
-    from tutee.data.sources.folder import Folder
+    from tutee.data.layout.split import open_split
 
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    count = len(Folder(root))
+    count = len(open_split({"train": [root]}).train)
     return (
         count,
         time.perf_counter() - start,
@@ -45,10 +45,10 @@ def worker_memory(root, epochs=3):
     from tutee.data.augment.draws import ViewGroup
     from tutee.data.augment.views import ViewMaker
     from tutee.data.images.pixels import PixelFormat
+    from tutee.data.layout.split import open_split
     from tutee.data.loader import Loader
-    from tutee.data.sources.folder import Folder
 
-    source, views = Folder(root), Views(size=16, jitter=0, blur=0)
+    source, views = open_split({"train": [root]}).train, Views(size=16, jitter=0, blur=0)
     loader = Loader(
         ViewMaker(source, [ViewGroup("image", ("first",))], views, PixelFormat(), 0, "device"), 1000, np.arange(1000)
     )

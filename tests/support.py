@@ -16,6 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import tutee
+from tutee.data.layout.split import open_images
 from tutee.data.preprocess import Preprocessing
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.nets.backbones.architecture import Architecture
@@ -136,6 +137,10 @@ def write_images(root, count, size=(24, 28), seed=0):
         coarse = random.integers(0, 156, (4, 4, 3)) + 100 * (np.arange(3) == number % 3)
         Image.fromarray(coarse.astype(np.uint8)).resize(size[::-1]).save(folder / f"{number:03d}.png")
     return root
+
+
+def open_source(paths):
+    return open_images({"train": paths})
 
 
 def resolved_for(data, settings):

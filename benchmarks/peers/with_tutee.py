@@ -14,7 +14,7 @@ from tutee.config.settings import Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import Batch, ViewMaker
 from tutee.data.images.pixels import PixelFormat
-from tutee.data.sources.locate import open_source
+from tutee.data.layout.split import open_images
 from tutee.methods import recipe
 from tutee.parallel.choose import make_plan
 from tutee.parallel.world import joined
@@ -30,7 +30,7 @@ def _runtime(given):
 
 
 def views(given, folder, path):
-    source = open_source([getattr(given, folder)])
+    source = open_images({"train": [getattr(given, folder)]})
     groups = [ViewGroup("global", ("first", "second")), ViewGroup("local", ("local",) * 8)]
     settings, shrink = Views(**recipe("dino-vit-small")["views"]), 448 if path == "shrunk" else None
     maker = ViewMaker(source, groups, settings, PixelFormat(), 0, "device" if path == "device" else "host", shrink)

@@ -14,6 +14,7 @@ from tutee.runs.loggers import Callback
 from tutee.runs.terminal import Terminal
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike] | None
 
 
 def pretrain(
@@ -35,7 +36,7 @@ def pretrain(
         quiet: Print nothing.
         callback: Called with each row of metrics.jsonl.
         settings: Any settings, as {"section.key": value}.
-        **options: The command line's options, such as `method`, `batch_size`, `recipe`, `config` or `fast=False`.
+        **options: The command line's options, such as `method`, `val=0.2`, `labels`, `config` or `fast=False`.
 
     Returns:
         The content of summary.json.
@@ -123,6 +124,9 @@ def check(
     data: Any,
     *,
     val: Any = None,
+    labels: Paths = None,
+    masks: Paths = None,
+    exclude: Paths = None,
     workers: int | None = None,
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
@@ -130,7 +134,8 @@ def check(
     """Read every image of `data` (and `val`), and report counts, sizes, values and problems."""
     from tutee.commands import check as command
 
-    return command.check(Request.of(data, val=val, workers=workers, settings=settings), Terminal(quiet, stderr=True))
+    request = Request.of(data, val=val, labels=labels, masks=masks, exclude=exclude, workers=workers, settings=settings)
+    return command.check(request, Terminal(quiet, stderr=True))
 
 
 def evaluate(
@@ -138,8 +143,12 @@ def evaluate(
     train: Any = None,
     val: Any = None,
     *,
+    labels: Paths = None,
+    masks: Paths = None,
+    exclude: Paths = None,
     probe: str | Sequence[str] = ("knn", "linear", "few-label"),
     baselines: bool = True,
+    backbone: str | None = None,
     image_size: int | str | tuple[int, int] | None = None,
     report: PathLike | None = None,
     epochs: int | None = None,
@@ -157,9 +166,11 @@ def evaluate(
     Args:
         model: A run, a timm name, a Hugging Face id or a model folder; or a list of them, to compare with the first.
         train: Labelled images, as for `pretrain`; a run's own if None.
-        val: Held-out labelled images.
+        val: Held-out labelled images, or the share of `train` to hold out.
+        labels, masks, exclude: As for `pretrain`.
         probe: Any of "knn", "linear", "few-label" and "finetune". kNN is always measured.
         baselines: Beside a single model, also measure the untrained backbone and the weights that a run started from.
+        backbone: The timm architecture of a checkpoint file whose shapes do not settle it.
         image_size: The input size, in place of each model's own.
         report: An HTML file for the table, the scores by class and the confusion matrices.
         epochs, lr, batch_size, layer_decay: For fine-tuning.
@@ -172,9 +183,12 @@ def evaluate(
     from tutee.commands import evaluate as command
 
     tuning = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
+    layout: dict[str, Any] = {"val": val, "backbone": backbone, "labels": labels, "masks": masks, "exclude": exclude}
     return command.evaluate(
         [os.fspath(model)] if isinstance(model, str | os.PathLike) else [os.fspath(name) for name in model],
-        Request.of(train, val=val, image_size=image_size, seed=seed, device=device, workers=workers, settings=settings),
+        Request.of(
+            train, image_size=image_size, seed=seed, device=device, workers=workers, settings=settings, **layout
+        ),
         [probe] if isinstance(probe, str) else probe,
         baselines,
         {name: value for name, value in tuning.items() if value is not None},
@@ -188,6 +202,10 @@ def embed(
     data: Any,
     out: PathLike,
     *,
+    labels: Paths = None,
+    masks: Paths = None,
+    exclude: Paths = None,
+    backbone: str | None = None,
     image_size: int | str | tuple[int, int] | None = None,
     device: str | None = None,
     workers: int | None = None,
@@ -201,11 +219,12 @@ def embed(
     """
     from tutee.commands import embed as command
 
-    request = Request.of(data, image_size=image_size, device=device, workers=workers, settings=settings)
+    layout: dict[str, Any] = {"backbone": backbone, "labels": labels, "masks": masks, "exclude": exclude}
+    request = Request.of(data, image_size=image_size, device=device, workers=workers, settings=settings, **layout)
     return command.embed(os.fspath(model), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
 
 
-def export(model: PathLike, out: PathLike, *, format: str | None = None) -> dict[str, Any]:
+def export(model: PathLike, out: PathLike, *, format: str | None = None, backbone: str | None = None) -> dict[str, Any]:
     """Write a model for "timm", "hf" (transformers) or "onnx", and check it by loading it back there.
 
     The format is "timm" if None, unless `out` ends in .onnx.
@@ -215,4 +234,4 @@ def export(model: PathLike, out: PathLike, *, format: str | None = None) -> dict
     """
     from tutee.commands import export as command
 
-    return command.export(os.fspath(model), format, Path(out).expanduser())
+    return command.export(os.fspath(model), format, Path(out).expanduser(), backbone)

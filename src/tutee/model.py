@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from tutee.config.settings import Settings, Timeline
 from tutee.config.tables import validate
-from tutee.data.images.pixels import pixels_of, to_unit
+from tutee.data.images.pixels import as_picture, to_unit
 from tutee.errors import InputError
 from tutee.methods import METHODS
 from tutee.methods.base import Method
@@ -30,7 +31,7 @@ class Model(nn.Module):
 
     def __init__(self, source: Pretrained, run: RunFolder, own_method: type[Method[Any]] | None = None) -> None:
         super().__init__()
-        self.backbone: nn.Module = source.create()
+        self.backbone: nn.Module = source.create_for_any_size()
         """The timm model."""
         self.num_features: int = adaptor_for(self.backbone)(self.backbone, source.preprocessing.size).width
         self._preprocessing, self._name = source.preprocessing, source.name
@@ -46,7 +47,7 @@ class Model(nn.Module):
 
     def preprocess(self, image: Any) -> Tensor:
         """A path, Pillow image, (H, W, C) array or (C, H, W) tensor as the (C, H, W) input of this model."""
-        crop = torch.from_numpy(self._preprocessing.crop(pixels_of(image)).copy())
+        crop = torch.from_numpy(self._preprocessing.crop(as_picture(image)).copy())
         return self._preprocessing.normalise(to_unit(crop[None]))[0]
 
     def _restore_method(self, source: Pretrained, run: RunFolder) -> None:
@@ -89,11 +90,17 @@ class Model(nn.Module):
             self.train(self.training)
 
 
-def load(model: str | os.PathLike[str], *, method: type[Method[Any]] | None = None) -> Model:
-    """A run, a timm name, a Hugging Face id or a model folder as an `nn.Module` in evaluation mode.
+def load(
+    model: str | os.PathLike[str], *, method: type[Method[Any]] | None = None, backbone: str | None = None
+) -> Model:
+    """A run, a timm name, a Hugging Face id, a model folder or a checkpoint file as an `nn.Module` in evaluation mode.
 
     Args:
         model: What to load.
         method: The class of your own method, if the model should have the functions that it names in `inference`.
+        backbone: The timm architecture of a checkpoint file whose shapes do not settle it.
     """
-    return Model(open_pretrained(model), RunFolder.behind(model), method)
+    source = open_pretrained(model, {"name": backbone} if backbone else {})
+    for notice in source.notices:
+        warnings.warn(notice, stacklevel=2)
+    return Model(source, RunFolder.behind(model), method)

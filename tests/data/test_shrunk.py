@@ -7,10 +7,9 @@ import pytest
 from PIL import Image
 
 import tutee
-from tests.support import assert_same, final_state, pretrain, tiny
+from tests.support import assert_same, final_state, open_source, pretrain, tiny
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.shrunk import Shrunk
-from tutee.data.sources.locate import open_source
 
 
 @pytest.fixture(autouse=True)

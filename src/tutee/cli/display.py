@@ -96,6 +96,8 @@ def contents(result: Result) -> None:
         if classes := part["classes"]:
             sizes = f"{min(classes.values()):,} to {max(classes.values()):,} images each"
             rows.append(("Classes", f"{len(classes):,} ({some(classes)}), {sizes}; {part['unlabelled']:,} unlabelled"))
+        if part["masks"]:
+            rows.append(("Masks", f"for {part['masks']:,} images"))
         if part["range"]:
             rows += [
                 ("Sizes", ", ".join(f"{name} {height}x{width}" for name, (height, width) in part["sizes"].items())),
@@ -109,7 +111,7 @@ def contents(result: Result) -> None:
         "Groups of duplicates": [some(group) for part in parts for group in part["duplicates"]],
         "Held-out images that are also training images": [" = ".join(pair) for pair in result["leaks"]],
     }
-    for title, lines in (problems | {"Notes": result["warnings"]}).items():
+    for title, lines in (problems | {"Notes": result["warnings"], "The rules behind them": result["rules"]}).items():
         _listed(title, lines)
     if not any(problems.values()):
         print("\nNo unreadable, blank or duplicate images.")

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from tutee.cli import display
-from tutee.cli.options import with_training_options
+from tutee.cli.options import HeldOut, with_data_options, with_training_options
 from tutee.errors import InputError, Stopped, TrainingError, printable
 
 app = typer.Typer(
@@ -28,7 +28,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 Model = Annotated[
     str,
     typer.Argument(
-        help="A run, a timm name, a Hugging Face id or a model folder.", metavar="MODEL", show_default=False
+        help="A run, a timm name, a Hugging Face id, a model folder or a checkpoint file.",
+        metavar="MODEL",
+        show_default=False,
     ),
 ]
 RunOut = Annotated[Path | None, typer.Option(help="The run's folder. The same command again resumes.", metavar="RUN")]
@@ -36,10 +38,11 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, estimat
 ImageSize = Annotated[
     str | None, typer.Option(help="224, or height x width. Default: the model's own.", metavar="SIZE")
 ]
-HeldOut = Annotated[list[str] | None, typer.Option(help="Held-out images.", metavar="DATA")]
-Workers = Annotated[int | None, typer.Option(help="Reading processes.")]
+Architecture = Annotated[
+    str | None,
+    typer.Option(help="The timm architecture of a checkpoint file, if its shapes do not settle it.", metavar="NAME"),
+]
 Device = Annotated[str | None, typer.Option(help="auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME")]
-DataSettings = Annotated[list[str] | None, typer.Option("--set", help="A data setting.", metavar="data.KEY=VALUE")]
 
 
 @app.callback(invoke_without_command=True)
@@ -89,19 +92,12 @@ def pretrain(data: Data = None, *, out: RunOut = None, dry_run: DryRun = False, 
 
 
 @app.command()
-def check(
-    data: Data = None,
-    val: HeldOut = None,
-    workers: Workers = None,
-    settings: DataSettings = None,
-    json: Json = False,
-) -> None:
+@with_data_options
+def check(data: Data = None, val: HeldOut = None, json: Json = False, *, options: dict[str, Any]) -> None:
     """Read every image, and report counts, sizes and values, and unreadable, blank and duplicate images."""
     from tutee import api
-    from tutee.config.tables import parse_assignments
 
-    found = api.check(data or None, val=val or None, workers=workers, settings=parse_assignments(settings or ()))
-    _show(found, json, display.contents)
+    _show(api.check(data or None, val=val or None, **options), json, display.contents)
 
 
 def _tuning(text: str) -> Any:
@@ -109,6 +105,7 @@ def _tuning(text: str) -> Any:
 
 
 @app.command("eval")
+@with_data_options
 def evaluate(
     models: Annotated[
         list[str],
@@ -129,6 +126,7 @@ def evaluate(
         ),
     ] = None,
     baselines: Annotated[bool, typer.Option(help="Also measure the untrained backbone and the --init weights.")] = True,
+    backbone: Architecture = None,
     image_size: ImageSize = None,
     report: Annotated[
         Path | None,
@@ -140,39 +138,37 @@ def evaluate(
     layer_decay: Annotated[float | None, _tuning("Each layer's rate against the next one's. Default: 0.75.")] = None,
     seed: Annotated[int | None, typer.Option(help="Of the probes' draws. Default: 0.")] = None,
     device: Device = None,
-    workers: Workers = None,
-    settings: DataSettings = None,
     json: Json = False,
+    *,
+    options: dict[str, Any],
 ) -> None:
     """Measure how well the features of one model or several classify held-out images."""
     from tutee import api
-    from tutee.config.tables import parse_assignments
 
-    options: dict[str, Any] = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
-    options |= {"seed": seed, "device": device, "workers": workers, "settings": parse_assignments(settings or ())}
+    options |= {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
+    options |= {"seed": seed, "device": device, "backbone": backbone}
     options |= {"image_size": image_size, "report": report} | ({"probe": probe} if probe else {})
     _show(api.evaluate(models, train or None, val or None, baselines=baselines, **options), json, display.evaluation)
 
 
 @app.command()
+@with_data_options
 def embed(
     model: Model,
     data: Data = None,
     *,
     out: Annotated[Path, typer.Option(help="A .npz, .parquet or .csv file.", metavar="FILE")],
+    backbone: Architecture = None,
     image_size: ImageSize = None,
     device: Device = None,
-    workers: Workers = None,
-    settings: DataSettings = None,
     json: Json = False,
+    options: dict[str, Any],
 ) -> None:
     """Write each image's path and feature vector to a file."""
     from tutee import api
-    from tutee.config.tables import parse_assignments
 
-    given = parse_assignments(settings or ())
-    found = api.embed(model, data or None, out, image_size=image_size, device=device, workers=workers, settings=given)
-    _show(found, json, display.embedding)
+    options |= {"backbone": backbone, "image_size": image_size, "device": device}
+    _show(api.embed(model, data or None, out, **options), json, display.embedding)
 
 
 @app.command()
@@ -180,12 +176,13 @@ def export(
     model: Model,
     out: Annotated[Path, typer.Option(help="A new folder; for onnx, also a .onnx file.", metavar="PATH")],
     kind: Annotated[str | None, typer.Option("--format", help="timm (default), hf or onnx.", metavar="NAME")] = None,
+    backbone: Architecture = None,
     json: Json = False,
 ) -> None:
     """Write a model for timm, transformers or ONNX, and check it by loading it back."""
     from tutee import api
 
-    _show(api.export(model, out, format=kind), json, display.exported)
+    _show(api.export(model, out, format=kind, backbone=backbone), json, display.exported)
 
 
 @app.command()

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+_DATA = "Reading the data"
 _WHAT, _HOW_LONG, _WHERE = "What to train", "How long", "Where and how (never changes the recipe)"
 
 
@@ -17,7 +18,24 @@ def _option(kind: Any, text: str, panel: str, *flags: str, metavar: str | None =
     ]
 
 
+HeldOut = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="Held-out images, or the share to hold out, such as 0.2.", rich_help_panel=_DATA, metavar="DATA|SHARE"
+    ),
+]
+_LAYOUT = {
+    "labels": _option(
+        list[str], "A table of labels; or 'names' for classes in the file names.", _DATA, metavar="FILE|names"
+    ),
+    "masks": _option(list[str], "A folder of masks; or 'none' to take no file for a mask.", _DATA, metavar="FOLDER"),
+    "exclude": _option(
+        list[str], "A pattern of paths to leave out, or a CSV of them; may be repeated.", _DATA, metavar="GLOB"
+    ),
+}
 _OPTIONS = {
+    "val": HeldOut,
+    **_LAYOUT,
     "method": _option(
         str,
         "dino (pretrain's default), simclr (adapt's), byol, moco, mae, hpm, inpaint or distill.",
@@ -25,7 +43,9 @@ _OPTIONS = {
         metavar="NAME",
     ),
     "backbone": _option(str, "A timm architecture. Default: sized to the data.", _WHAT, metavar="NAME"),
-    "init": _option(str, "Weights to start from: a run, timm name, Hugging Face id or folder.", _WHAT, metavar="MODEL"),
+    "init": _option(
+        str, "Weights to start from: a run, timm name, Hugging Face id, folder or file.", _WHAT, metavar="MODEL"
+    ),
     "teacher": _option(
         list[str],
         "A frozen teacher for distill, mae or hpm, named like --init; distill takes several.",
@@ -33,7 +53,6 @@ _OPTIONS = {
         metavar="MODEL",
     ),
     "baseline": _option(list[str], "A model for the verdict to compare with; may be repeated.", _WHAT, metavar="MODEL"),
-    "val": _option(list[str], "Held-out images, for evaluation only.", _WHAT, metavar="DATA"),
     "image_size": _option(str, "224, or height x width: 192x256.", _WHAT, metavar="SIZE"),
     "batch_size": _option(int, "Images in one optimiser step, over all devices.", _WHAT),
     "lr": _option(float, "Peak learning rate per 256 images.", _WHAT),
@@ -61,23 +80,35 @@ _OPTIONS = {
 }
 
 
-def with_training_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give `command` the shared options, which it receives together as its `options` argument."""
+Command = Callable[..., None]
+
+
+def _with(shared: dict[str, Any], command: Command) -> Command:
+    """Give `command` shared options, which it receives together as its `options` argument."""
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
         from tutee.config.tables import parse_assignments
 
-        options = {name: arguments.pop(name) for name in _OPTIONS}
+        options = {name: None if (value := arguments.pop(name)) == [] else value for name in shared}
         options["settings"] = parse_assignments(options["settings"] or ())
-        options |= {name: options[name] or None for name in ("val", "teacher", "baseline")}
         command(options=options, **arguments)
 
     parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
     parameters += [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in _OPTIONS.items()
+        for name, annotation in shared.items()
     ]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def with_training_options(command: Command) -> Command:
+    return _with(_OPTIONS, command)
+
+
+def with_data_options(command: Command) -> Command:
+    """For a command that only reads images."""
+    settings = _option(list[str], "A data setting; may be repeated.", _DATA, "--set", metavar="data.KEY=VALUE")
+    return _with(_LAYOUT | {"workers": _option(int, "Reading processes.", _DATA), "settings": settings}, command)

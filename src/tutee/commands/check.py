@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Dataset
 
-from tutee.data.images.decode import MAX_PIXELS
+from tutee.data.images.picture import MAX_PIXELS
+from tutee.data.layout.rules import RULES
+from tutee.data.layout.split import Split, open_split
 from tutee.data.loader import in_workers
-from tutee.data.sources.locate import Split, open_split
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey, fingerprint, is_blank
 from tutee.devices import cores
@@ -35,15 +36,18 @@ class _Facts(NamedTuple):
 class _Inspector(Dataset[list[_Facts | str]]):
     """Reads a run of images, in a worker."""
 
-    def __init__(self, source: Source, limit: int) -> None:
-        self.source, self.limit = source, limit
+    def __init__(self, source: Source, given: Mapping[str, Any]) -> None:
+        self.source, self.limit = source, given.get("max_pixels", MAX_PIXELS)
+        self.channels, self.bands = given.get("channels"), given.get("bands")
 
     def _inspect(self, number: int) -> _Facts | str:
         try:
-            pixels = self.source.read(number, self.limit).pixels
+            picture = self.source.read(number, self.limit)
         except UnreadableImage as error:
             return str(error)
+        pixels = picture.samples(self.channels, self.bands)
         values = pixels[np.isfinite(pixels)] if pixels.dtype.kind == "f" else pixels
+        values = values if picture.nodata is None else values[values != picture.nodata]
         low, high = (values.min().item(), values.max().item()) if values.size else (math.inf, -math.inf)
         return _Facts(pixels.shape, pixels.dtype.name, low, high, is_blank(pixels), fingerprint(pixels))
 
@@ -52,7 +56,7 @@ class _Inspector(Dataset[list[_Facts | str]]):
 
 
 def _scan(
-    source: Source, limit: int, workers: int, advance: Callable[[int], None]
+    source: Source, given: Mapping[str, Any], workers: int, advance: Callable[[int], None]
 ) -> tuple[dict[str, Any], dict[bytes, list[int]]]:
     shapes: Counter[tuple[int, ...]] = Counter()
     dtypes: Counter[str] = Counter()
@@ -60,7 +64,7 @@ def _scan(
     unreadable, blank, low, high = {}, [], math.inf, -math.inf
     starts = range(0, len(source), _PIECE)
     for start, piece in zip(
-        starts, in_workers(_Inspector(source, limit), starts, min(workers, len(starts) - 1)), strict=True
+        starts, in_workers(_Inspector(source, given), starts, min(workers, len(starts) - 1)), strict=True
     ):
         advance(len(piece))
         for number, facts in enumerate(piece, start):
@@ -83,6 +87,7 @@ def _scan(
         "readable": len(by_area),
         "classes": dict(zip(source.classes, labels[1:], strict=True)),
         "unlabelled": labels[0],
+        "masks": sum(source.mask(number) is not None for number in range(len(source))),
         "sizes": {name: list(by_area[place][:2]) for name, place in places.items()},
         "channels": {str(count): n for count, n in sorted(Counter(shape[2] for shape in by_area).items())},
         "dtypes": dict(dtypes),
@@ -104,11 +109,11 @@ def check(request: Request, terminal: Terminal) -> dict[str, Any]:
 
 def _report(split: Split, given: Mapping[str, Any], workers: int, advance: Callable[[int], None]) -> dict[str, Any]:
     """`advance` is told how many more images have been read."""
-    limit, warnings = given.get("max_pixels", MAX_PIXELS), list(split.notices)
-    report, trained = _scan(split.train, limit, workers, advance)
+    warnings = split.notices
+    report, trained = _scan(split.train, given, workers, advance)
     report |= {"val": None, "leaks": []}
     if split.val:
-        report["val"], held_out = _scan(split.val, limit, workers, advance)
+        report["val"], held_out = _scan(split.val, given, workers, advance)
         pairs = (
             (trained[same][0], number) for same, numbers in held_out.items() if same in trained for number in numbers
         )
@@ -120,4 +125,5 @@ def _report(split: Split, given: Mapping[str, Any], workers: int, advance: Calla
     except InputError as error:
         report["settings"] = None
         warnings.append(f"Pretraining would stop: {error}.")
-    return report | {"warnings": warnings}
+    applied = {finding.rule for finding in split.findings}
+    return report | {"warnings": warnings, "rules": [rule.meaning for rule in RULES if rule.name in applied]}

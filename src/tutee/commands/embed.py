@@ -10,9 +10,7 @@ import numpy as np
 
 from tutee.commands.embedding_files import is_embeddings_csv, writer_for
 from tutee.commands.loaded_model import LoadedModel, place_of
-from tutee.data.sources.derived import Joined, Tiled
-from tutee.data.sources.folder import Folder
-from tutee.data.sources.locate import open_source
+from tutee.data.layout.split import open_images
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, TrainingError
 from tutee.evaluation.features import CropSet, model_encoder
@@ -22,13 +20,17 @@ from tutee.runs.terminal import Terminal
 
 
 def _check_not_input(out: Path, named: list[str], source: Source) -> None:
-    parts = source.parts if isinstance(source, Joined) else [source]
-    for path in (*named, *(part.location for part in parts)):
+    files = (
+        {os.path.dirname(source.path(number)) for number in range(len(source))}
+        if out.suffix.lower() == ".parquet"
+        else set()
+    )
+    for path in (*named, *files):
         with contextlib.suppress(OSError):
             if os.path.samefile(path, out):
                 raise InputError(f"{out} is part of the data; give another --out")
     among = any(out.resolve().is_relative_to(Path(path).resolve()) for path in named)
-    if among and out.suffix.lower() == ".parquet" and not any(isinstance(part, Folder) for part in parts):
+    if among and files and not any(map(os.path.isdir, files)):
         raise InputError(f"{out} would be taken for one of the data's shards; give an --out elsewhere")
     if out.is_file() and out.suffix.lower() == ".csv" and not is_embeddings_csv(out):
         raise InputError(f"{out} exists and does not hold embeddings; give another --out")
@@ -38,15 +40,14 @@ def embed(model: str, request: Request, out: Path, terminal: Terminal) -> dict[s
     write, (device, workers) = writer_for(out), place_of(request)
     if out.is_dir():
         raise InputError(f"{out} is a folder; give a file name for --out")
-    loaded = LoadedModel(model, request.asked("views.size"))
+    loaded = LoadedModel(model, request.asked("views.size"), request.given.get("backbone"))
     given = loaded.data_settings(request)
     if request.train is None and not given.get("train"):
         raise InputError("name the images to embed")
-    source = request.train or open_source(given["train"])
+    source = open_images(given, request.train)
     _check_not_input(out, list(given.get("train", ())), source)
     notices = list(source.notices)
     if tile := given.get("tile"):
-        source = Tiled(source, tile, given["max_pixels"])
         notices.append(f"Each row is a tile of {tile[0]}x{tile[1]}, and its path ends in #top,left.")
     preprocessing = loaded.preprocessing(source, given)
     check_writable(out)

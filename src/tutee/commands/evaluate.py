@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from tutee.commands.loaded_model import LoadedModel, place_of
+from tutee.config.tables import merge
+from tutee.data.layout.split import Split, open_split
 from tutee.data.preprocess import Preprocessing
-from tutee.data.sources.locate import Split, open_split
 from tutee.data.survey import Survey, leaks
 from tutee.errors import InputError, TrainingError, some, unknown
 from tutee.evaluation import probes
@@ -48,12 +49,13 @@ class _Encoded:
 
 
 def _open_data(loaded: LoadedModel, request: Request) -> Split:
-    given = loaded.data_settings(request)
+    given, held_out = loaded.data_settings(request), None
     if request.train is None and "train" not in given:
         if not (loaded.settings and loaded.settings.data.train):
             raise InputError("give labelled images with --train, and held-out ones with --val")
-        given = {"train": loaded.settings.data.train, "val": () if request.val else loaded.settings.data.val} | given
-    return open_split(given, request.train, request.val)
+        own = {"train": loaded.settings.data.train, "val": () if request.val else loaded.settings.data.val}
+        given, held_out = loaded.run.data_again(merge({"data": own}, {"data": given})["data"])
+    return open_split(given, request.train, request.val, held_out)
 
 
 class Probed:
@@ -142,12 +144,12 @@ class Evaluation:
         first = next((model for model in models if model.settings), models[0])
         self.split = split = _open_data(first, request)
         if split.val is None:
-            raise InputError("give held-out images with --val, or a folder that has train/ beside val/")
+            raise InputError("give held-out images with --val, or hold out a fifth of each class with --val 0.2")
         self.held_out = split.val
         if (labelled := match_classes(split.train, split.val)) is None or not len(labelled.queries):
             raise InputError(
                 "evaluation needs two classes or more in the training images, and labels on the held-out ones: "
-                "one folder for each class, or a list with a label column"
+                "one folder for each class, or --labels"
             )
         self.labelled, self.classes = labelled, labelled.classes
         if models[1:]:
@@ -168,7 +170,7 @@ class Evaluation:
                     "name a model after the run to compare it here."
                 )
         self.preprocessing = [model.preprocessing(split.train, model.data_settings(request)) for model in models]
-        self.notices = [*(n for model in models for n in model.notices), *split.train.notices, *split.val.notices]
+        self.notices = [*(n for model in models for n in model.notices), *split.notices]
         self.notices += labelled.notices
         if leaked := leaks(split.train, split.val):
             self.notices.append(
@@ -247,7 +249,7 @@ def evaluate(
         check_writable(report)
     tuned = Tuning(**tuning)
     with terminal.waiting("Opening the models and the images"):
-        models = {name: LoadedModel(name, request.asked("views.size")) for name in names}
+        models = {name: LoadedModel(name, request.asked("views.size"), request.given.get("backbone")) for name in names}
         data = Evaluation(list(models.values()), request, terminal)
     results: dict[str, dict[str, Any]] = {}
     unreadable: dict[str, str] = {}

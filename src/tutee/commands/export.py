@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tutee.commands.loaded_model import LoadedModel
-from tutee.data.images.decode import full_scale
+from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError, TrainingError, require, some, unknown
 from tutee.files import check_writable, filling_folder, replacing_file, write_json
@@ -111,7 +111,7 @@ def _origin(loaded: LoadedModel) -> str:
 
 
 @torch.no_grad()
-def export(name: str, kind: str | None, out: Path) -> dict[str, Any]:
+def export(name: str, kind: str | None, out: Path, backbone: str | None = None) -> dict[str, Any]:
     one_file = out.suffix.lower() == ".onnx"
     if (kind := kind or ("onnx" if one_file else "timm")) not in _PACKAGES:
         raise unknown("format", kind, _PACKAGES)
@@ -120,7 +120,7 @@ def export(name: str, kind: str | None, out: Path) -> dict[str, Any]:
         raise InputError(f"--format {kind} writes a folder, and {out} is named like an ONNX file")
     if out.exists() and (one_file or not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists; give a new --out, or remove it")
-    loaded = LoadedModel(name)
+    loaded = LoadedModel(name, backbone={"name": backbone} if backbone else None)
     model, preprocessing = loaded.weights.create(), loaded.weights.preprocessing
     if one_file and sum(x.nbytes for x in model.state_dict().values()) > _ONE_FILE_BYTES:
         raise InputError("this model is too large for one ONNX file; give a folder as --out")

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from tutee.config.settings import Data, Settings
+from tutee.config.settings import Data, Layout, Settings
 from tutee.config.tables import flatten, validate
-from tutee.data.images.decode import full_scale
+from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
@@ -22,22 +22,34 @@ from tutee.request import Request
 from tutee.runs.folder import RunFolder
 
 _READING = ("bands", "range", "max_pixels")
-_SETTINGS = [f"data.{name}" for name in (*_READING, "tile")]
-_OPTIONS = {"data.train", "data.val", "runtime.device", "runtime.workers", "train.seed", "views.size"}
+_SETTINGS = [f"data.{name}" for name in (*_READING, "tile", "splits", "group", "label_column")]
+_OPTIONS = {
+    *(f"data.{name}" for name in Layout.model_fields),
+    "runtime.device",
+    "runtime.workers",
+    "train.seed",
+    "views.size",
+    "backbone.name",
+}
 
 
 class LoadedModel:
     """The weights that `eval`, `embed` or `export` was given, with what their run knows of them."""
 
-    def __init__(self, model: str | os.PathLike[str], size: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        size: tuple[int, int] | None = None,
+        backbone: Mapping[str, Any] | None = None,
+    ) -> None:
         """At another `size` a run's backbone keeps the run's way of cropping, and any other sees the whole image."""
-        self.weights = weights = open_pretrained(model)
+        self.weights = weights = open_pretrained(model, backbone)
         self.size = weights.rounded(size) if size else weights.preprocessing.size
         self.architecture = fitted(weights.architecture, self.size, weights.channels)
         self.run = RunFolder.behind(model)
         self.settings = validate(Settings, self.run.read_settings()) if self.run.started else None
         self.summary = self.run.read_summary() if self.settings else None
-        self.notices: list[str] = []
+        self.notices = list(weights.notices)
         self._preprocessing = replace(weights.preprocessing, size=self.size)
         if size and not weights.made_by_tutee:
             self._preprocessing = weights.preprocessing.showing_all(self.size)
@@ -66,17 +78,26 @@ class LoadedModel:
 
     def data_settings(self, request: Request) -> dict[str, Any]:
         """How to read images: as the model's run did, unless the request says otherwise."""
-        if idle := flatten(request.given).keys() - _OPTIONS - set(_SETTINGS):
+        if (
+            idle := {name for name in flatten(request.given) if not name.startswith("backbone.args.")}
+            - _OPTIONS
+            - set(_SETTINGS)
+        ):
             raise InputError(f"{some(sorted(idle))} has no effect here; the settings are {', '.join(_SETTINGS)}")
         tile = {"tile": self.settings.data.tile} if self.settings and self.settings.data.tile else {}
-        limit = self.weights.preprocessing.pixel_format.max_pixels
-        return {"max_pixels": limit} | tile | request.given.get("data", {})
+        own = self.weights.preprocessing.pixel_format
+        return (
+            {"max_pixels": own.max_pixels, "channels": own.channels}
+            | ({"bands": own.bands} if own.bands else {})
+            | tile
+            | request.given.get("data", {})
+        )
 
     def preprocessing(self, images: Source, given: Mapping[str, Any]) -> Preprocessing:
         """The model's own, once a sample has shown that it does not turn these images black."""
         own = self._preprocessing
         reading = replace(own.pixel_format, **{name: given[name] for name in _READING if name in given})
-        survey = Survey.of(images, {"bands": reading.bands, "max_pixels": reading.max_pixels, "max_unreadable": 1.0})
+        survey = Survey.of(images, asdict(reading) | {"max_unreadable": 1.0})
         deep = [x for x in survey.thumbnails.values() if x.dtype != np.uint8]
         if "range" in given and not deep:
             raise InputError("data.range is for files deeper than 8 bits, and these are 8-bit")

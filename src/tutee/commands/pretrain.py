@@ -33,6 +33,7 @@ from tutee.training.estimate import Estimate, estimate
 from tutee.training.evaluator import Evaluator
 from tutee.training.inputs import open_inputs
 from tutee.training.memory import explaining_exhaustion, keeping_freed_memory
+from tutee.training.optimizers import rate_concerns
 from tutee.training.planning import beneath, expected_seconds, plan_time, untimed_choices
 from tutee.training.reporter import Reporter
 from tutee.training.resolve import ResolvedRun, resolve
@@ -85,6 +86,7 @@ def pretrain(
         for notice in (*inputs.notices, *evaluator.notices):
             terminal.say(notice)
         concerns = inputs.survey.concerns(inputs.train, inputs.val)
+        concerns += rate_concerns(built.resolved.settings.optimizer)
         if idle := sorted(built.resolved.copied & built.method.ignored_settings()):
             concerns.append(f"{built.method.name} with these settings does not use {some(idle)}.")
         for warning in concerns:
@@ -124,6 +126,7 @@ def _is_complete(request: Request, resolved: ResolvedRun, run: RunFolder, summar
     )
     # Other held-out images or baselines ask for a new verdict on the same weights.
     judged = not now.data.val or list(now.data.val) == stored["data"]["val"]
+    judged = judged and list(now.data.labels) == stored["data"].get("labels", [])
     judged = judged and set(now.monitor.baselines) <= set(stored["monitor"].get("baselines", ()))
     return finished and judged and summary.steps >= end and not has_more_time(request, summary)
 
@@ -164,7 +167,8 @@ def _claim(run: RunFolder, world: World, held: contextlib.ExitStack, seen: tuple
 
 def _begin_folder(request: Request, chosen: Table, resolved: ResolvedRun, run: RunFolder) -> None:
     inputs = resolved.inputs
-    run.start(request.given, chosen, inputs.checksums(), resolved.settings, manifest_bytes(inputs.train))
+    origin = {"request": request.given, "chosen": chosen, "checksums": inputs.checksums()}
+    run.start(origin, resolved.settings, manifest_bytes(inputs.train), inputs.held_out)
 
 
 def _start(request: Request, built: BuiltRun, run: RunFolder, evaluator: Evaluator, changes: list[str]) -> Reporter:

@@ -115,13 +115,34 @@ class Teacher(Section):
         return (self.model,) if isinstance(self.model, str) else self.model or ()
 
 
-class Data(Section):
-    """Where the images are, and how their samples are read."""
+class Layout(Section):
+    """Where the images are, and what each is for."""
 
     train: Paths = ()
     """The training images."""
     val: Paths = ()
     """Held-out images."""
+    val_share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this share of each class instead, as `--val 0.2` does."""
+    group: str | None = None
+    """Images that belong together, such as one patient's: a column of the labels, or a pattern for their paths."""
+    splits: bool = True
+    """Recognise train, val and test. False trains on all of them."""
+    labels: Paths = ()
+    """Tables of labels; or "names" for classes in the file names, or "none"."""
+    label_column: str | None = None
+    """The heading of the labels in a table."""
+    masks: Paths = ()
+    """Folders of masks; or "none" to take no file for a mask."""
+    exclude: Paths = ()
+    """Shell patterns of paths to leave out, or tables that list them."""
+    rules: Annotated[Literal[1, 2], ADDED] = 1
+    """Which release's rules find the images. New runs store 2, and those of the first release keep 1."""
+
+
+class Data(Layout):
+    """Where the images are, and how their samples are read."""
+
     channels: Count
     """Channels that the network takes. Grey and colour images are converted to fit."""
     bands: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)] | None = None

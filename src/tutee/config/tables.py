@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -24,7 +25,7 @@ OPTIONS = {
     "init": "backbone.init",
     "teacher": "teacher.model",
     "data": "data.train",
-    "val": "data.val",
+    **{name: f"data.{name}" for name in ("val", "labels", "masks", "exclude")},
     "epochs": "train.epochs",
     "steps": "train.steps",
     "time": "train.time",
@@ -95,7 +96,10 @@ def _overlay(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Table:
 
 
 def merge(*layers: Mapping[str, Any]) -> Table:
-    """Later layers win. Epochs, steps and time are three spellings of one setting, so each replaces all."""
+    """Later layers win. Epochs, steps and time are three spellings of one setting, so each replaces all.
+
+    The same holds for held-out images and a held-out share.
+    """
     merged: Table = {}
     for layer in layers:
         if set(LENGTHS) & set(layer.get("train", ())):
@@ -103,6 +107,8 @@ def merge(*layers: Mapping[str, Any]) -> Table:
         method = merged.get("method", {}).get("name")
         if method and layer.get("method", {}).get("name", method) != method:
             del merged["method"]  # Those were another method's options.
+        if layer.get("data", {}).get("val") or layer.get("data", {}).get("val_share"):
+            merged["data"] = {k: v for k, v in merged.get("data", {}).items() if k not in ("val", "val_share")}
         merged = _overlay(merged, layer)
     return merged
 
@@ -197,8 +203,21 @@ def from_settings(settings: Mapping[str, Any]) -> Table:
     return checked(nest({name: _plain(value) for name, value in settings.items()}))
 
 
+def _share(val: Any) -> float | None:
+    """0.2, "0.2" or "20%", unless a folder has that name."""
+    text = str(val[0] if isinstance(val, list | tuple) and len(val) == 1 else val)
+    if not (match := re.fullmatch(r"(-?\d*[.,]?\d+)(%?)", text)) or os.path.exists(text):
+        return None
+    return float(match[1].replace(",", ".")) / (100 if match[2] else 1)
+
+
 def from_options(options: Mapping[str, Any]) -> Table:
     """The layer for the command line's options, by name."""
     for name in options.keys() - OPTIONS.keys():
         raise unknown("option", name, [*OPTIONS, "recipe", "config", "settings"])
-    return from_settings({OPTIONS[name]: value for name, value in options.items() if value is not None})
+    settings = {OPTIONS[name]: value for name, value in options.items() if value is not None}
+    if (share := _share(settings.get("data.val"))) is not None:
+        if not 0 < share < 1:
+            raise InputError(f"--val takes images, or the share to hold out, such as 0.2; not {share:g}")
+        settings = {name: value for name, value in settings.items() if name != "data.val"} | {"data.val_share": share}
+    return from_settings(settings)

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from tutee.config.settings import Settings
 from tutee.data.augment import render_host
-from tutee.data.images.decode import Pixels, full_scale
+from tutee.data.images.picture import Picture, Pixels, full_scale
 from tutee.data.images.pixels import PixelFormat, to_unit
 from tutee.data.loader import in_workers
 from tutee.data.sources.source import Source
@@ -47,9 +47,9 @@ class Preprocessing:
         """The size that an image is scaled to cover, before the centre is cut out."""
         return math.floor(self.size[0] / self.crop_pct), math.floor(self.size[1] / self.crop_pct)
 
-    def crop(self, pixels: Pixels) -> Pixels:
+    def crop(self, picture: Picture) -> Pixels:
         """A decoded image as (*size, C), not yet normalised."""
-        pixels = self.pixel_format.conform(pixels)
+        pixels = self.pixel_format.conform(self.pixel_format.samples(picture))
         height, width, channels = pixels.shape
         target = self.resized
         if self.crop_mode == "squash":
@@ -108,7 +108,7 @@ class _CropReader(Dataset[Crops]):
         for number in numbers.tolist():
             try:
                 picture = self.source.read(number, self.preprocessing.pixel_format.max_pixels)
-                crops.append(self.preprocessing.crop(picture.pixels))
+                crops.append(self.preprocessing.crop(picture))
                 kept.append(number)
             except UnreadableImage as error:
                 unreadable[self.source.path(number)] = str(error)

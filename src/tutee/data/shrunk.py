@@ -11,7 +11,7 @@ import PIL
 import torch
 
 from tutee.data.augment.render_host import resize_antialiased
-from tutee.data.images.decode import Picture, Pixels
+from tutee.data.images.picture import Picture, Pixels
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.sources.source import Source
 from tutee.files import cache_file, store
@@ -33,7 +33,7 @@ class Shrunk:
         return Picture(pixels, (pixels.shape[0], pixels.shape[1]))
 
     def _cached(self, number: int, stamp: str) -> Pixels:
-        file = cache_file("shrunk-1", ascii((stamp, self.pixel_format, self.side, _VERSIONS)).encode(), ".npy")
+        file = cache_file("shrunk-2", ascii((stamp, self.pixel_format, self.side, _VERSIONS)).encode(), ".npy")
         file = file.parent / file.name[:2] / file.name
         with contextlib.suppress(OSError, ValueError, EOFError):
             return np.load(file, allow_pickle=False)
@@ -45,10 +45,8 @@ class Shrunk:
         return pixels
 
     def _shrink(self, number: int) -> Pixels:
-        pixels, (height, width) = self.source.read(
-            number, self.pixel_format.max_pixels, lambda h, w: min(h, w) / self.side
-        )
-        pixels = self.pixel_format.conform(pixels)
+        picture = self.source.read(number, self.pixel_format.max_pixels, lambda h, w: min(h, w) / self.side)
+        pixels, (height, width) = self.pixel_format.conform(self.pixel_format.samples(picture)), picture.size
         if (factor := self.side / min(height, width)) >= 1:
             return pixels
         small = resize_antialiased(pixels, (round(height * factor), round(width * factor)))

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tutee.config.settings import Data
-from tutee.data.images.decode import MAX_PIXELS, Pixels, full_scale
+from tutee.data.images.masks import looks_like_mask
+from tutee.data.images.picture import MAX_PIXELS, Pixels, full_scale
 from tutee.data.images.pixels import PixelFormat, select_bands
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, UnreadableImage, some
@@ -43,7 +44,7 @@ def _without_markers(values: np.ndarray) -> np.ndarray:
 
 def leaks(train: Source, val: Source) -> list[str]:
     """Sampled held-out files that are also training files. Only files of the same size need comparing."""
-    sizes, found = np.frombuffer(train.index.sizes, np.int64), []
+    sizes, found = train.index.sizes, []
     for number in val.spread(SAMPLE):
         with contextlib.suppress(UnreadableImage):
             alike = np.flatnonzero(sizes == val.index.sizes[number]).tolist()
@@ -64,21 +65,34 @@ class Survey:
     warnings: list[str] = field(default_factory=list)
     blank: list[str] = field(default_factory=list)
     repeated: list[str] = field(default_factory=list)
+    nodata: dict[str, float] = field(default_factory=dict)
+    """The markers of missing data that the files declare."""
+    mask_like: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, source: Source, given: Mapping[str, Any]) -> "Survey":
         """Look at a sample of `source`, under the user's own `data` settings."""
-        survey, seen = cls(), set()
+        survey, seen, in_eight_bits, with_alpha = cls(), set(), {}, {}
+        channels, bands = given.get("channels"), given.get("bands")
         for number in source.spread(SAMPLE):
             try:
                 picture = source.read(number, given.get("max_pixels", MAX_PIXELS), lambda h, w: min(h, w) / 224)
                 stride = max(1, min(picture.pixels.shape[:2]) // _THUMBNAIL)
-                thumbnail = select_bands(picture.pixels[::stride, ::stride].copy(), given.get("bands"))
+                thumbnail = select_bands(picture.samples(channels, bands)[::stride, ::stride].copy(), bands)
             except UnreadableImage as error:
                 survey.unreadable[source.path(number)] = str(error)
                 continue
             survey.thumbnails[source.path(number)] = thumbnail
             survey.sizes.append(picture.size)
+            if picture.nodata is not None:
+                survey.nodata[source.path(number)] = picture.nodata
+            if picture.with_alpha is not None and not (channels or bands):
+                with_alpha[source.path(number)] = picture.with_alpha[::stride, ::stride].copy()
+            if picture.white:
+                shown = picture.samples(channels, bands, eight_bit=True)
+                in_eight_bits[source.path(number)] = select_bands(shown[::stride, ::stride].copy(), bands)
+            if looks_like_mask(picture.pixels) and not is_blank(picture.pixels):
+                survey.mask_like.append(source.path(number))
             if is_blank(picture.pixels):
                 survey.blank.append(source.path(number))
             elif (mark := fingerprint(picture.pixels)) in seen:
@@ -88,6 +102,16 @@ class Survey:
         if not survey.sizes:
             path, reason = next(iter(survey.unreadable.items()))
             raise InputError(f"no image of {source.location} that was tried could be read; {path}: {reason}")
+        if any(x.shape[2] in (2, 4) for x in survey.thumbnails.values()):  # Then it is a band in the other files too.
+            survey.thumbnails |= with_alpha
+        among_eight_bits = given.get("dtype") == "uint8" or any(x.dtype == np.uint8 for x in survey.thumbnails.values())
+        if among_eight_bits and not given.get("range"):
+            survey.thumbnails |= in_eight_bits
+        if 0.2 <= len(survey.mask_like) / len(survey.sizes) <= 0.8 and given.get("masks") != ("none",):
+            survey.warnings.append(
+                f"{len(survey.mask_like)} of {len(survey.sizes)} sampled images look like masks "
+                f"({survey.mask_like[0]}); if they are, name them with --masks or --exclude."
+            )
         tried = len(survey.sizes) + len(survey.unreadable)
         if len(survey.unreadable) > given.get("max_unreadable", Data.model_fields["max_unreadable"].default) * tried:
             path, reason = next(iter(survey.unreadable.items()))
@@ -135,7 +159,8 @@ class Survey:
         if given_range:
             return dtype, given_range
         if len(types) == 1:
-            values = np.concatenate([pixels.ravel() for pixels in deep.values()]).astype(np.float64)
+            present = [x[x != self.nodata[path]] if path in self.nodata else x.ravel() for path, x in deep.items()]
+            values = np.concatenate(present).astype(np.float64)
             values = _without_markers(values[np.isfinite(values)])
             # Not the extremes: one hot pixel would cost every image its contrast.
             black, white = np.percentile(values, [0.05, 99.95]) if values.size else (0.0, 0.0)

@@ -13,8 +13,8 @@ from tutee.config.defaults import Scale, is_small
 from tutee.config.settings import BelowOne, Count, Positive, Section, Settings, Size
 from tutee.config.tables import Table
 from tutee.data.augment.draws import ViewGroup
-from tutee.data.images.decode import Pixels, full_scale
-from tutee.data.images.pixels import PixelFormat, pixels_of, to_unit
+from tutee.data.images.picture import Pixels, full_scale
+from tutee.data.images.pixels import PixelFormat, as_picture, to_unit
 from tutee.errors import InputError
 from tutee.evaluation.image_quality import neighbour_fill, psnr, ssim
 from tutee.methods import masks
@@ -176,7 +176,7 @@ class Inpaint(Method[InpaintOptions]):
 
         The fill is painted at the run's image size and enlarged. All other pixels stay as they are.
         """
-        pixels, hidden = pixels_of(image), pixels_of(mask).astype(bool).max(2)
+        pixels, hidden = as_picture(image).pixels, as_picture(mask).pixels.astype(bool).max(2)
         pixel_format, size = PixelFormat.of(self.settings.data), self.settings.views.size
         if hidden.shape != pixels.shape[:2]:
             raise InputError(

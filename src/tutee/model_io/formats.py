@@ -1,5 +1,6 @@
 """Reading a model folder, in timm's layout or transformers', without running anything in it."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from timm.layers import Mlp
+from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
 from tutee.data.images.pixels import PixelFormat
@@ -17,15 +20,18 @@ from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError
 from tutee.files import check_format
 from tutee.model_io.pretrained import Pretrained, mismatch
-from tutee.model_io.transformers_names import FAMILIES, their_keys
+from tutee.model_io.transformers_names import FAMILIES, SWIGLU_VIT, ratio_for, their_keys
 from tutee.nets.backbones.architecture import Architecture
 
 Fetch = Callable[[str], Path | None]
 """The path of one of the model's files; None if it has none of that name."""
 
+
+class OutOfReach(InputError):
+    """The hub does not answer, and the cache does not know whether a model has some file."""
+
+
 BACKBONE_FORMAT = 1
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 def read_folder(name: str, fetch: Fetch) -> Pretrained:
@@ -34,31 +40,74 @@ def read_folder(name: str, fetch: Fetch) -> Pretrained:
     config = json.loads(path.read_text(encoding="utf-8"))
     if "architecture" in config:
         architecture = Architecture.named(config["architecture"]).with_args(config.get("model_args") or {})
-        return from_timm(
-            name, architecture, config.get("pretrained_cfg", config), _tensors(name, fetch), config.get("tutee")
-        )
+        state = _tensors(name, fetch)
+        architecture = _as_its_card_says(architecture, state)
+        return from_timm(name, architecture, config.get("pretrained_cfg", config), state, config.get("tutee"))
     if config.get("model_type") not in FAMILIES:
         raise InputError(
             f"{name} is a transformers model of type '{config.get('model_type')}'; tutee reads {', '.join(FAMILIES)}, "
             "and every timm model, so look for timm's copy"
         )
-    processor = fetch("preprocessor_config.json")
-    return _from_transformers(
-        name, config, json.loads(processor.read_text()) if processor else {}, _tensors(name, fetch)
-    )
+    return _from_transformers(name, config, _processor(fetch), _tensors(name, fetch))
+
+
+def _as_its_card_says(architecture: Architecture, state: Mapping[str, Tensor]) -> Architecture:
+    """Pathology models leave to their description what JSON cannot hold, and to their users the pooling."""
+    model = architecture.meta_model
+    args = dict(architecture.args)
+    if args.get("global_pool") == "":
+        del args["global_pool"]
+        if getattr(model, "cls_token", None) is not None:
+            args["global_pool"] = "token"
+    inner, outer = (state.get(f"blocks.0.mlp.{layer}.weight") for layer in ("fc1", "fc2"))
+    gated = inner is not None and outer is not None and inner.shape[0] == 2 * outer.shape[1]
+    if not (inner is not None and gated and type(model) is VisionTransformer and isinstance(model.blocks[0].mlp, Mlp)):
+        return architecture if args == architecture.args else Architecture(architecture.name, args)
+    shape = {
+        "img_size": model.patch_embed.img_size,
+        "patch_size": model.patch_embed.patch_size,
+        "embed_dim": model.embed_dim,
+        "depth": len(model.blocks),
+        "num_heads": model.blocks[0].attn.num_heads,
+        "init_values": float("blocks.0.ls1.gamma" in state),
+        "reg_tokens": model.num_reg_tokens,
+        "no_embed_class": model.no_embed_class,
+    }
+    return Architecture(SWIGLU_VIT).with_args(shape | args | {"mlp_ratio": ratio_for(inner.shape[0], model.embed_dim)})
+
+
+def _first(fetch: Fetch, *files: str) -> Path | None:
+    """The first of these that the model has. One that cannot be asked for matters only if no other is there."""
+    unknown = None
+    for file in files:
+        try:
+            if path := fetch(file):
+                return path
+        except OutOfReach as error:
+            unknown = unknown or error
+    if unknown:
+        raise unknown
+    return None
+
+
+def _processor(fetch: Fetch) -> Mapping[str, Any]:
+    """transformers 5 saves it within processor_config.json, and earlier releases in a file of its own."""
+    with contextlib.suppress(OutOfReach):
+        if (path := fetch("processor_config.json")) and (own := json.loads(path.read_bytes()).get("image_processor")):
+            return own
+    if path := fetch("preprocessor_config.json"):
+        return json.loads(path.read_bytes())
+    fetch("processor_config.json")  # If it is out of reach, the preprocessing is unknown rather than absent.
+    return {}
 
 
 def _tensors(name: str, fetch: Fetch) -> dict[str, Tensor]:
-    if path := fetch("model.safetensors"):
-        return load_file(path)
-    if index := fetch("model.safetensors.index.json"):
-        shards = [
-            fetch(Path(shard).name) for shard in sorted(set(json.loads(index.read_text())["weight_map"].values()))
-        ]
+    if (path := _first(fetch, "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")) is None:
+        raise InputError(f"{name} has no model.safetensors")
+    if path.name.endswith(".json"):
+        shards = [fetch(Path(shard).name) for shard in sorted(set(json.loads(path.read_text())["weight_map"].values()))]
         return {key: tensor for shard in shards if shard for key, tensor in load_file(shard).items()}
-    if path := fetch("pytorch_model.bin"):
-        return torch.load(path, map_location="cpu", weights_only=True)
-    raise InputError(f"{name} has no model.safetensors")
+    return torch.load(path, map_location="cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
 
 
 def reading_record(preprocessing: Preprocessing) -> dict[str, Any]:
@@ -110,7 +159,7 @@ def _from_transformers(
 ) -> Pretrained:
     family = FAMILIES[config["model_type"]]
     architecture = family.architecture(config)
-    theirs = {key.removeprefix(family.prefix): tensor for key, tensor in stored.items()}
+    theirs = family.prepare({key.removeprefix(family.prefix): tensor for key, tensor in stored.items()})
     state, missing = {}, []
     for key, like in architecture.meta_model.state_dict().items():
         keys = their_keys(key, family.rules)
@@ -123,12 +172,14 @@ def _from_transformers(
     unexpected = [key for key in theirs if not re.match(family.ignored, key)]
     if missing or unexpected:
         raise mismatch(name, missing=missing, unexpected=unexpected)
-    moments = _CLIP if "clip" in config["model_type"] else _IMAGENET
-    preprocessing = _preprocessing(
-        processor, architecture.args.get("img_size", 224), architecture.args["in_chans"], moments
-    )
-    preprocessing = _as_recorded(name, preprocessing, config.get("tutee"))
-    return Pretrained(name, architecture, state, preprocessing, theirs.get("visual_projection.weight"), antialias=False)
+    native, channels = architecture.args.get("img_size", 224), architecture.args["in_chans"]
+    preprocessing = _as_recorded(name, _preprocessing(processor, native, channels, family.moments), config.get("tutee"))
+    notices = []
+    if not (processor or config.get("tutee")):
+        mean, std = (", ".join(f"{x:.3g}" for x in values) for values in (preprocessing.mean, preprocessing.std))
+        notices.append(f"{name} has no image processor, so its family's mean ({mean}) and deviation ({std}) are used.")
+    projection = theirs.get("visual_projection.weight")
+    return Pretrained(name, architecture, state, preprocessing, projection, family.antialias, notices=tuple(notices))
 
 
 def _sides(size: Any) -> tuple[int, int]:
@@ -141,11 +192,14 @@ def _preprocessing(processor: Mapping[str, Any], native: Any, channels: int, mom
     resized = _sides(processor.get("size", native))
     cropped = bool(processor.get("crop_size")) and processor.get("do_center_crop", True)
     size = _sides(processor["crop_size"]) if cropped else resized
-    mean, std = (
-        tuple(processor.get(key, default)) for key, default in zip(("image_mean", "image_std"), moments, strict=True)
-    )
+    given = (processor.get(key) or default for key, default in zip(("image_mean", "image_std"), moments, strict=True))
+    mean, std = ((float(x),) * channels if isinstance(x, int | float) else tuple(x) for x in given)
     if len(mean) != channels:
         mean, std = (0.5,) * channels, (0.5,) * channels
+    if not processor.get("do_normalize", True):
+        mean, std = (0.0,) * channels, (1.0,) * channels
+    if not processor.get("do_rescale", True):  # It then takes 8-bit values as they are.
+        mean, std = tuple(x / 255 for x in mean), tuple(x / 255 for x in std)
     crop_pct = processor.get("crop_pct") or size[0] / resized[0]
     interpolation = Image.Resampling(processor.get("resample", Image.Resampling.BICUBIC)).name.lower()
     crop_mode = "center" if cropped or "crop_pct" in processor else "squash"

@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from tutee.data.images.decode import full_scale
+from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError, some
 from tutee.files import write_json

@@ -1,8 +1,10 @@
-"""From the name of a model (a run, a folder, a timm name or a Hugging Face id) to its weights."""
+"""From the name of a model (a run, a folder, a file, a timm name or a Hugging Face id) to its weights."""
 
 import os
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import timm
@@ -10,9 +12,10 @@ import torch
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from tutee.errors import InputError, first_line, unknown
-from tutee.model_io.formats import Fetch, from_timm, read_folder
+from tutee.model_io.formats import Fetch, OutOfReach, from_timm, read_folder
 from tutee.model_io.pretrained import Pretrained
-from tutee.nets.backbones.architecture import Architecture
+from tutee.model_io.single_file import SUFFIXES, read_file
+from tutee.nets.backbones.architecture import AS_INIT, Architecture
 
 
 def _download_failed(name: str, error: Exception) -> InputError:
@@ -27,13 +30,18 @@ def _local(folder: Path) -> Fetch:
 
 
 def _hub(name: str) -> Fetch:
+    repository, _, revision = name.partition("@")
+
     def fetch(file: str) -> Path | None:
         try:
-            return Path(huggingface_hub.hf_hub_download(name, file))
+            return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision or None))
         except LocalEntryNotFoundError as error:
-            if file == "config.json":
-                raise _download_failed(name, error) from None
-            return None  # Offline, with the model's other files in the cache.
+            # The cache also remembers which files the hub said that it does not have.
+            if huggingface_hub.try_to_load_from_cache(repository, file, revision=revision or None) is not None:
+                return None
+            raise OutOfReach(
+                str(_download_failed(f"{name}'s {file}" if file != "config.json" else name, error))
+            ) from None
         except EntryNotFoundError:
             return None
         except Exception as error:  # The hub client passes on its HTTP library's errors.
@@ -57,8 +65,41 @@ def _from_timm_name(name: str, short: str) -> Pretrained:
     return from_timm(name, Architecture(architecture), model.pretrained_cfg, model.state_dict())
 
 
-def open_pretrained(model: str | os.PathLike[str]) -> Pretrained:
+def _from_file(name: str, file: Path, architecture: str, backbone: Mapping[str, Any]) -> Pretrained:
+    if file.name in ("model.safetensors", "pytorch_model.bin") and file.with_name("config.json").is_file():
+        return read_folder(name, _local(file.parent))
+    if not file.name.lower().endswith(SUFFIXES):
+        raise InputError(f"{name} is not a checkpoint; give a {', '.join(SUFFIXES[:5])} file, or a model's folder")
+    named = Architecture.named(architecture.partition(".")[0]) if architecture else None
+    if not named and backbone.get("name", AS_INIT) != AS_INIT:
+        named = Architecture.named(backbone["name"]).with_args(backbone.get("args", {}))
+    if (tag := architecture if "." in architecture else None) and tag not in timm.list_pretrained():
+        raise unknown("model", tag, timm.list_pretrained())
+    return read_file(name, file, named, tag)
+
+
+def _reading(name: str, read: Callable[[], Pretrained]) -> Pretrained:
+    try:
+        return read()
+    except InputError:
+        raise
+    except Exception as error:  # A damaged file can fail in json, safetensors or torch.
+        raise InputError(f"cannot read the model {name}: {type(error).__name__}: {first_line(error)}") from error
+
+
+def _file_of(name: str) -> tuple[Path, str] | None:
+    """A checkpoint file, and the architecture in FILE@ARCHITECTURE."""
+    for file, architecture in ((name, ""), name.rpartition("@")[::2]):
+        if Path(file).expanduser().is_file():
+            return Path(file).expanduser(), architecture
+    return None
+
+
+def open_pretrained(model: str | os.PathLike[str], backbone: Mapping[str, Any] | None = None) -> Pretrained:
+    """`backbone` holds the settings of that name, which say what a checkpoint file may be."""
     name = os.fspath(model)
+    if found := _file_of(name):
+        return _reading(name, lambda: _from_file(name, *found, backbone or {}))
     folder, short = Path(name.removeprefix("local-dir:")).expanduser(), name.removeprefix("timm/")
     if (folder / "run.json").is_file() and not (folder / "backbone").is_dir():
         raise InputError(
@@ -66,24 +107,19 @@ def open_pretrained(model: str | os.PathLike[str]) -> Pretrained:
         )
     if folder.is_dir():
         fetch = _local(folder / "backbone" if (folder / "backbone").is_dir() else folder)
-    elif folder.exists():
-        raise InputError(f"{name} is a file; give the folder that holds config.json and model.safetensors")
+    elif name.partition("@")[0].lower().endswith(SUFFIXES):
+        raise InputError(f"{name.partition('@')[0]} does not exist")
     elif "/" not in short and timm.is_model(short):
         return _from_timm_name(name, short)
-    elif re.fullmatch(r"(hf-hub:)?\w[\w.-]*/\w[\w.-]*", name) and not folder.parent.is_dir():
+    elif re.fullmatch(r"(hf-hub:)?\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", name) and not folder.parent.is_dir():
         fetch = _hub(name.removeprefix("hf-hub:"))
     elif os.sep in name or "/" in name:
         raise InputError(f"{name} does not exist")
     else:
         raise unknown("model", name, timm.list_pretrained())
-    try:
-        return read_folder(name, fetch)
-    except InputError:
-        raise
-    except Exception as error:  # A damaged file can fail in json, safetensors or torch.
-        raise InputError(f"cannot read the model {name}: {type(error).__name__}: {first_line(error)}") from error
+    return _reading(name, lambda: read_folder(name, fetch))
 
 
 def lasting_name(name: str) -> str:
-    """A folder by its absolute path, so that stored settings work from anywhere."""
-    return os.path.abspath(name) if os.path.isdir(name) else name
+    """A folder or a file by its absolute path, so that stored settings work from anywhere."""
+    return os.path.abspath(os.path.expanduser(name)) if os.path.isdir(name) or _file_of(name) else name

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from tutee.data.images.decode import full_scale
+from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.model_io.timm_folder import loading_snippet
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tutee.data.images.decode import full_scale
+from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import TrainingError, first_line
 from tutee.files import strict_json

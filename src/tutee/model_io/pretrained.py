@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from timm.layers import resize_rel_pos_bias_table
 from timm.models import adapt_input_conv
+from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
 from tutee.config.defaults import round_size
@@ -18,7 +19,7 @@ from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError, some
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for, fitted
-from tutee.nets.layers.positions import resize_positions
+from tutee.nets.layers.positions import ResizedOnce, resize_positions
 
 SMALLEST_FAIR_SIDE = 112  # Public models see little in fewer pixels.
 _LARGEST_FAIR_SIDE = 224
@@ -44,6 +45,8 @@ class Pretrained:
     antialias: bool = True
     """How the source library resizes positions: timm filters them, transformers does not."""
     made_by_tutee: bool = False
+    notices: tuple[str, ...] = ()
+    """What had to be assumed in reading it."""
 
     @property
     def channels(self) -> int:
@@ -83,6 +86,16 @@ class Pretrained:
             model = fitted(self.architecture, size or self.preprocessing.size, channels or self.channels).create()
         self.load_into(model)
         return model.eval()
+
+    def create_for_any_size(self) -> Any:
+        """As `create`, and at other input sizes it still gives the source library's features."""
+        model, own = self.create(), self.architecture.meta_model
+        if isinstance(model, VisionTransformer) and model.pos_embed is not None and model.dynamic_img_size:
+            grids = own.patch_embed.grid_size, model.patch_embed.grid_size
+            if grids[0] != grids[1] or not self.antialias:
+                tables = self.state["pos_embed"].float(), model.pos_embed.detach().clone()
+                model.patch_embed.register_forward_hook(ResizedOnce(tables, grids, self.antialias))
+        return model
 
     @property
     def size_step(self) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tutee.data.images.decode import full_scale
+from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.files import write_json
 from tutee.model_io.formats import reading_record

@@ -4,6 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+from torch import Tensor
+
 from tutee.errors import InputError
 from tutee.nets.backbones.architecture import Architecture
 
@@ -21,6 +24,22 @@ class Family(NamedTuple):
     """What a model with a task head puts before the backbone's keys."""
     ignored: str
     """Keys outside the backbone."""
+    moments: tuple[tuple[float, ...], tuple[float, ...]] = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+    """The mean and deviation of its image processor, unless that says otherwise."""
+    antialias: bool = False
+    """Whether it filters its positions as it resizes them."""
+    prepare: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
+    """What renaming alone cannot do."""
+
+
+SWIGLU_VIT = "vit_giant_patch14_dinov2"
+"""The name under which timm builds a ViT of any size with SwiGLU. No argument that JSON can hold asks for that."""
+_HALVES = (0.5,) * 3, (0.5,) * 3
+
+
+def ratio_for(hidden: int, width: int) -> float:
+    """The `mlp_ratio` from which timm, which rounds down, gets this hidden width."""
+    return hidden / width if int(hidden / width * width) == hidden else (hidden + 0.5) / width
 
 
 _ACTIVATIONS = {"gelu": "gelu", "quick_gelu": "quick_gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -28,7 +47,7 @@ _ACTIVATIONS = {"gelu": "gelu", "quick_gelu": "quick_gelu", "gelu_new": "gelu_ta
 
 def _vit_args(config: Config) -> dict[str, Any]:
     activation, width = config.get("hidden_act", "gelu"), config.get("hidden_size", 768)
-    if activation not in _ACTIVATIONS or config.get("use_swiglu_ffn"):
+    if activation not in _ACTIVATIONS:
         raise InputError("this model's feed-forward layers are not supported; use timm's copy of it")
     return {
         "img_size": config.get("image_size", 224),
@@ -37,7 +56,7 @@ def _vit_args(config: Config) -> dict[str, Any]:
         "embed_dim": width,
         "depth": config.get("num_hidden_layers", 12),
         "num_heads": config.get("num_attention_heads", 12),
-        "mlp_ratio": config.get("mlp_ratio") or config.get("intermediate_size", 3072) / width,
+        "mlp_ratio": config.get("mlp_ratio") or ratio_for(config.get("intermediate_size", 3072), width),
         "qkv_bias": config.get("qkv_bias", True),
         "act_layer": _ACTIVATIONS[activation],
     }
@@ -48,7 +67,63 @@ def _vit(config: Config) -> Architecture:
 
 
 def _dinov2(config: Config) -> Architecture:
-    return _vit(config).with_args({"init_values": 1.0})
+    args = _vit_args(config) | {"init_values": 1.0}
+    if registers := config.get("num_register_tokens"):
+        args |= {"reg_tokens": registers, "no_embed_class": True}
+    if not config.get("use_swiglu_ffn"):
+        return Architecture("vit_base_patch16_224").with_args(args)
+    hidden = (int(int(args["embed_dim"] * args["mlp_ratio"]) * 2 / 3) + 7) // 8 * 8
+    return Architecture(SWIGLU_VIT).with_args(
+        args | {"mlp_ratio": ratio_for(2 * hidden, args["embed_dim"]), "act_layer": "silu"}
+    )
+
+
+def _swiglu_renamed(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.replace("weights_in", "fc1").replace("weights_out", "fc2"): tensor for key, tensor in theirs.items()}
+
+
+def _class_position_folded(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Registers have no position. timm can only give none to any leading token, so the class token takes its own in."""
+    if (table := theirs.get("embeddings.position_embeddings")) is None or not theirs[
+        "embeddings.register_tokens"
+    ].numel():
+        return {key: tensor for key, tensor in theirs.items() if tensor.numel()}
+    token = theirs["embeddings.cls_token"] + table[:, :1]
+    return theirs | {"embeddings.cls_token": token, "embeddings.position_embeddings": table[:, 1:]}
+
+
+def _dinov3(config: Config) -> Architecture:
+    gated = config.get("use_gated_mlp")
+    args = _vit_args(
+        {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536, **config, "hidden_act": "gelu"}
+    )
+    del args["act_layer"]
+    args |= {
+        "qkv_bias": config.get("query_bias", True),
+        "qkv_fused": False,
+        "num_reg_tokens": config.get("num_register_tokens", 0),
+        "rope_temperature": config.get("rope_theta", 100.0),
+        "global_pool": "token",
+    }
+    return Architecture(f"vit_small_{'plus_' if gated else ''}patch16_dinov3_qkvb").with_args(args)
+
+
+def _layers_at_top(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix("model."): tensor for key, tensor in theirs.items()}
+
+
+def _siglip(config: Config) -> Architecture:
+    vision = {"hidden_act": "gelu_pytorch_tanh", **config.get("vision_config", config)}
+    if not vision.get("vision_use_head", True):
+        raise InputError("this SigLIP model has no pooling head, and so no feature of a whole image")
+    return Architecture("vit_base_patch16_siglip_224").with_args(_vit_args(vision))
+
+
+def _pooling_unpacked(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    for kind in ("weight", "bias"):
+        if (packed := theirs.pop(f"head.attention.in_proj_{kind}", None)) is not None:
+            theirs[f"head.q.{kind}"], theirs[f"head.kv.{kind}"] = packed.tensor_split([len(packed) // 3])
+    return theirs
 
 
 def _clip(config: Config) -> Architecture:
@@ -97,6 +172,25 @@ _DINOV2: Rules = [
     *_VIT_COMMON,
     (r"blocks.(\d+).ls(\d).gamma", _LAYER + r"layer_scale\2.lambda1"),
     (r"blocks.(\d+).", _LAYER),
+    ("reg_token", "embeddings.register_tokens"),
+]
+_DINOV3: Rules = [
+    ("cls_token", "embeddings.cls_token"),
+    ("reg_token", "embeddings.register_tokens"),
+    ("patch_embed.proj", "embeddings.patch_embeddings"),
+    ("norm", "norm"),
+    *(
+        (rf"blocks.(\d+).{ours}", rf"layer.\1.{theirs}")
+        for ours, theirs in [
+            (r"gamma_(\d)", r"layer_scale\2.lambda1"),
+            ("attn.proj", "attention.o_proj"),
+            ("attn.", "attention."),
+            ("mlp.fc1_g", "mlp.gate_proj"),
+            ("mlp.fc1(_x)?", "mlp.up_proj"),
+            ("mlp.fc2", "mlp.down_proj"),
+            ("", ""),
+        ]
+    ),
 ]
 _CLIP: Rules = [
     ("cls_token", "embeddings.class_embedding"),
@@ -108,6 +202,13 @@ _CLIP: Rules = [
     (r"blocks.(\d+).attn.proj", r"encoder.layers.\1.self_attn.out_proj"),
     (r"blocks.(\d+).norm", r"encoder.layers.\1.layer_norm"),
     ("blocks", "encoder.layers"),
+]
+_SIGLIP: Rules = [
+    ("attn_pool.latent", "head.probe"),
+    ("attn_pool.proj", "head.attention.out_proj"),
+    ("attn_pool.norm", "head.layernorm"),
+    ("attn_pool", "head"),
+    *_CLIP,
 ]
 _MIX_BLOCK = {
     "norm": "layer_norm_",
@@ -143,11 +244,24 @@ _RESNET: Rules = [
 ]
 
 _HEADS = r"classifier\.|pooler\.|decoder\.|decode_head\.|embeddings\.mask_token"
-_CLIP_FAMILY = Family(_clip, _CLIP, "vision_model.", r"text_|logit_scale|visual_projection|embeddings\.position_ids")
+_TEXT = r"text_|logit_|visual_projection|embeddings\.position_ids"
+_CLIP_FAMILY = Family(_clip, _CLIP, "vision_model.", _TEXT, (OPENAI_CLIP_MEAN, OPENAI_CLIP_STD))
+_SIGLIP_FAMILY = Family(_siglip, _SIGLIP, "vision_model.", _TEXT, _HALVES, prepare=_pooling_unpacked)
 FAMILIES = {
-    "vit": Family(_vit, _VIT, "vit.", _HEADS),
+    "vit": Family(_vit, _VIT, "vit.", _HEADS, _HALVES),
     "vit_mae": Family(_vit, _VIT, "vit.", _HEADS),
-    "dinov2": Family(_dinov2, _DINOV2, "dinov2.", _HEADS),
+    "dinov2": Family(_dinov2, _DINOV2, "dinov2.", _HEADS, prepare=_swiglu_renamed),
+    "dinov2_with_registers": Family(
+        _dinov2,
+        _DINOV2,
+        "dinov2_with_registers.",
+        _HEADS,
+        antialias=True,
+        prepare=lambda theirs: _class_position_folded(_swiglu_renamed(theirs)),
+    ),
+    "dinov3_vit": Family(_dinov3, _DINOV3, "dinov3_vit.", _HEADS, prepare=_layers_at_top),
+    "siglip": _SIGLIP_FAMILY,
+    "siglip_vision_model": _SIGLIP_FAMILY,
     "clip": _CLIP_FAMILY,
     "clip_vision_model": _CLIP_FAMILY,
     "segformer": Family(_segformer, _SEGFORMER, "segformer.", _HEADS),

@@ -12,8 +12,8 @@ import filelock
 import tomli_w
 from pydantic import BaseModel, ValidationError
 
-from tutee.config.settings import Settings
-from tutee.config.tables import Table, read_toml, validate
+from tutee.config.settings import Layout, Section, Settings
+from tutee.config.tables import Table, checked, merge, read_toml, validate, with_added
 from tutee.errors import InputError
 from tutee.files import check_format, is_draft, strict_json, write_bytes, write_json
 from tutee.methods import METHODS
@@ -36,6 +36,7 @@ class RunFolder:
         self.marker = self.path / "run.json"
         self.config = self.path / "config.toml"
         self.manifest = self.path / "images.jsonl.gz"
+        self.held_out = self.path / "held_out.json"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.assessment = self.path / "assessment.json"
@@ -90,11 +91,12 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(self, request: Table, chosen: Table, checksums: Table, settings: Settings, manifest: bytes) -> None:
+    def start(self, origin: Table, settings: Settings, manifest: bytes, held_out: list[str] | None) -> None:
         """The marker comes first and the settings last, so a kill in between leaves a run that starts again."""
-        origin = {"request": request, "chosen": chosen, "checksums": checksums}
         write_json(self.marker, {"tutee": "run", "format": FORMAT} | origin)
         write_bytes(self.manifest, manifest)
+        if held_out:
+            write_json(self.held_out, {"format": FORMAT, "images": held_out})
         self.write_settings(settings)
 
     def write_settings(self, settings: Settings) -> None:
@@ -102,6 +104,16 @@ class RunFolder:
 
     def read_settings(self) -> Table:
         return read_toml(self.config)
+
+    def data_again(self, given: Table) -> tuple[Table, list[str] | None]:
+        """The `data` settings over those by which the run found its images, and the names that it held out."""
+        stored = with_added(self.read_settings(), Section)["data"]
+        kept = {name: stored[name] for name in Layout.model_fields if name in stored and name not in ("train", "val")}
+        data = merge(checked({"data": kept}), {"data": given})["data"]
+        same = all(data.get(name) == stored.get(name) for name in ("val_share", "group"))
+        return data, self._read(self.held_out)["images"] if same and data.get(
+            "val_share"
+        ) and self.held_out.is_file() else None
 
     def read_origin(self) -> Table:
         """What the first command asked for, what its budget chose, and the checksums of the models that it named."""

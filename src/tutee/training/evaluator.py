@@ -43,9 +43,8 @@ def _checksum(source: Source | None, crops: CropSet | None, start: int) -> int:
     """Of which images a set holds, and of their labels."""
     if not (source and crops):
         return start
-    index = source.index
-    parts = index.text, index.sizes, source.labels(source.classes), ascii(source.classes).encode(), crops.numbers
-    return zlib.crc32(b"".join(map(bytes, parts)), start)
+    parts = source.labels(source.classes), ascii(source.classes).encode(), crops.numbers
+    return zlib.crc32(b"".join(map(bytes, parts)), source.index.checksum(start))
 
 
 class Evaluator:
@@ -95,9 +94,7 @@ class Evaluator:
     def identity(self) -> int | None:
         """Changes when the kNN monitor's images do."""
         val = self.resolved.inputs.val
-        return (
-            zlib.crc32(val.index.text + val.index.sizes.tobytes(), self.resolved.settings.monitor.bank) if val else None
-        )
+        return val.index.checksum(self.resolved.settings.monitor.bank) if val else None
 
     @property
     def device(self) -> torch.device:

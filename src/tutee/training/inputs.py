@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tutee.config.settings import Teacher
 from tutee.config.tables import Table
-from tutee.data.sources.locate import open_split
+from tutee.data.layout.split import open_split
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
 from tutee.errors import InputError
@@ -35,6 +35,8 @@ class OpenedInputs:
     """On a resume, by option: why a model cannot be read any more. The run's own copies then stand in for it."""
     fetch_seconds: float = 0.0
     """The time spent getting the models, which a time budget leaves out."""
+    held_out: list[str] | None = None
+    """The names that `data.val_share` chose."""
 
     def checksums(self) -> dict[str, int | None]:
         """Of the trained models that the run's result depends on."""
@@ -46,13 +48,15 @@ class OpenedInputs:
 
 
 def open_inputs(request: Request, resumed: RunFolder | None = None) -> OpenedInputs:
-    given = request.given.get("data", {})
-    split, began = open_split(given, request.train, request.val), time.time()
+    given, held_out = request.given.get("data", {}), None
+    if resumed:
+        given, held_out = resumed.data_again(given)
+    split, began = open_split(given, request.train, request.val, held_out), time.time()
     gone: dict[str, InputError] = {}
 
     def opened(option: str, names: tuple[str, ...], copy: Path | None = None) -> list[Pretrained]:
         try:
-            return [open_pretrained(name) for name in names]
+            return [open_pretrained(name, request.given.get("backbone")) for name in names]
         except InputError as error:
             if resumed is None:
                 raise
@@ -70,7 +74,7 @@ def open_inputs(request: Request, resumed: RunFolder | None = None) -> OpenedInp
     baselines = [model for name in named for model in opened(f"--baseline {lasting_name(name)}", (name,))]
     seconds = time.time() - began
     paths = {
-        "data": split.paths,
+        "data": split.settings,
         "backbone": {"init": lasting_name(start)} if start else {},
         "teacher": {"model": [lasting_name(name) for name in teachers]} if teachers else {},
         "monitor": {"baselines": [lasting_name(name) for name in named]},
@@ -78,4 +82,7 @@ def open_inputs(request: Request, resumed: RunFolder | None = None) -> OpenedInp
     if init and init.preprocessing.pixel_format.bands:
         given = {"bands": init.preprocessing.pixel_format.bands} | given
     survey = Survey.of(split.train, given)
-    return OpenedInputs(split.train, split.val, survey, paths, split.notices, init, models, baselines, gone, seconds)
+    notices = [*split.notices, *(notice for model in (init, *models, *baselines) if model for notice in model.notices)]
+    return OpenedInputs(
+        split.train, split.val, survey, paths, notices, init, models, baselines, gone, seconds, split.held_out
+    )

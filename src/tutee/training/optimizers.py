@@ -111,3 +111,20 @@ def ema_update(teacher: Sequence[Tensor], student: Sequence[Tensor], momentum: f
         return
     for average, weight in zip(teacher, student, strict=True):
         average.mul_(momentum).add_(weight, alpha=1 - momentum)
+
+
+# The rates for a batch of 256 beyond which no published or tried recipe lies, by a wide margin.
+_PLAUSIBLE_RATES = {"adamw": (1e-8, 0.1), "lars": (5e-3, 50.0), "sgd": (1e-5, 20.0)}
+
+
+def rate_concerns(optimizer: settings.Optimizer) -> list[str]:
+    """A rate that suits another optimiser is the usual slip."""
+    name, rate = optimizer.name, optimizer.lr
+    (low, high), spelt = _PLAUSIBLE_RATES[name], {"adamw": "AdamW"}.get(name, name.upper())
+    if rate > high:
+        usual = " That is a rate for LARS; AdamW's is about 0.001." if name == "adamw" else ""
+        return [f"The learning rate {rate:g} is far too high for {spelt}.{usual} Lower --lr, or set optimizer.name."]
+    if 0 < rate < low:
+        usual = " That may be a rate for AdamW." if name != "adamw" else ""
+        return [f"The learning rate {rate:g} is far too low for {spelt}.{usual} Raise --lr, or set optimizer.name."]
+    return []

@@ -22,14 +22,12 @@ from tutee.evaluation.cost import cost_of
 from tutee.evaluation.labelled import shuffled
 from tutee.methods.base import Method, StoredTargets
 from tutee.model_io.pretrained import Pretrained
-from tutee.nets.backbones.architecture import Architecture
+from tutee.nets.backbones.architecture import AS_INIT, Architecture
 from tutee.nets.backbones.blocks import block_count
 from tutee.nets.backbones.families import EXAMPLES, adaptor_for, check_size, fitted, has_batch_norm
 from tutee.request import Request
 from tutee.training.inputs import OpenedInputs
 from tutee.training.targets import advise_on_targets
-
-_AS_INIT = "as-init"  # The name of a backbone that only its starting weights describe.
 
 
 @dataclass
@@ -68,7 +66,7 @@ class ResolvedRun:
 
 
 def _base_architecture(method_type: type[Method[Any]], backbone: Table, init: Pretrained | None) -> Architecture:
-    own = init and backbone["name"] in (init.architecture.label, _AS_INIT)
+    own = init and backbone["name"] in (init.architecture.label, AS_INIT)
     architecture = init.architecture if init and own else Architecture.named(backbone["name"])
     from_scratch = {} if init else method_type.backbone_args(adaptor_for(architecture.meta_model).family)
     if getattr(architecture.meta_model, "drop_rate", 0):  # A classifier's dropout, which some models have by default.
@@ -133,7 +131,7 @@ def resolve(
     size = asked("views", "size") or (
         init.preprocessing.size if init else defaults.default_size(inputs.survey.typical_size)
     )
-    name = (init.architecture.label or _AS_INIT) if init else method_type.default_backbone(count, size)
+    name = (init.architecture.label or AS_INIT) if init else method_type.default_backbone(count, size)
     backbone = {"name": name} | given.get("backbone", {})
     architecture = _base_architecture(method_type, backbone, init)
     adaptor = adaptor_for(architecture.meta_model)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tutee.config.settings import RECIPE_SECTIONS, Length, Timeline, Train
+from tutee.config.settings import RECIPE_SECTIONS, Layout, Length, Timeline, Train
 from tutee.config.tables import LENGTHS, Table, flatten, merge, validate, with_added
 from tutee.data.sources.manifest import manifest_difference
 from tutee.errors import InputError, some
@@ -20,7 +20,7 @@ from tutee.training.planning import beneath
 from tutee.training.resolve import ResolvedRun, resolve
 
 # Data and trained models are compared by content, so they may move. The limit only decides when a run gives up.
-_FREE = ("data.train", "data.val", "data.max_unreadable", "backbone.init", "teacher.model")
+_FREE = (*(f"data.{name}" for name in Layout.model_fields), "data.max_unreadable", "backbone.init", "teacher.model")
 _LENGTH = {f"train.{name}" for name in (*LENGTHS, "horizon", "hold_from")}
 
 

@@ -9,15 +9,16 @@ from scipy.stats import ks_2samp
 from skimage import data as photographs
 from torchvision.transforms import v2
 
+from tests.support import open_source
 from tutee import keyed
 from tutee.config.settings import Views
 from tutee.data.augment import render_host
 from tutee.data.augment.draws import Draws, ViewGroup
 from tutee.data.augment.views import ViewMaker
+from tutee.data.images.picture import Picture
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.loader import Loader
 from tutee.data.preprocess import Preprocessing
-from tutee.data.sources.locate import open_source
 
 ALL_ROLES = [ViewGroup("global", ("first", "second")), ViewGroup("local", ("local",))]
 
@@ -128,7 +129,7 @@ def test_evaluation_preprocessing_is_timms(size, crop):
     theirs = timm.data.create_transform(
         (3, *size), mean=ours.mean, std=ours.std, crop_pct=crop, interpolation="bicubic"
     )
-    found = ours.inputs(torch.from_numpy(ours.crop(photo).copy()[None]), torch.zeros(()))
+    found = ours.inputs(torch.from_numpy(ours.crop(Picture.of(photo)).copy()[None]), torch.zeros(()))
     torch.testing.assert_close(found[0], theirs(Image.fromarray(photo)))
 
 

@@ -10,9 +10,9 @@ import tifffile
 from PIL import Image
 
 import tutee
-from tests.support import FIXTURES, pretrain, tiny
-from tutee.data.images.decode import decode, full_scale
-from tutee.data.sources.locate import open_source
+from tests.support import FIXTURES, open_source, pretrain, tiny
+from tutee.data.images.decode import decode
+from tutee.data.images.picture import full_scale
 
 AWKWARD = FIXTURES / "awkward"
 

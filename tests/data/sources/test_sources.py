@@ -15,11 +15,11 @@ from pyarrow import parquet
 from torchvision.datasets import ImageFolder
 
 import tutee
-from tests.support import assert_same, final_state, pretrain, tiny
+from tests.support import assert_same, final_state, open_source, pretrain, tiny
 from tutee.cli.main import run
+from tutee.data.layout.split import open_split
 from tutee.data.sources import folder
 from tutee.data.sources.archives import Tar
-from tutee.data.sources.locate import open_source, open_split
 
 
 def samples(root):
@@ -171,7 +171,7 @@ def test_lists_as_spreadsheets_save_them(tmp_path, variant):
         ("a.tar.gz", b"", "decompress it"),
         ("a.zip", b"text", "not a zip"),
         ("a.parquet", b"text", "cannot read"),
-        ("a.xlsx", b"", "list of paths"),
+        ("a.xlsx", b"", "save it as CSV"),
     ],
 )
 def test_a_source_that_cannot_be_read_says_why(tmp_path, name, content, message):

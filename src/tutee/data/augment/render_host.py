@@ -21,7 +21,7 @@ from tutee.data.augment.draws import (
     Geometry,
     blur_radius,
 )
-from tutee.data.images.decode import Pixels
+from tutee.data.images.picture import Pixels
 
 _TO_GREY = np.tile(np.array(LUMA, np.float32), (3, 1))
 _IDENTITY = np.eye(3, dtype=np.float32)

@@ -13,7 +13,7 @@ from tutee.config.settings import Settings, Views
 from tutee.data.augment import render_host, render_plain
 from tutee.data.augment.draws import Draws, ViewGroup
 from tutee.data.augment.render_device import colour_batch
-from tutee.data.images.decode import Picture, Reduction
+from tutee.data.images.picture import Picture, Reduction
 from tutee.data.images.pixels import PixelFormat, to_unit
 from tutee.data.shrunk import Shrunk
 from tutee.data.sources.source import Source
@@ -90,9 +90,8 @@ class ViewMaker:
         batch = Batch(largest_sigma=self.views.blur_sigma[1])
         shown = numbers.tolist()
         for row, number in enumerate(shown):
-            shown[row], (image, size) = self._read(
-                number, keys[row : row + 1], row, list(draws.values()), batch.unreadable
-            )
+            shown[row], picture = self._read(number, keys[row : row + 1], row, list(draws.values()), batch.unreadable)
+            image, size = picture.pixels, picture.size
             unit = to_unit(torch.from_numpy(image[None]), torch.float64)[0] if self.path == "plain" else None
             for name, drawn in draws.items():
                 geometries, colours = drawn.geometry(row, *size), drawn.colour[row].tolist()
@@ -112,8 +111,8 @@ class ViewMaker:
     def _decode(self, number: int, reduction: Reduction) -> Picture:
         if self.shrink:
             return Shrunk(self.source, self.pixel_format, self.shrink).read(number)
-        pixels, size = self.source.read(number, self.pixel_format.max_pixels, reduction)
-        return Picture(self.pixel_format.conform(pixels), size)
+        picture = self.source.read(number, self.pixel_format.max_pixels, reduction)
+        return Picture(self.pixel_format.conform(self.pixel_format.samples(picture)), picture.size)
 
     def _read(
         self, number: int, key: keyed.Keys, row: int, draws: list[Draws], unreadable: dict[str, str]

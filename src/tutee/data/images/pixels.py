@@ -10,7 +10,8 @@ import torch
 from PIL import Image, ImageOps
 
 from tutee.config.settings import Data
-from tutee.data.images.decode import MAX_PIXELS, Pixels, full_scale, pillow_pixels, read_image
+from tutee.data.images.decode import pillow_picture, read_picture
+from tutee.data.images.picture import MAX_PIXELS, Picture, Pixels, bands_last, full_scale
 from tutee.errors import UnreadableImage
 
 
@@ -31,6 +32,10 @@ class PixelFormat:
     @property
     def fits_pillow(self) -> bool:
         return self.dtype == "uint8" and self.channels in (1, 3) and not self.bands
+
+    def samples(self, picture: Picture) -> Pixels:
+        """What `conform` takes of a decoded file."""
+        return picture.samples(self.channels, self.bands, eight_bit=self.dtype == "uint8" and not self.range)
 
     def conform(self, pixels: Pixels) -> Pixels:
         """(H, W, channels): uint8 in an 8-bit run, otherwise float32 with black at 0 and white at 1."""
@@ -72,10 +77,14 @@ def select_bands(pixels: Pixels, bands: tuple[int, ...] | None) -> Pixels:
     return np.ascontiguousarray(pixels[..., list(bands)])
 
 
-def as_pixels(image: Any) -> Pixels:
-    """A Pillow image, an (H, W[, C]) array or a ([C, ]H, W) tensor as an (H, W, C) array."""
+def as_picture(image: Any) -> Picture:
+    """A path, a Pillow image, an (H, W[, C]) array or a ([C, ]H, W) tensor."""
+    if isinstance(image, str | os.PathLike):
+        return read_picture(image)
     if isinstance(image, Image.Image):
-        image = pillow_pixels(ImageOps.exif_transpose(image))
+        return pillow_picture(ImageOps.exif_transpose(image))
+    if isinstance(image, np.ndarray):
+        image = bands_last(image)
     elif isinstance(image, torch.Tensor):
         image = (image.permute(1, 2, 0) if image.ndim == 3 else image).numpy(force=True)
     if not isinstance(image, np.ndarray) or image.ndim not in (2, 3) or not image.size:
@@ -83,12 +92,7 @@ def as_pixels(image: Any) -> Pixels:
         raise UnreadableImage(f"expected a Pillow image, an (H, W, C) array or a (C, H, W) tensor, not {found}")
     if image.dtype == bool:
         image = image.astype(np.uint8) * 255
-    return np.require(image if image.ndim == 3 else image[..., None], requirements=["C", "W"])
-
-
-def pixels_of(image: Any) -> Pixels:
-    """The same, or the image at a path."""
-    return read_image(image) if isinstance(image, str | os.PathLike) else as_pixels(image)
+    return Picture.of(image)
 
 
 def to_unit(images: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:

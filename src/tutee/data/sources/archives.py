@@ -7,12 +7,14 @@ import tarfile
 import zipfile
 from abc import ABC, abstractmethod
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tutee.data.images.decode import sniff
-from tutee.data.sources.folder import IMAGE_SUFFIXES, OTHER_SUFFIXES, is_clutter
-from tutee.data.sources.source import Index, Source, file_stamp
+from tutee.data.images.formats import HEAD, IMAGE_SUFFIXES, sniff
+from tutee.data.sources.folder import OTHER_SUFFIXES, extension, is_clutter
+from tutee.data.sources.index import Column, Listed
+from tutee.data.sources.source import Source, file_stamp
 from tutee.errors import InputError, UnreadableImage, first_line
 
 _LARGEST_MEMBER = 2**32
@@ -34,28 +36,21 @@ class Contents(NamedTuple):
     images: list[Member]
     labels: dict[str, str]
     """From WebDataset's `.cls` members, by sample."""
+    passed_over: Counter[str]
 
 
 class Archive(Source):
-    """The images in an archive, or in its folder `inside`.
-
-    A label comes from a `.cls` member of the same name, as in WebDataset, or else from the top-level folder.
-    """
+    """The images in an archive, or in its folder `inside`. A `.cls` member labels the image of the same name."""
 
     def __init__(self, contents: Contents, inside: str = "") -> None:
-        self._file = contents.file
-        members = [member for member in contents.images if member.name.startswith(inside and f"{inside}/")]
-        # A folder around everything, as archivers add, is not a class.
-        folders = {tuple(member.name.split("/")[:-1]) for member in members}
-        shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))
-        root = "/".join(names[0] for names in shared)
-        index, self._places = Index(), array("q", (member.place for member in members))
-        lone = posixpath.basename(root) if len(folders) == 1 and not inside else None  # One archive for each class.
-        for name, size, _ in members:
-            below = name[len(root) :].lstrip("/")
-            top, slash, _ = below.partition("/")
-            index.add(below, size, contents.labels.get(_sample(name), top if slash else lone or None))
-        super().__init__(f"{self._file.path}/{root}".rstrip("/"), index)
+        self._file, prefix = contents.file, inside and f"{inside}/"
+        members = [member for member in contents.images if member.name.startswith(prefix)]
+        index = Listed((name[len(prefix) :].lstrip("/"), size) for name, size, _ in members)
+        if contents.labels:
+            index.columns["label"] = Column.of(contents.labels.get(_sample(member.name)) for member in members)
+        super().__init__(f"{self._file.path}/{inside}".rstrip("/"), index)
+        self._places = array("q", (member.place for member in members))
+        self.passed_over = Counter() if inside else contents.passed_over
 
     def stamp(self, number: int) -> str | None:
         stamp = self._file.stamp
@@ -74,7 +69,7 @@ class ArchiveFile(ABC):
         self.path, self.stamp = path, file_stamp(path)
 
     def scan(self) -> Contents:
-        found = Contents(self, [], {})
+        found = Contents(self, [], {}, Counter())
         for name, size, place in self.members():
             name = posixpath.normpath(name.replace("\\", "/"))
             if any(is_clutter(part) for part in name.split("/") if part != ".."):
@@ -83,13 +78,15 @@ class ArchiveFile(ABC):
                 found.labels[_sample(name)] = self.fetch(place, min(size, 256)).decode(errors="replace").strip()
             elif self._is_image(name, size, place):
                 found.images.append(Member(name, size, place))
+            else:
+                found.passed_over[extension(name)] += 1
         return found
 
     def _is_image(self, name: str, size: int, place: int) -> bool:
         if name.lower().endswith(IMAGE_SUFFIXES + OTHER_SUFFIXES):
             return name.lower().endswith(IMAGE_SUFFIXES)
         try:
-            return sniff(self.fetch(place, min(size, 32))) is not None
+            return sniff(self.fetch(place, min(size, HEAD))) is not None
         except UnreadableImage:
             return False
 
@@ -109,7 +106,7 @@ def _sample(name: str) -> str:
 
 
 class Tar(ArchiveFile):
-    """An uncompressed tar, whose members can be read by their offsets."""
+    """An uncompressed tar, whose members can be read by their offsets. A tar within it counts as a folder."""
 
     def members(self) -> Iterator[Member]:
         try:
@@ -119,7 +116,10 @@ class Tar(ArchiveFile):
                     data = files.get(member.linkname) if member.islnk() else member  # tar stores a hard link once.
                     if data and data.isfile():
                         files[member.name] = data
-                        yield Member(member.name, data.size, data.offset_data)
+                        if member.name.lower().endswith(".tar") and not is_clutter(posixpath.basename(member.name)):
+                            yield from self._inner_members(member.name, data.offset_data, data.size)
+                        else:
+                            yield Member(member.name, data.size, data.offset_data)
                 # tarfile stops without a word at a damaged header, and at the end of the first of several tars.
                 end = self.fetch(tar.offset, 2**20)
                 if len(end) < tarfile.BLOCKSIZE or end.strip(b"\0"):
@@ -128,6 +128,16 @@ class Tar(ArchiveFile):
             raise InputError(
                 f"{self.path} is cut short, damaged, or not an uncompressed tar ({first_line(error)})"
             ) from None
+
+    def _inner_members(self, name: str, start: int, size: int) -> Iterator[Member]:
+        with open(self.path, "rb") as file:
+            file.seek(start)
+            with tarfile.open(fileobj=file, mode="r:") as inner:
+                for member in itertools.takewhile(lambda member: member.offset < start + size, inner):
+                    if member.isfile():
+                        yield Member(
+                            f"{name}/{posixpath.normpath(member.name).lstrip('/')}", member.size, member.offset_data
+                        )
 
     def fetch(self, place: int, size: int) -> bytes:
         with open(self.path, "rb") as file:

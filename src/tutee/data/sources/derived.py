@@ -1,72 +1,87 @@
-"""Sources made of other sources: several as one, and large images as tiles."""
+"""Sources made of other sources: several as one, some of one, and large images as tiles."""
 
-import bisect
 import functools
 import itertools
 import os
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from tutee.data.images.decode import MAX_PIXELS, Picture, Reduction, decode
+from tutee.data.images.decode import decode
+from tutee.data.images.formats import HEAD, sniff
+from tutee.data.images.picture import MAX_PIXELS, Picture, Reduction
+from tutee.data.images.tiff import declared_nodata
+from tutee.data.sources.index import Chain, Listed, Numbers, Part
 from tutee.data.sources.memory import as_tiff
-from tutee.data.sources.source import Index, Source
+from tutee.data.sources.source import Source
 from tutee.errors import InputError, UnreadableImage
 from tutee.files import cache_file, store
 
 
-class Joined(Source):
-    """Several sources, one after another."""
+class _View(Source):
+    """A source whose images are those of others."""
 
-    def __init__(self, parts: Sequence[Source]) -> None:
-        self.parts = parts
-        self._starts = [0, *itertools.accumulate(map(len, parts))]
-        index = Index()
-        for part in parts:
-            prefix = os.path.basename(os.path.abspath(part.location))
-            for number in range(len(part)):
-                index.add(f"{prefix}/{part.index.name(number)}", part.index.sizes[number], part.index.label(number))
-        super().__init__(parts[0].location + (f" and {len(parts) - 1} more"), index)
-        self.notices = [notice for part in parts for notice in part.notices]
-
-    def _find(self, number: int) -> tuple[Source, int]:
-        part = bisect.bisect_right(self._starts, number) - 1
-        return self.parts[part], number - self._starts[part]
+    def origin(self, number: int) -> tuple[Source, int]:
+        raise NotImplementedError
 
     def path(self, number: int) -> str:
-        part, number = self._find(number)
-        return part.path(number)
+        source, number = self.origin(number)
+        return source.path(number)
 
     def stamp(self, number: int) -> str | None:
-        part, number = self._find(number)
-        return part.stamp(number)
+        source, number = self.origin(number)
+        return source.stamp(number)
 
     def content(self, number: int) -> bytes:
-        part, number = self._find(number)
-        return part.content(number)
-
-
-class Subset(Source):
-    """Some of another source's images."""
-
-    def __init__(self, whole: Source, numbers: Sequence[int]) -> None:
-        self.whole, self.numbers, index = whole, array("q", numbers), Index()
-        for number in self.numbers:
-            index.add(whole.index.name(number), whole.index.sizes[number], whole.index.label(number))
-        super().__init__(whole.location, index)
-
-    def path(self, number: int) -> str:
-        return self.whole.path(self.numbers[number])
-
-    def stamp(self, number: int) -> str | None:
-        return self.whole.stamp(self.numbers[number])
-
-    def content(self, number: int) -> bytes:
-        return self.whole.content(self.numbers[number])
+        source, number = self.origin(number)
+        return source.content(number)
 
     def read(self, number: int, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
-        return self.whole.read(self.numbers[number], limit, reduction)
+        source, number = self.origin(number)
+        return source.read(number, limit, reduction)
+
+    def mask(self, number: int) -> tuple[Source, int] | None:
+        source, number = self.origin(number)
+        return source.mask(number)
+
+
+class Joined(_View):
+    """Several sources, one after another. Their names begin with `prefixes`, or with the sources' own."""
+
+    index: Chain
+
+    def __init__(self, parts: Sequence[Source], prefixes: Sequence[str] = (), location: str | None = None) -> None:
+        prefixes = prefixes or [os.path.basename(os.path.abspath(part.location)) + "/" for part in parts]
+        location = location or parts[0].location + (f" and {len(parts) - 1} more" if parts[1:] else "")
+        super().__init__(location, Chain([part.index for part in parts], prefixes))
+        self.parts = parts
+        self.notices = [notice for part in parts for notice in part.notices]
+        self.passed_over = sum((part.passed_over for part in parts), Counter())
+        self.tables = [table for part in parts for table in part.tables]
+
+    def origin(self, number: int) -> tuple[Source, int]:
+        part, number = self.index.find(number)
+        return self.parts[part], number
+
+
+class Subset(_View):
+    """Some of another source's images, less the first `skip` characters of their names."""
+
+    def __init__(self, whole: Source, numbers: Sequence[int] | Numbers, skip: int = 0) -> None:
+        self.whole, self.numbers = whole, np.asarray(numbers, np.int32)
+        super().__init__(whole.location, Part(whole.index, self.numbers, skip))
+        self.masks: Numbers | None = None
+        """Each image's mask as a number in `whole`, or -1."""
+
+    def origin(self, number: int) -> tuple[Source, int]:
+        return self.whole, int(self.numbers[number])
+
+    def mask(self, number: int) -> tuple[Source, int] | None:
+        if self.masks is not None and self.masks[number] >= 0:
+            return self.whole, int(self.masks[number])
+        return super().mask(number)
 
 
 def _corners(side: int, tile: int) -> list[int]:
@@ -77,27 +92,31 @@ def _corners(side: int, tile: int) -> list[int]:
 class Tiled(Source):
     """Each image is decoded once into the cache, from where a tile is read without the rest of it."""
 
-    def __init__(self, whole: Source, tile: tuple[int, int], limit: int) -> None:
+    def __init__(
+        self, whole: Source, tile: tuple[int, int], limit: int, channels: int | None, bands: Sequence[int] | None
+    ) -> None:
         self.whole, self.tile = whole, tile
         self._decoded: list[str | UnreadableImage] = []
+        self._nodata: dict[int, float | None] = {}
         self._places = array("q")  # Image, top and left of each tile.
-        index = Index()
+        entries = []
         for image in range(len(whole)):
-            height, width, pixel_bytes = self._decode(image, limit)
+            height, width, pixel_bytes = self._decode(image, limit, channels if channels in (2, 4) else None, bands)
             for top, left in itertools.product(_corners(height, tile[0]), _corners(width, tile[1])):
                 self._places.extend((image, top, left))
-                index.add(
-                    f"{whole.index.name(image)}#{top},{left}", tile[0] * tile[1] * pixel_bytes, whole.index.label(image)
-                )
-        super().__init__(whole.location, index)
+                entries.append((f"{whole.index.name(image)}#{top},{left}", tile[0] * tile[1] * pixel_bytes))
+        super().__init__(whole.location, Listed(entries))
+        self.index.columns = {name: column.take(self._images) for name, column in whole.index.columns.items()}
         self.notices = whole.notices
 
-    def _decode(self, image: int, limit: int) -> tuple[int, int, int]:
+    def _decode(self, image: int, limit: int, channels: int | None, bands: Sequence[int] | None) -> tuple[int, ...]:
         try:
             content = self.whole.read_content(image)
-            file = cache_file("tiles", content, ".npy")
+            file = cache_file(f"tiles-2/{'bands' if bands else channels or 'shown'}", content, ".npy")
             if not file.is_file():
-                store(file, functools.partial(np.save, arr=decode(content, limit).pixels))
+                store(file, functools.partial(np.save, arr=decode(content, limit).samples(channels, bands)))
+            if sniff(content[:HEAD]) == "TIFF":
+                self._nodata[image] = declared_nodata(content)
         except UnreadableImage as error:
             self._decoded.append(error)
             return 1, 1, 0
@@ -109,8 +128,12 @@ class Tiled(Source):
         pixels = np.load(file, mmap_mode="r")
         return pixels.shape[0], pixels.shape[1], pixels[0, 0].nbytes
 
+    @property
+    def _images(self) -> Numbers:
+        return np.frombuffer(self._places, np.int64)[::3]
+
     def groups(self) -> np.ndarray:
-        return np.frombuffer(self._places, np.int64)[::3].copy()
+        return self.whole.groups()[self._images]
 
     def path(self, number: int) -> str:
         image, top, left = self._places[3 * number : 3 * number + 3]
@@ -121,7 +144,7 @@ class Tiled(Source):
         if isinstance(file := self._decoded[image], UnreadableImage):
             raise UnreadableImage(str(file))
         pixels = np.array(np.load(file, mmap_mode="r")[top : top + self.tile[0], left : left + self.tile[1]])
-        return Picture(pixels, (pixels.shape[0], pixels.shape[1]))
+        return Picture.of(pixels, nodata=self._nodata.get(image))
 
     def content(self, number: int) -> bytes:
         return as_tiff(self.read(number).pixels)

@@ -1,31 +1,51 @@
-"""Images in a folder: flat, nested, or with one folder for each class."""
+"""Every image file in a folder, at any depth."""
 
 import contextlib
 import json
 import os
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from tutee.data.images.decode import sniff
-from tutee.data.sources.source import Index, Source, file_stamp
+from tutee.data.images.formats import HEAD, IMAGE_SUFFIXES, sniff
+from tutee.data.sources.index import Listed
+from tutee.data.sources.source import Source, file_stamp
 from tutee.errors import InputError
 from tutee.files import cache_file, store
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif")
 # Never worth opening to look for an image, and often as many as the images.
-OTHER_SUFFIXES = (".txt", ".json", ".xml", ".csv", ".md", ".yaml", ".yml", ".cls", ".db", ".ini")
-_SHARD_SUFFIXES = (".tar", ".zip", ".parquet")
-_BUFFERS = ("text", "ends", "sizes", "labels")
-_CLUTTER = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "lost+found"}
+OTHER_SUFFIXES = (".txt", ".json", ".jsonl", ".xml", ".csv", ".md", ".yaml", ".yml", ".cls", ".db", ".ini")
+COMPRESSED = (".tgz", ".tar.gz", ".tar.xz", ".tar.bz2", ".tar.zst")
+SHARD_SUFFIXES = (".tar", ".zip", ".parquet")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+_CLUTTER = {
+    "DICOMDIR",
+    "Thumbs.db",
+    "desktop.ini",
+    "__MACOSX",
+    "__pycache__",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "@eaDir",
+    "lost+found",
+}
 REMEMBER_FROM = 50_000
 """Smaller folders are listed afresh each time, which also notices files that were rewritten in place."""
 
 
 def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
+
+
+def extension(name: str) -> str:
+    """In lower case, and with both its parts for a compressed tar; empty if there is none."""
+    stem, suffix = os.path.splitext(name.lower())
+    if suffix == ".gz" or name.lower().endswith(COMPRESSED):
+        return os.path.splitext(stem)[1] + suffix
+    return "" if suffix[1:].isdigit() else suffix
 
 
 def _is_image(path: str) -> bool:
@@ -37,7 +57,7 @@ def _is_image(path: str) -> bool:
         return False
     try:
         with open(path, "rb") as file:
-            return sniff(file.read(32)) is not None
+            return sniff(file.read(HEAD)) is not None
     except OSError:
         return False
 
@@ -83,66 +103,67 @@ def file_size(path: str) -> int:
         return 0
 
 
-class Folder(Source):
-    """An image's label is the top-level folder that it lies in."""
+class Files(Source):
+    """Image files whose names are paths from `location`."""
+
+    def content(self, number: int) -> bytes:
+        return Path(self.path(number)).read_bytes()
+
+    def stamp(self, number: int) -> str | None:
+        return file_stamp(self.path(number))
+
+
+class Folder(Files):
+    """The images in a folder, in sorted order."""
+
+    index: Listed
 
     def __init__(self, root: str) -> None:
-        super().__init__(root, Index())
+        super().__init__(root, Listed())
         self.shards: list[str] = []
         """The archives and Parquet files in it."""
-        remembered = cache_file("index-1", os.fsencode(os.path.realpath(root)), ".npz")
-        if self._recall(remembered):
-            return
-        stamps: dict[str, int] = {}
-        for name in _walk(root, stamps):
-            if name.lower().endswith(_SHARD_SUFFIXES):
+        self._tables: list[str] = []
+        remembered = cache_file("index-2", os.fsencode(os.path.realpath(root)), ".npz")
+        if not self._recall(remembered):
+            stamps: dict[str, int] = {}
+            self.index = Listed(self._images(stamps))
+            if len(self) >= REMEMBER_FROM:
+                self._remember(remembered, stamps)
+        self.tables = [os.path.join(root, name) for name in self._tables]
+
+    def _images(self, stamps: dict[str, int]) -> Iterator[tuple[str, int]]:
+        root = os.path.join(self.location, "")
+        for name in _walk(self.location, stamps):
+            if name.lower().endswith(SHARD_SUFFIXES):
                 self.shards.append(name)
-            elif _is_image(path := os.path.join(root, name)):
-                top, slash, _ = name.partition("/")
-                self.index.add(name, file_size(path), top if slash else None)
-        if len(self) >= REMEMBER_FROM:
-            about = json.dumps([stamps, self.index.classes, self.shards]).encode()
-            buffers = {name: np.frombuffer(getattr(self.index, name), np.uint8) for name in _BUFFERS}
-            with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
-                store(
-                    remembered,
-                    lambda draft: np.savez(draft, about=np.frombuffer(about, np.uint8), allow_pickle=False, **buffers),
-                )
+            elif _is_image(root + name):
+                yield name, file_size(root + name)
+            else:
+                self.passed_over[extension(name)] += 1
+                if name.lower().endswith(_TABLE_SUFFIXES):
+                    self._tables.append(name)
+
+    def _remember(self, remembered: Path, stamps: dict[str, int]) -> None:
+        about = json.dumps([stamps, self.shards, self._tables, self.passed_over]).encode()
+        parts = {"about": about, "text": self.index.text, "ends": self.index.ends, "sizes": self.index.sizes}
+        buffers = {name: np.frombuffer(part, np.uint8) for name, part in parts.items()}  # type: ignore[call-overload]
+        with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
+            store(remembered, lambda draft: np.savez(draft, allow_pickle=False, **buffers))
 
     def _recall(self, remembered: Path) -> bool:
         """Take the stored index if no folder has gained, lost or renamed an entry since."""
-        index = Index()
+        index = Listed()
         try:
             with np.load(remembered, allow_pickle=False) as stored:
-                stamps, index.classes, shards = json.loads(stored["about"].tobytes())
+                stamps, shards, tables, passed_over = json.loads(stored["about"].tobytes())
                 if any(
                     os.stat(os.path.join(self.location, name)).st_mtime_ns != stamp for name, stamp in stamps.items()
                 ):
                     return False
                 index.text = bytearray(stored["text"])
-                for name in _BUFFERS[1:]:
-                    getattr(index, name).frombytes(stored[name].tobytes())
+                index.ends.frombytes(stored["ends"].data)
+                index.sizes = stored["sizes"].view(np.int64)
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return False
-        self.index, self.shards = index, shards
+        self.index, self.shards, self._tables, self.passed_over = index, shards, tables, Counter(passed_over)
         return True
-
-    def content(self, number: int) -> bytes:
-        return Path(self.path(number)).read_bytes()
-
-    def stamp(self, number: int) -> str | None:
-        return file_stamp(self.path(number))
-
-
-class OneImage(Source):
-    """A single image file."""
-
-    def __init__(self, file: str) -> None:
-        super().__init__(os.path.dirname(file), Index())
-        self.index.add(os.path.basename(file), file_size(file), None)
-
-    def content(self, number: int) -> bytes:
-        return Path(self.path(number)).read_bytes()
-
-    def stamp(self, number: int) -> str | None:
-        return file_stamp(self.path(number))

@@ -17,14 +17,14 @@ _CHECKED_FILES = 50_000
 
 
 def _lines(source: Source) -> Iterator[str]:
-    affordable = len(source) * _CHECKED_BYTES // max(sum(source.index.sizes), 1)
+    affordable = len(source) * _CHECKED_BYTES // max(int(source.index.sizes.sum()), 1)
     checked = set(source.spread(max(16, min(affordable, _CHECKED_FILES))))
     for number in range(len(source)):
         try:
             checksum = zlib.crc32(source.read_content(number)) if number in checked else None
         except UnreadableImage:
             checksum = None
-        yield json.dumps([source.index.name(number), source.index.sizes[number], checksum]) + "\n"
+        yield json.dumps([source.index.name(number), int(source.index.sizes[number]), checksum]) + "\n"
 
 
 def manifest_bytes(source: Source) -> bytes:

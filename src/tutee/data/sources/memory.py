@@ -9,16 +9,20 @@ import cv2
 import numpy as np
 import tifffile
 
-from tutee.data.images.decode import MAX_PIXELS, Picture, Pixels, Reduction
-from tutee.data.images.pixels import as_pixels
-from tutee.data.sources.source import Index, Source
+from tutee.data.images.picture import MAX_PIXELS, Picture, Pixels, Reduction
+from tutee.data.images.pixels import as_picture
+from tutee.data.sources.index import Column, Index, Listed
+from tutee.data.sources.source import Source
 from tutee.errors import InputError, UnreadableImage
+
+_IMAGE_KEYS = ("image", "img", "pixel_values", "images", "jpg", "png")
+_LABEL_KEYS = ("label", "labels", "fine_label", "class", "target", "cls")
 
 
 def _numbered(count: int, labels: Sequence[Any] | None = None) -> Index:
-    index = Index()
-    for number in range(count):
-        index.add(str(number), 2**20, None if labels is None else str(labels[number]))  # The size is only a guess.
+    index = Listed((str(number), 2**20) for number in range(count))  # The size is only a guess.
+    if labels is not None:
+        index.columns["label"] = Column.of(map(str, labels))
     return index
 
 
@@ -73,7 +77,12 @@ class FromDataset(Source):
         item = self.dataset[number]
         if isinstance(item, tuple | list):
             return item[0], item[1] if len(item) > 1 else None
-        return (item.get("image"), item.get("label")) if hasattr(item, "keys") else (item, None)
+        if not hasattr(item, "keys"):
+            return item, None
+        image, label = (next((item[key] for key in keys if key in item), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS))
+        if image is None:
+            raise InputError(f"the Dataset's items have the keys {', '.join(map(str, item))}; call the image 'image'")
+        return image, label
 
     def _labels(self) -> list[Any] | None:
         first = self._item(0)[1]
@@ -93,10 +102,9 @@ class FromDataset(Source):
 
     def read(self, number: int, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
         try:
-            pixels = as_pixels(self._item(number)[0])
+            return as_picture(self._item(number)[0])
         except OSError as error:
             raise UnreadableImage(str(error)) from None
-        return Picture(pixels, (pixels.shape[0], pixels.shape[1]))
 
     def content(self, number: int) -> bytes:
         return as_tiff(self.read(number).pixels)

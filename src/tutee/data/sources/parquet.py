@@ -1,6 +1,7 @@
 """Images in a Parquet file, as Hugging Face's datasets library writes them."""
 
 import bisect
+import copy
 import itertools
 import json
 import os
@@ -8,8 +9,10 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any, ClassVar
 
-from tutee.data.sources.listing import LABEL_COLUMNS
-from tutee.data.sources.source import Index, Source, file_stamp
+from tutee.data.sources.index import Column, Listed
+from tutee.data.sources.source import Source, file_stamp
+from tutee.data.sources.table import Wanted, label_column
+from tutee.data.words import says_mask
 from tutee.errors import InputError, UnreadableImage, first_line
 
 _KEPT_BYTES = 256 * 2**20
@@ -28,10 +31,10 @@ class Parquet(Source):
     """The image column of one Parquet file, with its labels."""
 
     # Parquet is read a row group at a time. Each process keeps the latest groups, of all files together.
-    _groups: ClassVar[OrderedDict[tuple[str, int, int], Any]] = OrderedDict()
+    _groups: ClassVar[OrderedDict[tuple[str, str, int, int], Any]] = OrderedDict()
 
-    def __init__(self, file: str) -> None:
-        arrow, index, self._stamp = _arrow(), Index(), file_stamp(file)
+    def __init__(self, file: str, wanted: Wanted) -> None:
+        arrow, self._stamp = _arrow(), file_stamp(file)
         try:
             with arrow.parquet.ParquetFile(file) as table:
                 schema, groups = table.schema_arrow, [table.metadata.row_group(n) for n in range(table.num_row_groups)]
@@ -43,23 +46,36 @@ class Parquet(Source):
                 ]
                 if not holders:
                     raise InputError(f"{file} has no column of images; its columns are {', '.join(schema.names)}")
-                self.column = next((name for name in holders if name.lower() in ("image", "img")), holders[0])
-                labels = _labels(table) or [None] * table.metadata.num_rows
+                masks = [name for name in holders if wanted.masks and holders[1:] and says_mask(name)]
+                pictures = [name for name in holders if name not in masks] or holders
+                self.column = next((name for name in pictures if name.lower() in ("image", "img")), pictures[0])
+                plain = [name for name in schema.names if name not in holders]
+                place = label_column(plain, wanted.label, file)
+                named = {"label": None if place is None else plain[place], "group": wanted.group}
+                columns = {kind: _texts(table, name) for kind, name in named.items() if name and name in plain}
         except (arrow.ArrowException, OSError) as error:
             raise InputError(f"cannot read {file}: {first_line(error)}") from None
         self._starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
         self._version = os.stat(file).st_mtime_ns
         sizes = (group.total_byte_size // group.num_rows for group in groups for _ in range(group.num_rows))
-        for row, (size, label) in enumerate(zip(sizes, labels, strict=True)):
-            index.add(f"row {row}", size, label)
-        super().__init__(file, index)
+        super().__init__(file, Listed((f"row {row}", size) for row, size in enumerate(sizes)))
+        self.index.columns = columns
+        self._masks = copy.copy(self) if masks and self.column not in masks else None
+        if self._masks:
+            self._masks.column = masks[0]
+        if holders[1:]:
+            paired = f", and their masks from '{masks[0]}'" if self._masks else ""
+            self.notices.append(f"Of the columns {', '.join(holders)}, images are read from '{self.column}'{paired}.")
+
+    def mask(self, number: int) -> tuple[Source, int] | None:
+        return (self._masks, number) if self._masks else None
 
     def stamp(self, number: int) -> str | None:
         return f"{self._stamp} {number}" if self._stamp and file_stamp(self.location) == self._stamp else None
 
     def content(self, number: int) -> bytes:
         group, groups = bisect.bisect_right(self._starts, number) - 1, self._groups
-        key = self.location, self._version, group
+        key = self.location, self.column, self._version, group
         if key not in groups:
             while sum(column.nbytes for column in groups.values()) > _KEPT_BYTES:
                 groups.popitem(last=False)
@@ -78,15 +94,13 @@ class Parquet(Source):
         return cell or b""
 
 
-def _labels(table: Any) -> list[str | None] | None:
+def _texts(table: Any, column: str) -> Column:
+    """A column's values, by the names that the datasets library stores for its classes."""
     schema = table.schema_arrow
-    column = next((name for wanted in LABEL_COLUMNS for name in schema.names if name.lower() == wanted), None)
-    if column is None:
-        return None
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     names = dict(enumerate(features[column].get("names", ()))) if isinstance(features.get(column), dict) else {}
     values = table.read([column], use_threads=False).column(0).to_pylist()
-    return [
-        None if value is None or value == -1 else names.get(value, str(value)) if names else str(value)
+    return Column.of(
+        names.get(value, str(value)) if isinstance(value, str | int | float) and value != -1 else None
         for value in values
-    ]
+    )

@@ -2,47 +2,17 @@
 
 import os
 from abc import ABC, abstractmethod
-from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tutee.data.images.decode import MAX_PIXELS, Picture, Reduction, decode
+from tutee.data.images.decode import decode
+from tutee.data.images.picture import MAX_PIXELS, Picture, Reduction
+from tutee.data.sources.index import Index
 from tutee.errors import UnreadableImage
-
-
-class Index:
-    """Names, sizes and labels in a few flat buffers.
-
-    A list of a million strings would be copied page by page into every worker, as reading touches reference counts.
-    """
-
-    def __init__(self) -> None:
-        self.text = bytearray()
-        self.ends = array("q")
-        self.sizes = array("q")
-        self.labels = array("i")
-        self.classes: dict[str, int] = {}
-        self._names: list[str] = []
-
-    def add(self, name: str, size: int, label: str | None) -> None:
-        self.text += os.fsencode(name)
-        self.ends.append(len(self.text))
-        self.sizes.append(size)
-        self.labels.append(-1 if label is None else self.classes.setdefault(label, len(self.classes)))
-
-    def __len__(self) -> int:
-        return len(self.ends)
-
-    def label(self, number: int) -> str | None:
-        if len(self._names) != len(self.classes):
-            self._names = list(self.classes)
-        return None if self.labels[number] < 0 else self._names[self.labels[number]]
-
-    def name(self, number: int) -> str:
-        return os.fsdecode(bytes(self.text[self.ends[number - 1] if number else 0 : self.ends[number]]))
 
 
 class Source(ABC):
@@ -53,6 +23,10 @@ class Source(ABC):
         self.index = index
         self.notices: list[str] = []
         """What the user should know about how the data was read."""
+        self.passed_over: Counter[str] = Counter()
+        """The files that are not images, by extension."""
+        self.tables: list[str] = []
+        """The paths of those that may hold labels."""
 
     def __len__(self) -> int:
         return len(self.index)
@@ -80,17 +54,20 @@ class Source(ABC):
 
     @property
     def classes(self) -> list[str]:
-        return sorted(self.index.classes)
+        return sorted(self.index.column("label").names)
 
     def labels(self, classes: Sequence[str]) -> NDArray[np.int64]:
         """Each image's place in `classes`, matched by name; -1 without a label or with another one."""
-        place = {name: number for number, name in enumerate(classes)}
-        lookup = np.array([*(place.get(name, -1) for name in self.index.classes), -1], np.int64)
-        return lookup[np.frombuffer(self.index.labels, np.int32)]
+        return self.index.column("label").places(classes).astype(np.int64, copy=False)
+
+    def mask(self, number: int) -> "tuple[Source, int] | None":
+        """Where an image's mask is, if it has one."""
+        return None
 
     def groups(self) -> NDArray[np.int64]:
         """For each image, a number that it shares with those that are not independent of it, as tiles of one are."""
-        return np.arange(len(self))
+        groups = self.index.column("group")
+        return np.where(groups.codes >= 0, groups.codes, len(groups.names) + np.arange(len(self)))
 
     def spread(self, most: int) -> Iterator[int]:
         """Up to `most` image numbers, evenly spaced."""
@@ -108,4 +85,4 @@ def file_stamp(file: str) -> str | None:
 
 def is_dataset(data: Any) -> bool:
     """Whether `data` holds images itself, rather than naming where they are."""
-    return not isinstance(data, str | os.PathLike | list | tuple) and data is not None
+    return not isinstance(data, str | os.PathLike | list | tuple | int | float) and data is not None

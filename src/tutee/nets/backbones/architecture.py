@@ -23,6 +23,9 @@ _MINI_RESNET = {
 
 _MIT_DEPTHS = [[2, 2, 2, 2], [2, 2, 2, 2], [3, 4, 6, 3], [3, 4, 18, 3], [3, 8, 27, 3], [3, 6, 40, 3]]
 
+AS_INIT = "as-init"
+"""The name of a backbone that only its starting weights describe."""
+
 _INPUT_ARGS = ("img_size", "dynamic_img_size", "strict_img_size", "in_chans")
 
 # Backbones that timm can build but has no name for.

@@ -1,6 +1,8 @@
 """Position tables of a ViT: resizing learnt ones, and making fixed ones."""
 
 import functools
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +28,29 @@ def resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int], 
     rows, columns = (_resampler(a, b, antialias, table.dtype, table.device) for a, b in zip(old, new, strict=True))
     grid = columns @ (rows @ table[0, extra:].reshape(old[0], -1)).view(new[0], old[1], -1)
     return torch.cat([table[:, :extra], grid.reshape(1, new[0] * new[1], -1).to(table.dtype)], 1)
+
+
+@dataclass
+class ResizedOnce:
+    """A hook on a ViT's patch embedding, for a model whose table is already a resized copy of its source's.
+
+    At any other size timm resizes that copy again. This adds what that lacks to the source's table, resized once.
+    """
+
+    tables: tuple[Tensor, Tensor]
+    """The source's and the model's, as with `grids`."""
+    grids: tuple[tuple[int, int], tuple[int, int]]
+    antialias: bool
+
+    def __call__(self, module: Any, inputs: Any, patches: Tensor) -> Tensor:
+        grid = patches.shape[1], patches.shape[2]
+        if grid == self.grids[1]:
+            return patches
+        once, twice = (
+            resize_positions(table, own, grid, antialias)[:, -grid[0] * grid[1] :]
+            for table, own, antialias in zip(self.tables, self.grids, (self.antialias, True), strict=True)
+        )
+        return patches + (once - twice).unflatten(1, grid).to(patches)
 
 
 def sine_cosine(grid: tuple[int, int], width: int, extra: int) -> Tensor:

@@ -1,0 +1,47 @@
+"""The image formats: how each is named, how its content announces it, and which package reads it."""
+
+import importlib.util
+import re
+from typing import NamedTuple
+
+HEAD = 132
+"""The bytes that `sniff` needs."""
+
+
+class Format(NamedTuple):
+    """One kind of image file."""
+
+    suffixes: tuple[str, ...]
+    signature: bytes
+    """A pattern for the file's first bytes."""
+    module: str | None = None
+    package: str | None = None
+    """What to install for `module`, where that is an extra."""
+
+    @property
+    def missing(self) -> str | None:
+        """The command that would make the format readable; None if it is."""
+        return f"pip install {self.package}" if self.module and not importlib.util.find_spec(self.module) else None
+
+
+FORMATS = {
+    "DICOM": Format((".dcm", ".dicom", ".ima"), rb".{128}DICM", "pydicom", "pydicom python-gdcm"),
+    "JPEG": Format((".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8\xff"),
+    "PNG": Format((".png",), rb"\x89PNG\r\n\x1a\n"),
+    "TIFF": Format((".tif", ".tiff"), rb"II[*+]\0|MM\0[*+]"),
+    "WebP": Format((".webp",), rb"RIFF....WEBP"),
+    "BMP": Format((".bmp",), rb"BM.{13}\0\0\0"),
+    "GIF": Format((".gif",), rb"GIF8[79]a"),
+    "AVIF": Format((".avif",), rb"....ftyp.{0,21}avi"),
+    "HEIC": Format((".heic", ".heif", ".hif"), rb"....ftyp(he[iv][cxms]|m[is]f1)", "pillow_heif", "pillow-heif"),
+    "JPEG 2000": Format((".jp2", ".j2k", ".j2c", ".jpx", ".jpf"), rb"\0\0\0\x0cjP  \r\n|\xff\x4f\xff\x51"),
+    "PNM": Format((".ppm", ".pgm", ".pbm", ".pnm"), rb"P[1-6]\s+(#|\d+\s+\d)"),
+    "NumPy": Format((".npy",), rb"\x93NUMPY"),
+}
+IMAGE_SUFFIXES = tuple(suffix for kind in FORMATS.values() for suffix in kind.suffixes)
+_SIGNATURES = {name: re.compile(kind.signature, re.DOTALL) for name, kind in FORMATS.items()}
+
+
+def sniff(head: bytes) -> str | None:
+    """The format that a file's first bytes announce."""
+    return next((name for name, signature in _SIGNATURES.items() if signature.match(head)), None)

@@ -1,0 +1,1 @@
+"""What each image of a data set is for: training, scoring or a mask, and with which label."""

@@ -1,0 +1,144 @@
+"""What is known of each image without opening it, in a few flat buffers.
+
+A list of a million strings would be copied page by page into every worker, as reading touches reference counts.
+"""
+
+import bisect
+import itertools
+import os
+import zlib
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Numbers = NDArray[np.integer]
+
+
+class Column:
+    """A text for each image, or none: its label, say. Each distinct text is held once."""
+
+    def __init__(self, codes: Numbers, names: Sequence[str] = ()) -> None:
+        self.codes, self.names = codes, list(names)
+        """A code is a place in `names`, or -1."""
+
+    @classmethod
+    def empty(cls, count: int) -> "Column":
+        return cls(np.broadcast_to(np.int32(-1), count))
+
+    @classmethod
+    def of(cls, texts: Iterable[str | None]) -> "Column":
+        places: dict[str, int] = {}
+        codes = array("i", (-1 if text is None else places.setdefault(text, len(places)) for text in texts))
+        return cls(np.frombuffer(codes, np.int32), list(places))
+
+    @classmethod
+    def joined(cls, columns: Sequence["Column"]) -> "Column":
+        names = list(dict.fromkeys(name for column in columns for name in column.names))
+        if not names:
+            return cls.empty(sum(len(column.codes) for column in columns))
+        return cls(np.concatenate([column.places(names, np.int32) for column in columns]), names)
+
+    def __getitem__(self, number: int) -> str | None:
+        return None if self.codes[number] < 0 else self.names[self.codes[number]]
+
+    def places(self, names: Sequence[str], dtype: type[np.integer] = np.int64) -> Numbers:
+        """Each image's place in `names`; -1 without a text or with another one."""
+        place = {name: number for number, name in enumerate(names)}
+        return np.array([*(place.get(name, -1) for name in self.names), -1], dtype)[self.codes]
+
+    def take(self, numbers: Numbers) -> "Column":
+        """Of some images, and with only the names that those have."""
+        if not self.names:
+            return Column.empty(len(numbers))
+        part, used = Column(self.codes[numbers], self.names), np.zeros(len(self.names) + 1, bool)
+        used[part.codes] = True
+        names = list(itertools.compress(self.names, used))
+        return Column(part.places(names, np.int32), names)
+
+    def over(self, other: "Column") -> "Column":
+        """With the other's texts where this has none."""
+        if not (self.names and other.names):
+            return self if self.names else other
+        names = list(dict.fromkeys(self.names + other.names))
+        return Column(np.where(self.codes >= 0, self.places(names, np.int32), other.places(names, np.int32)), names)
+
+
+class Index(ABC):
+    """Each image's name and size, and what the data states of it."""
+
+    sizes: Numbers
+    columns: dict[str, Column]
+    """Any of "label", "split", "group" and "mask"."""
+
+    @abstractmethod
+    def name(self, number: int) -> str:
+        """A path with forward slashes, relative to the source."""
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def names(self) -> Iterator[str]:
+        return map(self.name, range(len(self)))
+
+    def column(self, name: str) -> Column:
+        return self.columns.get(name) or Column.empty(len(self))
+
+    def label(self, number: int) -> str | None:
+        return self.columns["label"][number] if "label" in self.columns else None
+
+    def checksum(self, start: int) -> int:
+        """Of the names and the sizes."""
+        for name in self.names():
+            start = zlib.crc32(os.fsencode(name), start)
+        return zlib.crc32(np.ascontiguousarray(self.sizes, np.int64).data, start)
+
+
+class Listed(Index):
+    """The index of what was found in one place."""
+
+    def __init__(self, entries: Iterable[tuple[str, int]] = ()) -> None:
+        """`entries` are names with sizes."""
+        self.text, self.ends, sizes = bytearray(), array("q"), array("q")
+        for name, size in entries:
+            self.text += os.fsencode(name)
+            self.ends.append(len(self.text))
+            sizes.append(size)
+        self.sizes, self.columns = np.frombuffer(sizes, np.int64), {}
+
+    def name(self, number: int) -> str:
+        return os.fsdecode(bytes(self.text[self.ends[number - 1] if number else 0 : self.ends[number]]))
+
+
+class Part(Index):
+    """Some entries of another index, less the first `skip` characters of their names."""
+
+    def __init__(self, whole: Index, numbers: Numbers, skip: int = 0) -> None:
+        self.whole, self.numbers, self.skip = whole, numbers, skip
+        self.sizes = whole.sizes[numbers]
+        self.columns = {name: column.take(numbers) for name, column in whole.columns.items()}
+
+    def name(self, number: int) -> str:
+        return self.whole.name(self.numbers[number])[self.skip :]
+
+
+class Chain(Index):
+    """Several indexes, one after another, each under a prefix."""
+
+    def __init__(self, parts: Sequence[Index], prefixes: Sequence[str]) -> None:
+        self.parts, self.prefixes = parts, prefixes
+        self.starts = [0, *itertools.accumulate(map(len, parts))]
+        self.sizes = np.concatenate([part.sizes for part in parts]) if parts[1:] else parts[0].sizes
+        names = dict.fromkeys(name for part in parts for name in part.columns)
+        self.columns = {name: Column.joined([part.column(name) for part in parts]) for name in names}
+
+    def find(self, number: int) -> tuple[int, int]:
+        """The part that holds an entry, and its number there."""
+        part = bisect.bisect_right(self.starts, number) - 1
+        return part, number - self.starts[part]
+
+    def name(self, number: int) -> str:
+        part, number = self.find(number)
+        return self.prefixes[part] + self.parts[part].name(number)

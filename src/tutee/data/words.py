@@ -1,0 +1,72 @@
+"""The words that people name folders, files and columns by."""
+
+import re
+from enum import IntEnum
+
+from tutee.data.images.formats import IMAGE_SUFFIXES
+
+
+class Role(IntEnum):
+    """What an image is taken for."""
+
+    TRAIN = 0
+    UNLABELLED = 1
+    VAL = 2
+    TEST = 3
+    MASK = 4
+    LEFT_OUT = 5
+
+
+SPLITS = {
+    **dict.fromkeys(("train", "training", "trainval", "tr"), Role.TRAIN),
+    **dict.fromkeys(("unlabeled", "unlabelled"), Role.UNLABELLED),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), Role.VAL),
+    **dict.fromkeys(("test", "testing", "tests", "ts", "holdout", "heldout"), Role.TEST),
+}
+MASKS = frozenset(
+    re.split(
+        " ",
+        "mask masks msk label labels labeled labelled lbl annot annots annotation annotations ann anno gt gts truth "
+        "groundtruth seg segs segmentation segmentations segmap segmaps trimap trimaps manual semantic instance",
+    )
+)
+IMAGES = frozenset(re.split(" ", "image images img imgs pics pictures photos jpeg jpegimages jpg png rgb leftimg sat"))
+FILLERS = frozenset(re.split(" ", "set data dataset split dir folder of part shard chunk batch archive ground bit"))
+_GLUED = re.compile(
+    f"^({'|'.join(sorted(SPLITS.keys() - {'tr', 'ts'}))})({'|'.join(sorted(MASKS | IMAGES | FILLERS))})$"
+)
+_WORD = re.compile(r"[A-Z]+(?![^\W\d_A-Z])|[A-Z]?[^\W\d_A-Z]+|\d+")
+_SHARD_END = re.compile(r"(-[0-9a-f]{16})?\.(tar|zip|parquet)$", re.IGNORECASE)
+
+
+def words(name: str) -> list[str]:
+    """ "trainannot", "TrainAnnot" and "train_annot.zip" are all ["train", "annot"]."""
+    found = [word.lower() for word in _WORD.findall(_SHARD_END.sub("", name).replace("leftImg", "leftimg"))]
+    return [part for word in found for part in _GLUED.sub(r"\1 \2", word).split()]
+
+
+def split_of(name: str) -> tuple[Role, tuple[str, ...]] | None:
+    """The part of a data set that a name speaks of, and the name's other telling words."""
+    said = words(name)
+    if not (roles := [SPLITS[word] for word in said if word in SPLITS]):
+        return None
+    return min(roles), tuple(w for w in said if not (w in SPLITS or w in IMAGES or w in FILLERS or w.isdigit()))
+
+
+def says_mask(name: str) -> bool:
+    return not MASKS.isdisjoint(words(name))
+
+
+def says_images(name: str) -> bool:
+    """Whether a name says only that there are images, as "Imgs" and "train_images" do."""
+    said = words(name)
+    return not IMAGES.isdisjoint(said) and all(w in IMAGES or w in SPLITS or w in FILLERS or w.isdigit() for w in said)
+
+
+def is_shard(name: str) -> bool:
+    return bool(_SHARD_END.search(name))
+
+
+def stem(file: str) -> str:
+    """A file's name without an image's extension. Any other dot is part of the name, as in a DICOM identifier."""
+    return file.rpartition(".")[0] if file.lower().endswith(IMAGE_SUFFIXES) else file
