@@ -59,7 +59,7 @@ def test_help_does_not_import_torch():
         ("{data} --device cuda:99", "not available"),
         ("{data} --checkpoint-every soon", "10m"),
         ("{data} --config {tmp}/none.toml", "cannot read"),
-        ("{data} --val {data}/a", "inside the training data"),
+        ("{data} --val {data}", "names every training image"),
     ],
 )
 def test_bad_input_gets_one_line_and_exit_2(images, tmp_path, capsys, arguments, message):

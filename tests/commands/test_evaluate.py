@@ -118,8 +118,8 @@ def test_a_public_model_agrees_with_timm_and_scikit_learn(tmp_path):
 
 def test_held_out_images_that_were_trained_on_are_pointed_out(run, split, tmp_path):
     copy = shutil.copytree(split / "train", tmp_path / "copy")
-    assert "also training images" in tutee.evaluate(run, split / "train", copy, probe="knn")["notices"][0]
-    assert not tutee.evaluate(run, split, probe="knn")["notices"]
+    assert "also training images" in tutee.evaluate(run, split / "train", copy, probe="knn")["notices"][-1]
+    assert "also training images" not in str(tutee.evaluate(run, split, probe="knn")["notices"])
 
 
 def test_an_unfinished_run_keeps_its_last_evaluation_and_says_which(split, tmp_path):

@@ -38,7 +38,7 @@ def crash_at(monkeypatch, fatal_step, *arguments, **options):
 def test_a_run_leaves_its_files_and_a_snippet_that_works(split, tmp_path, capsys, monkeypatch):
     summary = pretrain(split, tmp_path / "run", tiny("dino"), quiet=False, eval_every=4)
     said = capsys.readouterr().out
-    assert "is held out" in said
+    assert "Held out: 9 images" in said
     assert summary == json.loads((tmp_path / "run/summary.json").read_text())
     assert (summary["format"], summary["status"], summary["steps"], summary["images"]) == (1, "finished", 8, 24)
     assert list(summary["knn"]) == ["10", "20", "100", "200"]

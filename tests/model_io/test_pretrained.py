@@ -145,7 +145,7 @@ def test_a_teacher_that_would_go_unused_is_refused(images, tmp_path):
 
 
 def test_a_failed_download_says_what_to_do(monkeypatch):
-    def offline(*_):
+    def offline(*_, **__):
         raise ConnectionError("no route")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)

@@ -1,4 +1,4 @@
-"""Reading a backbone out of one checkpoint file, as torchvision, DINO, DINOv2, MAE or Lightning saved it."""
+"""Reading a backbone out of one checkpoint file, as torchvision, Lightning or a paper's own code saved it."""
 
 import argparse
 import math

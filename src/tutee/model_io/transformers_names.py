@@ -74,7 +74,7 @@ def _dinov2(config: Config) -> Architecture:
         return Architecture("vit_base_patch16_224").with_args(args)
     hidden = (int(int(args["embed_dim"] * args["mlp_ratio"]) * 2 / 3) + 7) // 8 * 8
     return Architecture(SWIGLU_VIT).with_args(
-        args | {"mlp_ratio": ratio_for(2 * hidden, args["embed_dim"]), "act_layer": "silu"}
+        args | {"mlp_ratio": ratio_for(2 * hidden, int(args["embed_dim"])), "act_layer": "silu"}
     )
 
 

@@ -43,8 +43,8 @@ def _checksum(source: Source | None, crops: CropSet | None, start: int) -> int:
     """Of which images a set holds, and of their labels."""
     if not (source and crops):
         return start
-    parts = source.labels(source.classes), ascii(source.classes).encode(), crops.numbers
-    return zlib.crc32(b"".join(map(bytes, parts)), source.index.checksum(start))
+    parts = source.labels(source.classes).tobytes(), ascii(source.classes).encode(), crops.numbers.tobytes()
+    return zlib.crc32(b"".join(parts), source.index.checksum(start))
 
 
 class Evaluator:

@@ -34,7 +34,9 @@ class Picture:
 
     @classmethod
     def of(cls, pixels: Pixels, white: float | None = None, nodata: float | None = None) -> "Picture":
-        pixels = np.require(pixels if pixels.ndim == 3 else pixels[..., None], pixels.dtype.newbyteorder("="), "CW")
+        pixels = np.require(
+            pixels if pixels.ndim == 3 else pixels[..., None], pixels.dtype.newbyteorder("="), ["C", "W"]
+        )
         return cls(pixels, (pixels.shape[0], pixels.shape[1]), None, white, nodata)
 
     def samples(self, channels: int | None, bands: Sequence[int] | None, eight_bit: bool = False) -> Pixels:

@@ -84,6 +84,9 @@ class Inventory:
         present[self.batch_of[images]] = True
         return [self.batches[number] for number in np.flatnonzero(present)]
 
+    def ending_in(self, suffix: str) -> np.ndarray:
+        return self.within(lambda batch: batch.suffix == suffix)
+
     def named_as(self, role: Role) -> np.ndarray:
         return self.within(lambda batch: self.roots[batch.root].role == role)
 

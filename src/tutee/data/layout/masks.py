@@ -78,7 +78,7 @@ def _by_twins(inventory: Inventory, free: np.ndarray) -> Iterator[tuple[str, np.
     for number, name in enumerate(inventory.source.index.names()):
         keys[number] = hash(name[name.rfind("/") + 1 :].partition(".")[0])
     for suffix in suffixes:
-        own = free & inventory.within(lambda batch, s=suffix: batch.suffix == s)  # type: ignore[misc]
+        own = free & inventory.ending_in(suffix)
         if (twinned := np.isin(keys[own], keys[free & ~own])).mean() >= 0.8:
             yield f"*{suffix}", own, False
         elif twinned.any():

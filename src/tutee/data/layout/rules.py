@@ -50,10 +50,9 @@ def passed_over(inventory: Inventory) -> str:
 
 
 def _pass_over(inventory: Inventory, suffixes: set[str]) -> None:
+    unlisted = inventory.within(lambda batch: not inventory.roots[batch.root].listed)
     for suffix in suffixes & {batch.suffix for batch in inventory.batches}:
-        files = inventory.pictures & inventory.within(
-            lambda b, s=suffix: b.suffix == s and not inventory.roots[b.root].listed
-        )  # type: ignore[misc]
+        files = inventory.pictures & unlisted & inventory.ending_in(suffix)
         if files.any():
             inventory.roles[files] = Role.LEFT_OUT
             inventory.passed_over[suffix] += int(files.sum())
@@ -64,7 +63,7 @@ def _other_files(inventory: Inventory, layout: Layout) -> None:
 
 
 def _arrays(inventory: Inventory, layout: Layout) -> None:
-    arrays = inventory.pictures & inventory.within(lambda batch: batch.suffix == ".npy")
+    arrays = inventory.pictures & inventory.ending_in(".npy")
     if 2 * arrays.sum() <= inventory.pictures.sum():
         _pass_over(inventory, {".npy"})
 

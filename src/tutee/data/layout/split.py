@@ -1,6 +1,7 @@
 """From what the user names to the images to train on, and those that are held out."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -130,7 +131,7 @@ def _recognise(layout: Layout, train: Source | None, val: Source | None) -> Inve
     for table in {*map(os.path.abspath, (*layout.labels, *labels.metadata_files(inventory)))} & {
         *map(os.path.abspath, inventory.source.tables)
     }:
-        inventory.passed_over -= {os.path.splitext(table)[1].lower(): 1}  # type: ignore[arg-type]
+        inventory.passed_over -= Counter({os.path.splitext(table)[1].lower(): 1})
     if inventory.passed_over:
         inventory.say("files", f"Files that are passed over: {passed_over(inventory)}.")
     return inventory

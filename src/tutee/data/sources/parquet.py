@@ -98,7 +98,9 @@ def _texts(table: Any, column: str) -> Column:
     """A column's values, by the names that the datasets library stores for its classes."""
     schema = table.schema_arrow
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    names = dict(enumerate(features[column].get("names", ()))) if isinstance(features.get(column), dict) else {}
+    names: dict[Any, str] = (
+        dict(enumerate(features[column].get("names", ()))) if isinstance(features.get(column), dict) else {}
+    )
     values = table.read([column], use_threads=False).column(0).to_pylist()
     return Column.of(
         names.get(value, str(value)) if isinstance(value, str | int | float) and value != -1 else None
