@@ -1,6 +1,8 @@
 import gc
 import os
 
+from tests.support import write_scenes
+
 # Tests run side by side and start processes of their own.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
@@ -32,6 +34,15 @@ def split(tmp_path_factory):
     root = tmp_path_factory.mktemp("split")
     write_images(root / "train", 24)
     write_images(root / "val", 9, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """Pictures with masks of three classes, in train/ and val/."""
+    root = tmp_path_factory.mktemp("scenes")
+    write_scenes(root / "train", 16)
+    write_scenes(root / "val", 6, seed=1)
     return root
 
 

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 import tutee
 from tutee.data.layout.split import open_images
 from tutee.data.preprocess import Preprocessing
+from tutee.methods.supervised import Classify, Segment
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import fitted
@@ -53,6 +54,13 @@ _DECODER = {"method.decoder_dim": 8, "method.decoder_depth": 2, "method.decoder_
 _DISTILL = {"method.hidden_dim": 16, "method.teacher_size": 32, "teacher.model": "convnext"}
 _TEACHERS = {
     "vit": Architecture("vit_tiny_patch16_224", {"patch_size": 8, "embed_dim": 24, "depth": 2}),
+    "resnet": Architecture(
+        "resnet18", {"layers": [1, 1, 1, 1], "channels": [8, 16, 16, 16], "stem_width": 8, "output_stride": 16}
+    ),
+    "swin": Architecture(
+        "swin_tiny_patch4_window7_224", {"embed_dim": 12, "depths": [1, 1, 1], "num_heads": [1, 1, 2], "window_size": 2}
+    ),
+    "other": Architecture("test_efficientnet"),
     "convnext": Architecture("convnext_atto", {"dims": [8, 8, 16, 24], "depths": [1, 1, 1, 1], "patch_size": 2}),
 }
 _METHODS = {
@@ -90,7 +98,8 @@ def teacher_folder(family):
     architecture = fitted(_TEACHERS[family], (32, 32), 3)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        state = {name: x + 0.1 * torch.randn_like(x) for name, x in architecture.create().state_dict().items()}
+        state = architecture.create().state_dict()
+        state = {name: x + 0.1 * torch.randn_like(x) if x.is_floating_point() else x for name, x in state.items()}
     write_timm_folder(folder, architecture, state, Preprocessing((32, 32), (0.3, 0.4, 0.5), (0.2, 0.3, 0.4)))
     return str(folder)
 
@@ -139,12 +148,50 @@ def write_images(root, count, size=(24, 28), seed=0):
     return root
 
 
+def write_scenes(root, count, size=(24, 32), seed=0, save=lambda classes: Image.fromarray(classes)):
+    """images/ and masks/: two boxes on a background, each class with its own colour. `save` makes a mask's image."""
+    random, colours = np.random.default_rng(seed), np.array([[40, 40, 140], [200, 60, 40], [60, 200, 60]])
+    for number in range(count):
+        classes = np.zeros(size, np.uint8)
+        for value in (1, 2):
+            top, left = random.integers(0, np.array(size) * 2 // 3)
+            classes[top : top + size[0] // 2, left : left + size[1] // 3] = value
+        pixels = (colours[classes] + random.integers(-40, 40, (*size, 3))).astype(np.uint8)
+        for folder, image in (("images", Image.fromarray(pixels)), ("masks", save(classes))):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+            image.save(root / folder / f"{seed}_{number}.png")
+    return root
+
+
+def in_a_browser(file, look):
+    """Call `look` with the page, and check what holds for every report."""
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    address, events = file.as_uri(), []
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+        page = browser.new_page()
+        for kind in ("console", "pageerror", "dialog"):
+            page.on(kind, events.append)
+        page.on("request", lambda request: request.url.startswith((address, "data:")) or events.append(request))
+        page.goto(address)
+        look(page)
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert not page.locator("script, [onerror]").count()
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 700})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert not events
+
+
 def open_source(paths):
     return open_images({"train": paths})
 
 
 def resolved_for(data, settings):
-    request = Request.of(data, settings=settings)
+    own = {method.name: method for method in (Classify, Segment)}.get(settings.get("method.name"))
+    request = Request.of(data, settings=settings, method=own)
     return resolve(request, open_inputs(request))
 
 

@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tutee.api import adapt, align, check, embed, evaluate, export, pretrain
+    from tutee.api import adapt, align, check, embed, evaluate, export, fit, predict, pretrain
     from tutee.data.images.decode import read_image
     from tutee.errors import InputError, TrainingError
     from tutee.methods.base import Method
@@ -24,7 +24,9 @@ __all__ = [
     "embed",
     "evaluate",
     "export",
+    "fit",
     "load",
+    "predict",
     "pretrain",
     "read_image",
 ]

@@ -127,15 +127,91 @@ def check(
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
+    model: PathLike | None = None,
+    report: PathLike | None = None,
+    image_size: int | str | tuple[int, int] | None = None,
+    device: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Read every image of `data` (and `val`), and report counts, sizes, values and problems."""
+    """Read every image of `data` (and `val`), and report counts, sizes, values and problems.
+
+    With a `model` or a `report`, "suspects" also lists near-duplicates, leaks, outliers, likely wrong labels and images
+    to label next. The report is an HTML file of their pictures, with a CSV of each list beside it.
+    """
     from tutee.commands import check as command
 
-    request = Request.of(data, val=val, labels=labels, masks=masks, exclude=exclude, workers=workers, settings=settings)
-    return command.check(request, Terminal(quiet, stderr=True))
+    layout: dict[str, Any] = {"val": val, "labels": labels, "masks": masks, "exclude": exclude}
+    request = Request.of(data, image_size=image_size, device=device, workers=workers, settings=settings, **layout)
+    page = Path(report).expanduser() if report else None
+    return command.check(request, os.fspath(model) if model else None, page, Terminal(quiet, stderr=True))
+
+
+def fit(
+    model: PathLike,
+    data: Any,
+    out: PathLike,
+    *,
+    task: str | None = None,
+    finetune: bool = False,
+    quiet: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Fit a classifier or a segmenter on `model` and labelled `data`, and keep it in the folder `out`.
+
+    Args:
+        task: "classification" or "segmentation"; by default whichever the data has labels for.
+        finetune: Train the backbone too.
+        **options: `val`, `labels`, `masks`, `ignore`, `exclude`, `image_size`, `seed`, `device` and `workers`. With
+            `finetune`, also those of `pretrain`, such as `time`, `epochs`, `lr` and `devices`.
+
+    Returns:
+        The content of fit.json, with the held-out "scores", and the "verdict".
+    """
+    return _fit(time.time(), model, data, out, task, finetune, quiet, options | {"settings": settings})
+
+
+def _fit(
+    began: float,
+    model: PathLike,
+    data: Any,
+    out: PathLike,
+    task: str | None,
+    finetune: bool,
+    quiet: bool,
+    options: Mapping[str, Any],
+) -> dict[str, Any]:
+    from tutee.commands.fit import run as command
+
+    request = replace(Request.of(data, labelled=True, **options), began=began)
+    return command.fit(os.fspath(model), request, Path(out).expanduser(), task, finetune, Terminal(quiet, stderr=True))
+
+
+def predict(
+    run: PathLike,
+    data: Any,
+    out: PathLike,
+    *,
+    labels: Paths = None,
+    masks: Paths = None,
+    exclude: Paths = None,
+    device: str | None = None,
+    workers: int | None = None,
+    quiet: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Write a fitted run's answers to `out`: a .csv or .parquet file of classes, or a new folder of masks.
+
+    Returns:
+        "out", "task", "images", and the unreadable images as "skipped_files" and "skip_reasons".
+    """
+    from tutee.commands import predict as command
+
+    layout: dict[str, Any] = {"labels": labels, "masks": masks, "exclude": exclude}
+    request = Request.of(data, device=device, workers=workers, settings=settings, **layout)
+    return command.predict(os.fspath(run), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
 
 
 def evaluate(
@@ -146,6 +222,7 @@ def evaluate(
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
+    ignore: int | str | Sequence[int | str] | None = None,
     probe: str | Sequence[str] = ("knn", "linear", "few-label"),
     baselines: bool = True,
     backbone: str | None = None,
@@ -161,14 +238,15 @@ def evaluate(
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Measure how well a model's features classify held-out images.
+    """Measure how well a model's features classify or segment held-out images.
 
     Args:
         model: A run, a timm name, a Hugging Face id or a model folder; or a list of them, to compare with the first.
         train: Labelled images, as for `pretrain`; a run's own if None.
         val: Held-out labelled images, or the share of `train` to hold out.
         labels, masks, exclude: As for `pretrain`.
-        probe: Any of "knn", "linear", "few-label" and "finetune". kNN is always measured.
+        ignore: The values in masks that mark unlabelled pixels.
+        probe: Any of "knn", "linear", "few-label" and "finetune", which all include kNN; and "segmentation".
         baselines: Beside a single model, also measure the untrained backbone and the weights that a run started from.
         backbone: The timm architecture of a checkpoint file whose shapes do not settle it.
         image_size: The input size, in place of each model's own.
@@ -178,20 +256,26 @@ def evaluate(
 
     Returns:
         "knn" and "comparison" as in summary.json, and "results"[model][probe] with "top1", "top5" and "per_class".
-        The first model is "model" there, and the others go by their names.
+        The first model is "model" there, and the others go by their names. The segmentation probe gives "miou".
     """
     from tutee.commands import evaluate as command
 
     tuning = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
     layout: dict[str, Any] = {"val": val, "backbone": backbone, "labels": labels, "masks": masks, "exclude": exclude}
+    layout["ignore"], probes, tuner = ignore, [probe] if isinstance(probe, str) else probe, None
+    if "finetune" in probes:
+        from tutee.commands.fit.finetune import finetune_probe
+
+        tuner = finetune_probe
     return command.evaluate(
         [os.fspath(model)] if isinstance(model, str | os.PathLike) else [os.fspath(name) for name in model],
         Request.of(
             train, image_size=image_size, seed=seed, device=device, workers=workers, settings=settings, **layout
         ),
-        [probe] if isinstance(probe, str) else probe,
+        probes,
         baselines,
         {name: value for name, value in tuning.items() if value is not None},
+        tuner,
         Path(report).expanduser() if report else None,
         Terminal(quiet, stderr=True),
     )
@@ -200,8 +284,9 @@ def evaluate(
 def embed(
     model: PathLike,
     data: Any,
-    out: PathLike,
+    out: PathLike | None = None,
     *,
+    patches: bool = False,
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
@@ -212,16 +297,18 @@ def embed(
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Write each image's path and feature to `out`: a .npz, .parquet or .csv file.
+    """Write each image's path and feature to `out`: a .npz, .parquet or .csv file. `patches` adds its grid of them.
 
     Returns:
-        "out", "images", "width", and the unreadable images as "skipped_files" and "skip_reasons".
+        "out", "images", "width", and the unreadable images as "skipped_files" and "skip_reasons". Without `out`, also
+        the array "embeddings", its rows' "paths", and perhaps the array "patches".
     """
     from tutee.commands import embed as command
 
     layout: dict[str, Any] = {"backbone": backbone, "labels": labels, "masks": masks, "exclude": exclude}
     request = Request.of(data, image_size=image_size, device=device, workers=workers, settings=settings, **layout)
-    return command.embed(os.fspath(model), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
+    file = Path(out).expanduser() if out else None
+    return command.embed(os.fspath(model), request, file, patches, Terminal(quiet, stderr=True))
 
 
 def export(model: PathLike, out: PathLike, *, format: str | None = None, backbone: str | None = None) -> dict[str, Any]:

@@ -52,7 +52,8 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def require(purpose: str, *packages: str) -> None:
-    """Refuse, before any work, a feature whose optional packages are missing."""
-    if missing := " ".join(name for name in packages if importlib.util.find_spec(name) is None):
+def require(purpose: str, *packages: str, **modules: str) -> None:
+    """Refuse, before any work, a feature whose optional packages are missing. `modules` have other names in pip."""
+    wanted = dict(zip(packages, packages, strict=True)) | modules
+    if missing := " ".join(package for module, package in wanted.items() if importlib.util.find_spec(module) is None):
         raise InputError(f"{purpose} needs more packages: pip install {missing}")

@@ -14,8 +14,11 @@ from tutee.config.settings import Settings, Timeline
 from tutee.config.tables import validate
 from tutee.data.images.pixels import as_picture, to_unit
 from tutee.errors import InputError
+from tutee.evaluation.predictors import classifier, segmenter
+from tutee.evaluation.segmenter import Segmenter
 from tutee.methods import METHODS
 from tutee.methods.base import Method
+from tutee.model_io.fitted_folder import no_head, read_head
 from tutee.model_io.kept_copy import open_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
@@ -38,6 +41,14 @@ class Model(nn.Module):
         self._method: Method[Any] | None = None
         self._known_methods = METHODS | ({own_method.name: own_method} if own_method else {})
         self._trained_by: str | None = None
+        self._head = read_head(source.name)
+        if head := self._head:
+            dense = head.task.name == "segmentation"
+            self._predictor = (
+                segmenter(self.backbone, source.preprocessing, head, fast=False)
+                if dense
+                else classifier(self.backbone, head)
+            )
         if run.decoder.is_file():
             self._restore_method(source, run)
         self.eval()
@@ -49,6 +60,28 @@ class Model(nn.Module):
         """A path, Pillow image, (H, W, C) array or (C, H, W) tensor as the (C, H, W) input of this model."""
         crop = torch.from_numpy(self._preprocessing.crop(as_picture(image)).copy())
         return self._preprocessing.normalise(to_unit(crop[None]))[0]
+
+    @torch.no_grad()
+    def predict(self, image: Any) -> Any:
+        """A fitted run's answer for one image, given as for `preprocess`.
+
+        Returns:
+            From a classifier: "prediction", "confidence", and "probabilities" by class. From a segmenter: an array of
+            the image's height and width, with the values or the colours of the training masks.
+        """
+        if self._head is None:
+            raise no_head(self._name)
+        task, predictor = self._head.task, self._predictor
+        if isinstance(predictor, Segmenter) and task.code:
+            picture = as_picture(image)
+            crops = torch.from_numpy(predictor.windows.crops(picture, self._preprocessing))
+            return task.code.values_of(predictor.segment(crops, picture.size)[0])
+        chances = predictor(self.preprocess(image)[None].to(next(self.parameters())))[0].float().softmax(0)
+        return {
+            "prediction": task.classes[int(chances.argmax())],
+            "confidence": float(chances.max()),
+            "probabilities": dict(zip(task.classes, chances.tolist(), strict=True)),
+        }
 
     def _restore_method(self, source: Pretrained, run: RunFolder) -> None:
         settings = validate(Settings, run.read_settings())

@@ -50,6 +50,7 @@ class Request:
         data: Any = None,
         *,
         adapting: bool = False,
+        labelled: bool = False,
         recipe: str | None = None,
         config: str | os.PathLike[str] | None = None,
         settings: Mapping[str, Any] | None = None,
@@ -58,7 +59,7 @@ class Request:
         """Layer, from weakest to strongest: a recipe, a file, options by name, and {"section.key": value} settings."""
         named, own = dict(options, data=data), _own_method(options.get("method"))
         # Reading a dataset's labels may decode every image, so it is done only where they score or choose weights.
-        labelled = adapting or any(options.get(key) is not None for key in ("val", "init"))
+        labelled = labelled or adapting or any(options.get(key) is not None for key in ("val", "init"))
         handed = {
             key: FromDataset(named.pop(key), labelled or "backbone.init" in (settings or {}), name=key)
             for key in ("data", "val")

@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import tutee
-from tests.support import pretrain, tiny
+from tests.support import pretrain, teacher_folder, tiny
 from tutee.cli.main import run as command_line
 from tutee.commands import embedding_files as embeddings
 
@@ -110,3 +110,19 @@ def test_another_image_size_gives_timms_features_at_that_size(run, images, tmp_p
     model = timm.create_model(f"local-dir:{run}/backbone", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model) | {"input_size": (3, 32, 32)})
     np.testing.assert_allclose(features, model(torch.stack([transform(Image.open(p)) for p in paths])), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["vit", "resnet"])
+def test_patches_are_timms_in_a_file_and_in_arrays(images, tmp_path, family):
+    folder = teacher_folder(family)
+    found = tutee.embed(folder, images, patches=True, quiet=True)
+    tutee.embed(folder, images, tmp_path / "e.npz", patches=True, quiet=True)
+    with np.load(tmp_path / "e.npz") as stored:
+        assert all(np.array_equal(stored[name], found[name]) for name in ("paths", "embeddings", "patches"))
+    model = tutee.load(folder)
+    image = model.preprocess(found["paths"][5])[None]
+    (grid,) = model.backbone.forward_intermediates(image, 1, norm=True, intermediates_only=True)
+    np.testing.assert_allclose(found["patches"][5], grid[0].permute(1, 2, 0).detach(), atol=1e-4, rtol=1e-4)
+    np.testing.assert_allclose(found["embeddings"][5], model(image)[0].detach(), atol=1e-4, rtol=1e-4)
+    with pytest.raises(tutee.InputError, match="npz"):
+        tutee.embed(folder, images, tmp_path / "e.csv", patches=True)

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import timm
 import torch
 from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
@@ -8,9 +7,9 @@ from sklearn.metrics import recall_score, top_k_accuracy_score
 from torch import nn
 
 from tests.support import CPU
+from tutee.config.tuning import Tuning
 from tutee.evaluation import probes
 from tutee.evaluation.accuracy import accuracy, wilson
-from tutee.evaluation.finetune import parameter_groups
 
 
 def clusters(count, classes=8, seed=0):
@@ -70,10 +69,7 @@ def test_each_draw_has_exactly_that_many_labels_of_each_class():
     assert not torch.equal(*draws)
 
 
-def test_rates_decay_layer_by_layer():
-    model = timm.create_model("vit_tiny_patch16_224", embed_dim=12, depth=3, num_classes=0)
-    groups = parameter_groups(model, head := nn.Linear(12, 2), 0.5)
-    scales = {id(weight): group["lr_scale"] for group in groups for weight in group["params"]}
-    assert len(scales) == len([*model.parameters(), *head.parameters()])
-    layers = [model.patch_embed.proj, *(block.mlp.fc1 for block in model.blocks), head]
-    assert [scales[id(layer.weight)] for layer in layers] == [1 / 16, 1 / 8, 1 / 4, 1 / 2, 1]
+def test_fine_tuning_gives_the_classifier_its_rate_and_each_block_less():
+    optimizer = Tuning(lr=1e-3, batch_size=16, layer_decay=0.5).settings(100)["optimizer"]
+    last_block = optimizer["lr"] * 16 / 256
+    assert (last_block * optimizer["head_lr_factor"], last_block) == pytest.approx((5e-4, 2.5e-4))

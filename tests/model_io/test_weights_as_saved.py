@@ -150,3 +150,32 @@ def test_a_revision_is_asked_for_and_a_silent_hub_changes_no_preprocessing(monke
     with pytest.raises(tutee.InputError, match=r"preprocessor_config\.json .*could not be downloaded"):
         tutee.load("nobody/model@v2")
     assert asked == {("nobody/model", "v2")}
+
+
+@pytest.mark.parametrize("family", ["vit", "convnext"])
+def test_torchvisions_own_vit_and_convnext(tmp_path, family):
+    if family == "vit":
+        theirs, backbone = (
+            torchvision.models.VisionTransformer(32, 16, 1, 2, 16, 64),
+            {"name": "vit_small_patch16_224", "args": TINY},
+        )
+    else:
+        stages = [torchvision.models.convnext.CNBlockConfig(8, out, 1) for out in (8, 8, 8, None)]
+        theirs = torchvision.models.ConvNeXt(stages, layer_scale=0.5)
+        backbone = {"name": "convnext_tiny", "args": {"dims": [8] * 4, "depths": [1] * 4}}
+    torch.save(theirs.state_dict(), tmp_path / "model.pth")
+    (theirs.heads if family == "vit" else theirs.classifier)[-1] = torch.nn.Identity()
+    images = torch.randn(2, 3, 32, 32)
+    ours = open_pretrained(tmp_path / "model.pth", backbone).create()
+    torch.testing.assert_close(ours(images), theirs.eval()(images), atol=1e-4, rtol=1e-4)
+
+
+def test_lightnings_settings_are_passed_over_without_importing_them(tmp_path, monkeypatch):
+    from lightning_fabric.utilities.data import AttributeDict
+
+    state = {f"backbone.{name}": x for name, x in torch.load(CASES / "w_torchvision_pth/model.pth").items()}
+    stored = {"state_dict": state, "hyper_parameters": AttributeDict(lr=0.1), "random": np.arange(3)}
+    torch.save(stored, tmp_path / "last.ckpt")
+    monkeypatch.setattr(AttributeDict, "__setitem__", None)
+    opened = open_pretrained(tmp_path / "last.ckpt", FILES["w_torchvision_pth/model.pth"])
+    assert torch.equal(opened.state["conv1.weight"], state["backbone.conv1.weight"])

@@ -13,6 +13,7 @@ from tests.ranks import Ranks, train_step_on, trained_on_ranks
 from tests.support import (
     CPU,
     METHODS,
+    MIT,
     RESNET,
     assert_same,
     batches_for,
@@ -22,6 +23,7 @@ from tests.support import (
     resolved_for,
     tiny,
     train_step_for,
+    trained,
 )
 from tutee.nets.stage import Network
 from tutee.parallel.world import joined
@@ -234,3 +236,41 @@ def test_evaluation_counts_each_image_once(two_ranks, split, tmp_path, held_out)
     )
     assert (two["knn"], two["baselines"]) == (one["knn"], one["baselines"])
     assert two["validation"] == pytest.approx(one["validation"], rel=1e-5)
+
+
+SUPERVISED = {
+    "classify": {"method.name": "classify", "method.classes": list("abc"), "method.weights": [1.0, 2.0, 0.5]},
+    "segment": {
+        "method.name": "segment",
+        "method.code": {"values": [0, 1], "ignored": [2]},
+        "method.weights": [1.0, 2.0],
+    },
+}
+BACKBONES = {
+    "vit": {},
+    "resnet": RESNET,
+    "mit": MIT,
+    "convnext": {
+        "backbone.name": "convnext_atto",
+        "backbone.args": {"dims": [8] * 4, "depths": [1] * 4},
+        "views.size": 32,
+    },
+}
+
+
+@pytest.mark.parametrize("plan", ["ddp", "fsdp", "gpipe-strict", "1f1b-strict"])
+@pytest.mark.parametrize(
+    "setup",
+    heavy_but(
+        ["classify vit", "segment vit", "segment resnet", "segment mit", "segment convnext"],
+        "classify vit",
+        "segment vit",
+    ),
+)
+def test_fine_tuning_gives_the_same_weights_under_every_plan(two_ranks, images, scenes, setup, plan):
+    task, backbone = setup.split()
+    data = images if task == "classify" else scenes / "train"
+    settings = case("inpaint", SUPERVISED[task], BACKBONES[backbone], {"backbone.freeze_statistics": True})
+    whole = trained(data, settings | {"runtime.micro_batch_size": 10})
+    found = two_ranks(trained_on_ranks, data, settings | PLANS[plan])
+    assert_same({name: torch.from_numpy(value) for name, value in found.items()}, whole, 1e-8)

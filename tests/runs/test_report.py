@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.support import assert_same, final_state, pretrain, tiny
+from tests.support import assert_same, final_state, in_a_browser, pretrain, tiny
 from tutee.cli.main import run as command_line
 from tutee.runs.assessment import Assessment
 from tutee.runs.summary import Summary
@@ -46,28 +46,14 @@ def test_a_run_needs_neither_its_data_nor_its_place_for_a_report(reported, tmp_p
 
 @pytest.mark.heavy
 def test_in_a_browser(reported):
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
-
-    address, events = (reported[0] / "report.html").as_uri(), []
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        page = browser.new_page()
-        for kind in ("console", "pageerror", "dialog"):
-            page.on(kind, events.append)
-        page.on("request", lambda request: request.url.startswith((address, "data:")) or events.append(request))
-        page.goto(address)
+    def look(page):
         page.click("summary")
         for section in ("curves", "reconstructions", "neighbours", "map", "patches", "views"):
             assert page.locator(f"#{section} img").count(), section
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert NAME in page.inner_text(".legend")
         assert "<b>broken.png" in page.inner_text("#warnings")
-        assert not page.locator("script, [onerror]").count()
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 700})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert not events
+
+    in_a_browser(reported[0] / "report.html", look)
 
 
 def test_a_failing_report_does_not_fail_the_run(images, tmp_path, monkeypatch, capsys):

@@ -1,6 +1,8 @@
 """Results as a person reads them."""
 
 import math
+import os
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -114,7 +116,46 @@ def contents(result: Result) -> None:
     for title, lines in (problems | {"Notes": result["warnings"], "The rules behind them": result["rules"]}).items():
         _listed(title, lines)
     if not any(problems.values()):
-        print("\nNo unreadable, blank or duplicate images.")
+        print("\nNo unreadable, blank or identical images.")
+    if "suspects" in result:
+        _suspects(result)
+
+
+def _suspects(result: Result) -> None:
+    from tutee.commands.cleaning import KINDS
+
+    print()
+    tables = result.get("tables", {})
+    _table(
+        [(f"{len(rows):,}", KINDS[kind].title, tables.get(kind, "")) for kind, rows in result["suspects"].items()], 3
+    )
+    if "report" in result:
+        print(f"\nOpen {printable(result['report'])} for their pictures. --exclude and --labels take the tables back.")
+    else:
+        print("\n--report FILE.html shows them and writes them as tables; --json lists them.")
+
+
+def fitted(result: Result) -> None:
+    print(printable(result["verdict"]))
+    if scores := result["scores"]:
+        key, counted = ("recall", "images") if scores["miou"] is None else ("iou", "pixels")
+        weakest = sorted(((s[key], name, s["count"]) for name, s in scores["per_class"].items() if s[key] is not None))
+        print()
+        heading = "Weakest classes" if weakest[12:] else "By class", {"iou": "IoU"}.get(key, key), counted
+        _table([heading, *((name, f"{score:.1%}", f"{count:,}") for score, name, count in weakest[:12])])
+    _listed("Unreadable", [f"{path}: {reason}" for path, reason in result["skip_reasons"].items()])
+    run, out = (
+        shlex.quote(printable(result["out"])),
+        "masks/" if result["task"] == "segmentation" else "predictions.csv",
+    )
+    print(f"\nOpen {printable(os.path.join(result['out'], 'report.html'))} for the mistakes. To use the model:\n")
+    print(f"tutee predict {run} IMAGES --out {out}")
+
+
+def predicted(result: Result) -> None:
+    kind = "masks" if result["task"] == "segmentation" else "predictions"
+    print(f"Wrote {result['images']:,} {kind} to {printable(result['out'])}.")
+    _remarks(result)
 
 
 def _remarks(result: Result) -> None:
@@ -134,6 +175,21 @@ def _probes(found: Result) -> dict[str, Result]:
 
 
 def evaluation(result: Result) -> None:
+    from tutee.evaluation.iou import MaskComparison
+    from tutee.runs import comparison_table
+
+    if "comparison" in result:
+        _accuracies(result)
+    if "segmentation" in result:
+        masks = MaskComparison(**result["segmentation"])
+        print(*([""] if "comparison" in result else []), *comparison_table.mask_lines(masks), "", sep="\n")
+        _table(comparison_table.mask_class_rows(masks)[:13])
+    if result["report"]:
+        print(f"\nOpen {printable(result['report'])} for every class.")
+    _remarks(result)
+
+
+def _accuracies(result: Result) -> None:
     from tutee.evaluation.comparison import Comparison
     from tutee.runs import comparison_table
 
@@ -152,17 +208,16 @@ def evaluation(result: Result) -> None:
     print()
     rows = ((name, *(_percent(c[probe]["per_class"][name], "top1") for c in columns.values())) for name in classes[:12])
     _table([(title, *columns), *rows])
-    if result["report"]:
-        print(f"\nOpen {printable(result['report'])} for every class and the confusion matrices.")
-    _remarks(result)
 
 
 def embedding(result: Result) -> None:
     print(f"Wrote {result['images']:,} embeddings of width {result['width']} to {printable(result['out'])}.")
+    if shape := result.get("patch_shape"):
+        print(f"Each image also has {shape[0]} x {shape[1]} patches of width {shape[2]}.")
     _remarks(result)
 
 
 def exported(result: Result) -> None:
-    print(f"Wrote {printable(result['out'])}. Loaded back, its features agree to {result['error']:.0e}. To use it:\n")
+    print(f"Wrote {printable(result['out'])}. Loaded back, its outputs agree to {result['error']:.0e}. To use it:\n")
     print(result["usage"])
     _listed("Notes", result["notices"])

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from tutee.cli import display
-from tutee.cli.options import HeldOut, with_data_options, with_training_options
+from tutee.cli.options import HeldOut, Ignored, with_data_options, with_fitting_options, with_training_options
 from tutee.errors import InputError, Stopped, TrainingError, printable
 
 app = typer.Typer(
@@ -93,11 +93,70 @@ def pretrain(data: Data = None, *, out: RunOut = None, dry_run: DryRun = False, 
 
 @app.command()
 @with_data_options
-def check(data: Data = None, val: HeldOut = None, json: Json = False, *, options: dict[str, Any]) -> None:
+def check(
+    data: Data = None,
+    val: HeldOut = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model",
+            help="Also find near-duplicates, leaks, outliers and wrong labels with this model.",
+            metavar="MODEL",
+        ),
+    ] = None,
+    report: Annotated[
+        Path | None,
+        typer.Option(help="Show those as pictures, with a CSV of each list beside it.", metavar="FILE.html"),
+    ] = None,
+    image_size: ImageSize = None,
+    device: Device = None,
+    json: Json = False,
+    *,
+    options: dict[str, Any],
+) -> None:
     """Read every image, and report counts, sizes and values, and unreadable, blank and duplicate images."""
     from tutee import api
 
+    options |= {"model": model, "report": report, "image_size": image_size, "device": device}
     _show(api.check(data or None, val=val or None, **options), json, display.contents)
+
+
+@app.command()
+@with_fitting_options
+def fit(
+    model: Model,
+    data: Data = None,
+    *,
+    out: Annotated[Path, typer.Option(help="The folder for the model and its report.", metavar="RUN")],
+    task: Annotated[
+        str | None, typer.Option(help="classification or segmentation. Default: by the data.", metavar="NAME")
+    ] = None,
+    finetune: Annotated[bool, typer.Option("--finetune", help="Train the backbone too, not only a head.")] = False,
+    json: Json = False,
+    options: dict[str, Any],
+) -> None:
+    """Fit a classifier or a segmenter to labelled images, on any model."""
+    began = time.time()
+    from tutee import api
+
+    _show(api._fit(began, model, data or None, out, task, finetune, False, options), json, display.fitted)
+
+
+@app.command()
+@with_data_options
+def predict(
+    folder: Annotated[str, typer.Argument(help="What `tutee fit` made.", metavar="RUN", show_default=False)],
+    data: Data = None,
+    *,
+    out: Annotated[Path, typer.Option(help="A .csv or .parquet file; for masks, a new folder.", metavar="PATH")],
+    device: Device = None,
+    json: Json = False,
+    options: dict[str, Any],
+) -> None:
+    """Write each image's class and confidence, or its mask."""
+    from tutee import api
+
+    _show(api.predict(folder, data or None, out, device=device, **options), json, display.predicted)
 
 
 def _tuning(text: str) -> Any:
@@ -119,10 +178,12 @@ def evaluate(
         list[str] | None, typer.Option(help="Labelled images. Default: the run's own.", metavar="DATA")
     ] = None,
     val: HeldOut = None,
+    ignore: Ignored = None,
     probe: Annotated[
         list[str] | None,
         typer.Option(
-            help="knn, linear, few-label or finetune; may be repeated. Default: the first three.", metavar="NAME"
+            help="knn, linear, few-label, finetune or segmentation; may be repeated. Default: the first three.",
+            metavar="NAME",
         ),
     ] = None,
     baselines: Annotated[bool, typer.Option(help="Also measure the untrained backbone and the --init weights.")] = True,
@@ -142,11 +203,11 @@ def evaluate(
     *,
     options: dict[str, Any],
 ) -> None:
-    """Measure how well the features of one model or several classify held-out images."""
+    """Measure how well the features of one model or several classify or segment held-out images."""
     from tutee import api
 
     options |= {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
-    options |= {"seed": seed, "device": device, "backbone": backbone}
+    options |= {"seed": seed, "device": device, "backbone": backbone, "ignore": ignore or None}
     options |= {"image_size": image_size, "report": report} | ({"probe": probe} if probe else {})
     _show(api.evaluate(models, train or None, val or None, baselines=baselines, **options), json, display.evaluation)
 
@@ -158,6 +219,9 @@ def embed(
     data: Data = None,
     *,
     out: Annotated[Path, typer.Option(help="A .npz, .parquet or .csv file.", metavar="FILE")],
+    patches: Annotated[
+        bool, typer.Option("--patches", help="Also write each patch's feature, to a .npz file.")
+    ] = False,
     backbone: Architecture = None,
     image_size: ImageSize = None,
     device: Device = None,
@@ -167,7 +231,7 @@ def embed(
     """Write each image's path and feature vector to a file."""
     from tutee import api
 
-    options |= {"backbone": backbone, "image_size": image_size, "device": device}
+    options |= {"backbone": backbone, "image_size": image_size, "device": device, "patches": patches}
     _show(api.embed(model, data or None, out, **options), json, display.embedding)
 
 
@@ -190,10 +254,13 @@ def report(
     folder: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN", show_default=False)],
 ) -> None:
     """Refresh a run's report.html, also while it trains."""
+    from tutee.runs.fitted import FittedRun
     from tutee.runs.folder import RunFolder
     from tutee.runs.report.page import write_report
 
-    write_report(run := RunFolder(folder))
+    run = RunFolder(folder)
+    if not (FittedRun(folder).read() and run.report.is_file()):  # A fitted run's is written once, with its pictures.
+        write_report(run)
     print(f"Open {printable(str(run.report))}")
 
 

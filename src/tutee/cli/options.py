@@ -1,10 +1,11 @@
 """The options that describe a training set-up, shared by every command that takes one."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -33,9 +34,16 @@ _LAYOUT = {
         list[str], "A pattern of paths to leave out, or a CSV of them; may be repeated.", _DATA, metavar="GLOB"
     ),
 }
+Ignored = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A value or colour in masks that means unlabelled; may be repeated.", rich_help_panel=_DATA, metavar="N"
+    ),
+]
 _OPTIONS = {
     "val": HeldOut,
     **_LAYOUT,
+    "ignore": Ignored,
     "method": _option(
         str,
         "dino (pretrain's default), simclr (adapt's), byol, moco, mae, hpm, inpaint or distill.",
@@ -80,6 +88,10 @@ _OPTIONS = {
 }
 
 
+_TUNING = (
+    "time epochs steps batch_size lr checkpoint_every micro_batch_size devices plan stages schedule precision compile"
+)
+
 Command = Callable[..., None]
 
 
@@ -106,6 +118,29 @@ def _with(shared: dict[str, Any], command: Command) -> Command:
 
 def with_training_options(command: Command) -> Command:
     return _with(_OPTIONS, command)
+
+
+def with_fitting_options(command: Command) -> Command:
+    """Those that a head on a frozen backbone takes, and then those of fine-tuning."""
+    reading = {name: _OPTIONS[name] for name in ("val", *_LAYOUT, "ignore")}
+    both = {
+        "backbone": _option(str, "The timm architecture of a checkpoint file.", _WHAT, metavar="NAME"),
+        "image_size": _option(
+            str, "The network's input: 224, or height x width. Default: sized to the data.", _WHAT, metavar="SIZE"
+        ),
+        **{name: _OPTIONS[name] for name in ("seed", "settings", "device", "workers")},
+    }
+    tuning = {
+        name: Annotated[get_args(_OPTIONS[name])[0], _in_panel(get_args(_OPTIONS[name])[1], "With --finetune")]
+        for name in _TUNING.split()
+    }
+    return _with(reading | both | tuning, command)
+
+
+def _in_panel(option: Any, panel: str) -> Any:
+    moved = copy.copy(option)
+    moved.rich_help_panel = panel
+    return moved
 
 
 def with_data_options(command: Command) -> Command:

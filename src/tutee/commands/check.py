@@ -1,13 +1,19 @@
 """`tutee check`: read every image once, and say what is there and what is wrong."""
 
 import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset
 
+from tutee.commands import cleaning
+from tutee.commands.loaded_model import LoadedModel
+from tutee.config.settings import Data
+from tutee.config.tables import validate
 from tutee.data.images.picture import MAX_PIXELS
 from tutee.data.layout.rules import RULES
 from tutee.data.layout.split import Split, open_split
@@ -16,7 +22,9 @@ from tutee.data.sources.source import Source
 from tutee.data.survey import Survey, fingerprint, is_blank
 from tutee.devices import cores
 from tutee.errors import InputError, UnreadableImage
+from tutee.evaluation.neighbours import check_searchable
 from tutee.request import Request
+from tutee.runs.report.page import unreadable_notes
 from tutee.runs.terminal import Terminal
 
 _PIECE = 64
@@ -87,7 +95,7 @@ def _scan(
         "readable": len(by_area),
         "classes": dict(zip(source.classes, labels[1:], strict=True)),
         "unlabelled": labels[0],
-        "masks": sum(source.mask(number) is not None for number in range(len(source))),
+        "masks": len(source.masked()),
         "sizes": {name: list(by_area[place][:2]) for name, place in places.items()},
         "channels": {str(count): n for count, n in sorted(Counter(shape[2] for shape in by_area).items())},
         "dtypes": dict(dtypes),
@@ -99,12 +107,34 @@ def _scan(
     return report, copies
 
 
-def check(request: Request, terminal: Terminal) -> dict[str, Any]:
+def check(request: Request, model: str | None, page: Path | None, terminal: Terminal) -> dict[str, Any]:
     given = request.given.get("data", {})
+    if request.asked("views.size") and not model:
+        raise InputError("--image-size is for --model")
+    if page:
+        cleaning.check_outputs(page, given)
     split = open_split(given, request.train, request.val)
+    images = len(split.train) + len(split.val or ())
+    if model or page:
+        check_searchable(images)
+    loaded = LoadedModel(model, request.asked("views.size"), request.given.get("backbone")) if model else None
     workers = request.given.get("runtime", {}).get("workers", min(16, cores()))
-    with terminal.counting("Reading", len(split.train) + len(split.val or ())) as advance:
-        return _report(split, given, workers, advance)
+    with terminal.counting("Reading", images) as advance:
+        report = _report(split, given, workers, advance)
+    if not (model or page):
+        return report
+    if report["settings"] is None:
+        raise InputError(f"the images cannot be compared. {report['warnings'][-1]}")
+    reading = {name: given[name] for name in ("bands", "max_pixels") if name in given}
+    compared = cleaning.Cleaning(split, validate(Data, report["settings"] | reading, "data"), loaded, request, terminal)
+    with terminal.waiting("Looking for suspects"):
+        report["suspects"] = compared.find()
+        report["warnings"] += loaded.notices if loaded else []
+        if page:
+            unreadable = report["unreadable"] | (report["val"]["unreadable"] if split.val else {})
+            notices = [*report["warnings"], *unreadable_notes(unreadable)]
+            report |= {"tables": compared.write(page, report["suspects"], notices), "report": os.fspath(page)}
+    return report
 
 
 def _report(split: Split, given: Mapping[str, Any], workers: int, advance: Callable[[int], None]) -> dict[str, Any]:

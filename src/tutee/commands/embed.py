@@ -1,25 +1,28 @@
-"""`tutee embed`: each image's pooled feature, in a file."""
+"""`tutee embed`: each image's pooled feature, and perhaps its patch features, in a file or in arrays."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tutee.commands.embedding_files import is_embeddings_csv, writer_for
+from tutee.commands.csv_cells import check_replaceable
+from tutee.commands.embedding_files import Piece, writer_for
 from tutee.commands.loaded_model import LoadedModel, place_of
 from tutee.data.layout.split import open_images
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, TrainingError
-from tutee.evaluation.features import CropSet, model_encoder
+from tutee.evaluation.features import CropSet, model_encoder, patch_encoder
 from tutee.files import check_writable, replacing_file
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
 
 
-def _check_not_input(out: Path, named: list[str], source: Source) -> None:
+def check_not_input(out: Path, named: Sequence[str], source: Source) -> None:
+    if out.is_dir():
+        raise InputError(f"{out} is a folder; give a file name for --out")
     files = (
         {os.path.dirname(source.path(number)) for number in range(len(source))}
         if out.suffix.lower() == ".parquet"
@@ -32,47 +35,57 @@ def _check_not_input(out: Path, named: list[str], source: Source) -> None:
     among = any(out.resolve().is_relative_to(Path(path).resolve()) for path in named)
     if among and files and not any(map(os.path.isdir, files)):
         raise InputError(f"{out} would be taken for one of the data's shards; give an --out elsewhere")
-    if out.is_file() and out.suffix.lower() == ".csv" and not is_embeddings_csv(out):
-        raise InputError(f"{out} exists and does not hold embeddings; give another --out")
 
 
-def embed(model: str, request: Request, out: Path, terminal: Terminal) -> dict[str, Any]:
-    write, (device, workers) = writer_for(out), place_of(request)
-    if out.is_dir():
-        raise InputError(f"{out} is a folder; give a file name for --out")
+def embed(model: str, request: Request, out: Path | None, patches: bool, terminal: Terminal) -> dict[str, Any]:
+    write, (device, workers) = writer_for(out, patches) if out else None, place_of(request)
     loaded = LoadedModel(model, request.asked("views.size"), request.given.get("backbone"))
     given = loaded.data_settings(request)
     if request.train is None and not given.get("train"):
         raise InputError("name the images to embed")
     source = open_images(given, request.train)
-    _check_not_input(out, list(given.get("train", ())), source)
+    if out:
+        check_not_input(out, given.get("train", ()), source)
+        check_replaceable(out, ("path", "e0"), "embeddings")
     notices = list(source.notices)
     if tile := given.get("tile"):
         notices.append(f"Each row is a tile of {tile[0]}x{tile[1]}, and its path ends in #top,left.")
     preprocessing = loaded.preprocessing(source, given)
-    check_writable(out)
     crops = CropSet(source, np.arange(len(source)), preprocessing, workers, keep=False)
-    encode, rows, width = model_encoder(loaded.create().to(device), preprocessing), 0, 0
+    encode = (patch_encoder if patches else model_encoder)(loaded.create().to(device), preprocessing)
+    rows, shapes = 0, dict[str, list[int]]()
 
-    def pieces() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        nonlocal rows, width
+    def pieces() -> Iterator[Piece]:
+        nonlocal rows
         with terminal.counting("Embedding", len(source)) as advance:
             for batch in crops:
-                features = encode(batch.pixels).numpy()
-                if not np.isfinite(features).all():
+                found = encode(batch.pixels)
+                named = zip(("embeddings", "patches"), found if isinstance(found, tuple) else (found,), strict=False)
+                arrays = {name: values.numpy() for name, values in named}
+                if not np.isfinite(arrays["embeddings"]).all():
                     raise TrainingError(f"{model} gives features that are not finite")
-                rows, width = rows + len(features), features.shape[1]
-                advance(len(features))
-                yield batch.numbers, features
+                rows += len(batch.numbers)
+                shapes.update({name: list(values.shape[1:]) for name, values in arrays.items()})
+                advance(len(batch.numbers))
+                yield Piece(batch.numbers, arrays)
         if not rows:
             raise crops.none_readable()
 
-    with replacing_file(out) as draft:
-        write(draft, source, pieces())
+    kept: dict[str, Any] = {}
+    if out and write:
+        check_writable(out)
+        with replacing_file(out) as draft:
+            write(draft, source, pieces())
+    else:
+        made = list(pieces())
+        kept = {name: np.concatenate([piece.arrays[name] for piece in made]) for name in shapes}
+        kept["paths"] = [source.path(number) for piece in made for number in piece.numbers.tolist()]
     return {
-        "out": os.fspath(out),
+        "out": out and os.fspath(out),
         "images": rows,
-        "width": width,
+        "width": shapes["embeddings"][0],
+        **({"patch_shape": shapes["patches"]} if patches else {}),
+        **kept,
         "skipped_files": sorted(crops.unreadable),
         "skip_reasons": crops.unreadable,
         "notices": [*loaded.notices, *notices],

@@ -1,49 +1,57 @@
 """Writing features as they arrive, so that a file may be larger than memory."""
 
 import contextlib
-import csv
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import numpy as np
 
+from tutee.commands.csv_cells import csv_writer, path_cell, valid_text
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, require
 
-Pieces = Iterable[tuple[np.ndarray, np.ndarray]]
-"""Image numbers, and their (images, width) float32 features."""
 
+class Piece(NamedTuple):
+    """The features of some images, in float32."""
+
+    numbers: np.ndarray
+    arrays: dict[str, np.ndarray]
+    """"embeddings" as (images, width), and perhaps "patches" as (images, h, w, width)."""
+
+
+Pieces = Iterable[Piece]
 _ROWS = 8192
 
 
-def _text(path: str) -> str:
-    """A name that is not valid Unicode, with its stray bytes spelt out."""
-    return path.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
-
-
 def _npz(file: Path, source: Source, pieces: Pieces) -> None:
-    """An array's header holds its length, so the rows wait in a scratch file until that is known."""
-    numbers, width = [], 0
-    with tempfile.TemporaryFile(dir=file.parent) as rows, zipfile.ZipFile(file, "w") as archive:
-        for found, features in pieces:
-            numbers.append(found)
-            width = features.shape[1]
-            rows.write(features.astype("<f4").tobytes())
-        count = sum(map(len, numbers))
-        rows.seek(0)
-        with archive.open("embeddings.npy", "w", force_zip64=True) as member:
-            np.lib.format.write_array_header_1_0(
-                member, {"descr": "<f4", "fortran_order": False, "shape": (count, width)}
-            )
-            shutil.copyfileobj(rows, member)
+    """An array's header holds its length, so the rows wait in scratch files until that is known."""
+    numbers, scratch = [], dict[str, tuple[IO[bytes], tuple[int, ...]]]()
+    with contextlib.ExitStack() as opened, zipfile.ZipFile(file, "w") as archive:
+        for piece in pieces:
+            numbers.append(piece.numbers)
+            for name, values in piece.arrays.items():
+                if name not in scratch:
+                    scratch[name] = opened.enter_context(tempfile.TemporaryFile(dir=file.parent)), values.shape[1:]
+                scratch[name][0].write(values.astype("<f4").tobytes())
+
+        def member(name: str, kind: str, shape: tuple[int, ...]) -> IO[bytes]:
+            stream = archive.open(f"{name}.npy", "w", force_zip64=True)
+            header = {"descr": kind, "fortran_order": False, "shape": (sum(map(len, numbers)), *shape)}
+            np.lib.format.write_array_header_1_0(stream, header)
+            return stream
+
+        for name, (rows, shape) in scratch.items():
+            rows.seek(0)
+            with member(name, "<f4", shape) as stream:
+                shutil.copyfileobj(rows, stream)
         kind = f"<U{max(len(source.path(number)) for found in numbers for number in found.tolist())}"
-        with archive.open("paths.npy", "w", force_zip64=True) as member:
-            np.lib.format.write_array_header_1_0(member, {"descr": kind, "fortran_order": False, "shape": (count,)})
+        with member("paths", kind, ()) as stream:
             for found in numbers:
-                member.write(np.array([source.path(number) for number in found.tolist()], kind).tobytes())
+                stream.write(np.array([source.path(number) for number in found.tolist()], kind).tobytes())
 
 
 def _parquet(file: Path, source: Source, pieces: Pieces) -> None:
@@ -52,8 +60,8 @@ def _parquet(file: Path, source: Source, pieces: Pieces) -> None:
 
     with contextlib.ExitStack() as opened:
         writer, waiting = None, []
-        for numbers, features in pieces:
-            paths = [_text(source.path(number)) for number in numbers.tolist()]
+        for numbers, arrays in pieces:
+            paths, features = [valid_text(source.path(number)) for number in numbers.tolist()], arrays["embeddings"]
             vectors = pyarrow.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
             waiting.append(pyarrow.table({"path": paths, "embedding": vectors}))
             writer = writer or opened.enter_context(pyarrow.parquet.ParquetWriter(file, waiting[0].schema))
@@ -64,34 +72,21 @@ def _parquet(file: Path, source: Source, pieces: Pieces) -> None:
             writer.write_table(pyarrow.concat_tables(waiting))
 
 
-def _cell(path: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, even in quotes. With ./ it is text, and the same path."""
-    path = _text(path)
-    return path if path[0].isalpha() or path[0] in "/." else f"./{path}"
-
-
 def _csv(file: Path, source: Source, pieces: Pieces) -> None:
-    # Excel reads UTF-8 only after a byte-order mark, which other readers may trip over: so only where it is needed.
-    plain = all(source.path(number).isascii() for number in range(len(source)))
-    with file.open("w", newline="", encoding="utf-8" if plain else "utf-8-sig") as text:
-        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-        for place, (numbers, features) in enumerate(pieces):
+    with csv_writer(file, map(source.path, range(len(source)))) as writer:
+        for place, (numbers, arrays) in enumerate(pieces):
             if not place:
-                writer.writerow(["path", *(f"e{column}" for column in range(features.shape[1]))])
-            for number, row in zip(numbers.tolist(), features.tolist(), strict=True):
-                writer.writerow([_cell(source.path(number)), *(float(f"{value:.9g}") for value in row)])
-
-
-def is_embeddings_csv(file: Path) -> bool:
-    """Or empty. Any other is more likely to be someone's labels."""
-    with file.open(encoding="utf-8-sig", errors="replace") as text:
-        return '"path","e0"'.startswith(text.read(11))
+                writer.writerow(["path", *(f"e{column}" for column in range(arrays["embeddings"].shape[1]))])
+            for number, row in zip(numbers.tolist(), arrays["embeddings"].tolist(), strict=True):
+                writer.writerow([path_cell(source.path(number)), *(float(f"{value:.9g}") for value in row)])
 
 
 _WRITERS = {".npz": _npz, ".parquet": _parquet, ".csv": _csv}
 
 
-def writer_for(file: Path) -> Callable[[Path, Source, Pieces], None]:
+def writer_for(file: Path, patches: bool) -> Callable[[Path, Source, Pieces], None]:
+    if patches and file.suffix.lower() != ".npz":
+        raise InputError(f"--patches writes a .npz file, and {file} is not one")
     if (suffix := file.suffix.lower()) not in _WRITERS:
         raise InputError(f"--out must end in {', '.join(_WRITERS)}, and {file} does not")
     if suffix == ".parquet":

@@ -1,9 +1,8 @@
 """`tutee eval`: every probe on some models side by side, or on one beside its start and its untrained backbone."""
 
-import copy
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,30 +11,32 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tutee.commands.evaluate_masks import by_masks, result_key
 from tutee.commands.loaded_model import LoadedModel, place_of
-from tutee.config.tables import merge
+from tutee.config.tables import Table, merge
+from tutee.config.tuning import Tuning
 from tutee.data.layout.split import Split, open_split
 from tutee.data.preprocess import Preprocessing
-from tutee.data.survey import Survey, leaks
+from tutee.data.sources.source import Source
+from tutee.data.survey import Survey, leak_notices
 from tutee.errors import InputError, TrainingError, some, unknown
 from tutee.evaluation import probes
 from tutee.evaluation.accuracy import accuracy
-from tutee.evaluation.comparison import Predictions, Probe, Role, compare
+from tutee.evaluation.comparison import Comparison, Predictions, Probe, Role, compare
 from tutee.evaluation.cost import cost_of
-from tutee.evaluation.features import CropSet, fit_batch_norm, model_encoder
-from tutee.evaluation.finetune import LabelledBatches, Tuning, finetune
+from tutee.evaluation.features import CropSet, model_encoder
+from tutee.evaluation.iou import MaskComparison
 from tutee.evaluation.knn import knn_votes
 from tutee.evaluation.labelled import match_classes
-from tutee.files import check_writable
-from tutee.model_io.kept_copy import open_copy
-from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
 from tutee.runs.comparison_table import size_text
-from tutee.runs.report.page import write_comparison
+from tutee.runs.report.page import check_report_path, write_page
 from tutee.runs.terminal import Terminal
 
-PROBES = ("knn", "linear", "few-label", "finetune")
+PROBES = ("knn", "linear", "few-label", "finetune", "segmentation")
+FineTuner = Callable[[Pretrained, Source, np.ndarray, Sequence[str], Table, bool], tuple[Pretrained, dict[str, Tensor]]]
+"""Handed in, so that the other probes do not load the trainer."""
 
 
 @dataclass
@@ -49,13 +50,16 @@ class _Encoded:
 
 
 def _open_data(loaded: LoadedModel, request: Request) -> Split:
+    """The first run among the models supplies it, unless the request names some."""
     given, held_out = loaded.data_settings(request), None
     if request.train is None and "train" not in given:
         if not (loaded.settings and loaded.settings.data.train):
             raise InputError("give labelled images with --train, and held-out ones with --val")
         own = {"train": loaded.settings.data.train, "val": () if request.val else loaded.settings.data.val}
         given, held_out = loaded.run.data_again(merge({"data": own}, {"data": given})["data"])
-    return open_split(given, request.train, request.val, held_out)
+    if (split := open_split(given, request.train, request.val, held_out)).val is None:
+        raise InputError("give held-out images with --val, or hold out a fifth of each class with --val 0.2")
+    return split
 
 
 class Probed:
@@ -104,24 +108,22 @@ class Probed:
         )
         return self._score(draws, "five_labels" if shots == 5 else None)
 
-    def finetune(self, tuning: Tuning) -> dict[str, Any]:
+    def finetune(self, tuning: Tuning, tuner: FineTuner) -> dict[str, Any]:
         if self.role == "untrained":  # Its early layers have everything to learn, so decay would handicap the baseline.
             tuning = replace(tuning, layer_decay=1.0)
-        data, train, settings = self.data, self.train, self.loaded.settings
-        flips = settings.views.model_dump(include={"flip", "vertical_flip", "quarter_turns"}) if settings else {}
-        flips["fit"] = "squash" if settings and self.preprocessing.crop_mode == "squash" else "crop"
-        batches = LabelledBatches(
-            train.crops.source, train.numbers, train.labels, self.preprocessing, flips, tuning.batch_size, data.seed
-        )
-        data.terminal.say(f"Fine-tuning ({self.name}): {tuning.steps(len(train.numbers)):,} steps.")
-        with (
-            torch.random.fork_rng(devices=[data.device] if data.device.type == "cuda" else []),
-            data.terminal.counting("Fine-tuning", tuning.steps(len(train.numbers))) as advance,
-        ):
-            torch.manual_seed(data.seed)
-            head = nn.Linear(train.features.shape[1], len(data.classes)).to(data.device)
-            model = finetune(copy.deepcopy(self.model), head, batches, tuning, data.workers, advance)
-        numbers, (scores,) = self.val.crops.encode(model_encoder(model, self.preprocessing))
+        data, train, own = self.data, self.train, self.loaded.settings
+        views = own.views.model_dump(include={"flip", "vertical_flip", "quarter_turns"}) if own else {}
+        views["fit"] = "squash" if self.preprocessing.crop_mode == "squash" else "crop"
+        runtime = {"device": str(data.device), "workers": data.workers}
+        settings = {"views": views, "runtime": runtime, "train": {"seed": data.seed}}
+        state = {name: x.cpu() for name, x in self.model.state_dict().items()}
+        start = Pretrained(self.name, self.loaded.architecture, state, self.preprocessing)
+        data.terminal.say(f"Fine-tuning ({self.name}).")
+        with data.terminal.waiting("Fine-tuning"):
+            settings = merge(tuning.settings(len(train.numbers)), settings)
+            tuned, head = tuner(start, train.crops.source, np.sort(train.numbers), data.classes, settings, True)
+        numbers, (features,) = self.val.crops.encode(model_encoder(tuned.create().to(data.device), self.preprocessing))
+        scores = nn.functional.linear(features, **head)
         if not np.array_equal(numbers, self.val.numbers):
             raise TrainingError("the held-out images changed while fine-tuning")
         return self._score([scores]) | asdict(tuning)
@@ -136,20 +138,18 @@ class Probed:
 
 
 class Evaluation:
-    """The labelled data, which the first run among the models supplies unless the request names some."""
+    """The labelled data, and how each model sees it."""
 
-    def __init__(self, models: Sequence[LoadedModel], request: Request, terminal: Terminal) -> None:
+    def __init__(self, models: Sequence[LoadedModel], split: Split, request: Request, terminal: Terminal) -> None:
         self.request, self.terminal, self.seed = request, terminal, request.asked("train.seed") or 0
         self.device, self.workers = place_of(request)
         first = next((model for model in models if model.settings), models[0])
-        self.split = split = _open_data(first, request)
-        if split.val is None:
-            raise InputError("give held-out images with --val, or hold out a fifth of each class with --val 0.2")
-        self.held_out = split.val
+        assert split.val
+        self.split, self.held_out = split, split.val
         if (labelled := match_classes(split.train, split.val)) is None or not len(labelled.queries):
             raise InputError(
                 "evaluation needs two classes or more in the training images, and labels on the held-out ones: "
-                "one folder for each class, or --labels"
+                "one folder for each class, or --labels. For masks, give --probe segmentation"
             )
         self.labelled, self.classes = labelled, labelled.classes
         if models[1:]:
@@ -172,11 +172,7 @@ class Evaluation:
         self.preprocessing = [model.preprocessing(split.train, model.data_settings(request)) for model in models]
         self.notices = [*(n for model in models for n in model.notices), *split.notices]
         self.notices += labelled.notices
-        if leaked := leaks(split.train, split.val):
-            self.notices.append(
-                f"{len(leaked)} sampled held-out images are also training images ({some(leaked, 1)}), which inflates "
-                "every accuracy; `tutee check` lists all."
-            )
+        self.notices += leak_notices(split.train, split.val)
 
     def sets(self, preprocessing: Preprocessing) -> list[CropSet]:
         parts = (self.split.train, self.labelled.bank), (self.held_out, self.labelled.queries)
@@ -184,15 +180,12 @@ class Evaluation:
 
     def baselines(self, loaded: LoadedModel, sets: Sequence[CropSet]) -> Iterator[tuple[str, Probed]]:
         settings = loaded.settings
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(settings.train.seed if settings else self.seed)
-            untrained = loaded.architecture.create().to(self.device).eval()
-        fit_batch_norm(untrained, sets[0], sets[0].preprocessing)
+        untrained = loaded.untrained(sets[0], self.seed, self.device)
         yield "untrained", Probed("untrained", "untrained", loaded, untrained, self, sets)
         if not (settings and settings.backbone.init):
             return
         try:
-            _start_of(loaded, settings.backbone.init).load_into(model := loaded.create())
+            loaded.start(settings.backbone.init).load_into(model := loaded.create())
         except InputError as error:
             self.notices.append(f"The --init weights are left out: {error}.")
             return
@@ -209,22 +202,53 @@ class Evaluation:
         return usable
 
 
-def _start_of(loaded: LoadedModel, name: str) -> Pretrained:
-    if loaded.run.init_copy.is_dir():
-        return open_copy(loaded.run.init_copy)
-    if (init := open_pretrained(name)).checksum() != loaded.run.read_origin()["checksums"]["--init"]:
-        raise InputError(f"{init.name} has changed since the run began")
-    return init
-
-
 def _each_model(data: Evaluation, models: Mapping[str, LoadedModel], baselines: bool) -> Iterator[tuple[str, Probed]]:
     """One at a time, under its key in the results. Only a single model gets its baselines."""
     for place, ((name, loaded), preprocessing) in enumerate(zip(models.items(), data.preprocessing, strict=True)):
         sets, model = data.sets(preprocessing), loaded.create().to(data.device)
-        key = "model" if not place else f"./{name}" if name == "model" else name
-        yield key, Probed("baseline" if place else "model", name, loaded, model, data, sets)
+        yield result_key(place, name), Probed("baseline" if place else "model", name, loaded, model, data, sets)
         if baselines and len(models) == 1:
             yield from data.baselines(loaded, sets)
+
+
+def _by_labels(
+    data: Evaluation,
+    models: Mapping[str, LoadedModel],
+    wanted: Sequence[str],
+    baselines: bool,
+    tuning: Tuning,
+    tuner: FineTuner | None,
+) -> dict[str, Any]:
+    results: dict[str, dict[str, Any]] = {}
+    unreadable: dict[str, str] = {}
+    predictions, shots, train_images = [], [], 0
+    for key, model in _each_model(data, models, baselines):
+        if key == "model":
+            train_images, shots = (
+                len(model.train.numbers),
+                data.shots(model.train.labels) if "few-label" in wanted else [],
+            )
+        with data.terminal.waiting("Fitting the probes"):
+            found = results[key] = {"knn": model.knn()}
+            if "linear" in wanted:
+                found["linear"] = model.linear()
+            if shots:
+                found["few-label"] = {str(count): model.few_label(count) for count in shots}
+        if tuner:
+            found["finetune"] = model.finetune(tuning, tuner)
+        predictions.append(model.predictions())
+        unreadable |= model.train.crops.unreadable | model.val.crops.unreadable
+    comparison = compare(predictions, data.labelled.labels[1], data.held_out.groups(), data.classes, train_images)
+    return {
+        "train_images": train_images,
+        "val_images": len(predictions[0].images),
+        "classes": data.classes,
+        "knn": results["model"]["knn"]["by_k"],
+        "results": results,
+        "comparison": comparison.model_dump(mode="json"),
+        "skip_reasons": unreadable,
+        "notices": data.notices,
+    }
 
 
 @torch.inference_mode(False)
@@ -234,6 +258,7 @@ def evaluate(
     wanted: Sequence[str],
     baselines: bool,
     tuning: dict[str, Any],
+    tuner: FineTuner | None,
     report: Path | None,
     terminal: Terminal,
 ) -> dict[str, Any]:
@@ -244,45 +269,27 @@ def evaluate(
     if not names or len(set(names)) < len(names):
         raise InputError("name one model or more, each of them once")
     if report:
-        if report.suffix.lower() != ".html" or report.is_dir():
-            raise InputError(f"--report must name a .html file, and {report} does not")
-        check_writable(report)
-    tuned = Tuning(**tuning)
+        check_report_path(report)
+    tuned, found = Tuning(**tuning), dict[str, Any](results={}, skip_reasons={}, notices=[])
     with terminal.waiting("Opening the models and the images"):
         models = {name: LoadedModel(name, request.asked("views.size"), request.given.get("backbone")) for name in names}
-        data = Evaluation(list(models.values()), request, terminal)
-    results: dict[str, dict[str, Any]] = {}
-    unreadable: dict[str, str] = {}
-    predictions, shots, train_images = [], [], 0
-    for key, model in _each_model(data, models, baselines):
-        if key == "model":
-            train_images, shots = (
-                len(model.train.numbers),
-                data.shots(model.train.labels) if "few-label" in wanted else [],
+        split = _open_data(next((model for model in models.values() if model.settings), models[names[0]]), request)
+        data = Evaluation(list(models.values()), split, request, terminal) if set(wanted) != {"segmentation"} else None
+    if data:
+        found = _by_labels(data, models, wanted, baselines, tuned, tuner)
+    if "segmentation" in wanted:
+        masks = by_masks(models, split, request, baselines, terminal)
+        for key, entry in zip(masks.keys, masks.comparison.entries, strict=True):
+            found["results"].setdefault(key, {})["segmentation"] = entry.model_dump(
+                include={"miou", "interval", "per_class"}
             )
-        with terminal.waiting("Fitting the probes"):
-            found = results[key] = {"knn": model.knn()}
-            if "linear" in wanted:
-                found["linear"] = model.linear()
-            if shots:
-                found["few-label"] = {str(count): model.few_label(count) for count in shots}
-        if "finetune" in wanted:
-            found["finetune"] = model.finetune(tuned)
-        predictions.append(model.predictions())
-        unreadable |= model.train.crops.unreadable | model.val.crops.unreadable
-    comparison = compare(predictions, data.labelled.labels[1], data.held_out.groups(), data.classes, train_images)
+        found = {"train_images": masks.comparison.train_images, "val_images": masks.comparison.val_images} | found
+        found["segmentation"] = masks.comparison.model_dump(mode="json")
+        found["skip_reasons"] |= masks.unreadable
+        found["notices"] = list(dict.fromkeys([*found["notices"], *masks.notices]))
     if report:
-        write_comparison(report, comparison, data.notices)
-    return {
-        "model": names[0],
-        "train_images": train_images,
-        "val_images": len(predictions[0].images),
-        "classes": data.classes,
-        "knn": results["model"]["knn"]["by_k"],
-        "results": results,
-        "comparison": comparison.model_dump(mode="json"),
-        "report": report and os.fspath(report),
-        "skipped_files": sorted(unreadable),
-        "skip_reasons": unreadable,
-        "notices": data.notices,
-    }
+        tables = {"comparison": Comparison, "segmentation": MaskComparison}
+        shown = {name: name in found and kind(**found[name]) for name, kind in tables.items()}
+        write_page(report, "eval.html", name="Evaluation", notices=found["notices"], **shown)
+    files = {"report": report and os.fspath(report), "skipped_files": sorted(found["skip_reasons"])}
+    return {"model": names[0]} | found | files

@@ -15,12 +15,15 @@ from tutee.commands.loaded_model import LoadedModel
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError, TrainingError, require, some, unknown
+from tutee.evaluation.predictors import classifier, segmenter
 from tutee.files import check_writable, filling_folder, replacing_file, write_json
+from tutee.model_io.fitted_folder import Task, timm_classifier, write_fitted
 from tutee.model_io.hf_folder import write_hf_folder
 from tutee.model_io.model_card import model_card, public_name, usage
 from tutee.model_io.onnx_file import describe_input, write_onnx
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.nets.backbones.families import adaptor_for
+from tutee.runs.fitted import FittedRun
 from tutee.runs.verdict import verdict
 
 TOLERANCE = 1e-3  # LayerNorm's epsilon does not travel between libraries.
@@ -95,6 +98,8 @@ def _test_images(preprocessing: Preprocessing) -> Tensor:
 
 def _origin(loaded: LoadedModel) -> str:
     """How the model was made, for its card."""
+    if fit := FittedRun(loaded.run.path).read():
+        return f"It was fitted on `{public_name(fit.model)}`, whose licence applies. {fit.verdict.sentence}"
     if not (loaded.settings and (summary := loaded.summary)):
         return f"It was converted from `{public_name(loaded.weights.name)}`, whose licence applies."
     tile = loaded.settings.data.tile
@@ -108,6 +113,20 @@ def _origin(loaded: LoadedModel) -> str:
         f"It was trained without labels by {summary.method} on {summary.images:,} {items} for "
         f"{steps:,} steps{start}.\n\n{judged.sentence}"
     )
+
+
+def _with_head(loaded: LoadedModel, kind: str, backbone: Any) -> tuple[Any, Task | None]:
+    """The model as this format can hold it."""
+    if (head := loaded.head) is None:
+        return backbone, None
+    if kind == "onnx" and head.task.name == "segmentation":
+        return segmenter(backbone, loaded.weights.preprocessing, head, fast=False), head.task
+    if kind == "onnx" or (
+        kind == "timm" and head.task.name == "classification" and timm_classifier(loaded.weights, head)
+    ):
+        return classifier(backbone, head), head.task
+    loaded.notices.append(f"The {kind} format holds the backbone alone; --format onnx includes the head.")
+    return backbone, None
 
 
 @torch.no_grad()
@@ -125,26 +144,32 @@ def export(name: str, kind: str | None, out: Path, backbone: str | None = None) 
     if one_file and sum(x.nbytes for x in model.state_dict().values()) > _ONE_FILE_BYTES:
         raise InputError("this model is too large for one ONNX file; give a folder as --out")
     images = _test_images(preprocessing)
-    expected, family = model(images), adaptor_for(model).family
+    family, (whole, task) = adaptor_for(model).family, _with_head(loaded, kind, model)
+    expected, output = whole(images), "logits" if task else "features"
     opened = out / _ONNX_NAME if kind == "onnx" and not one_file else out
     target = out.resolve()
     title = loaded.summary.backbone if loaded.summary else public_name(name)
-    snippet = usage(kind, Path(opened.name if kind == "onnx" else target.name), preprocessing, family)
-    card = model_card(kind, title, _origin(loaded), expected.shape[1], preprocessing, snippet)
+    snippet = usage(kind, Path(opened.name if kind == "onnx" else target.name), preprocessing, family, output)
+    card = model_card(kind, title, _origin(loaded), expected.shape[1], preprocessing, snippet, task)
     check_writable(target / "README.md" if target.is_dir() else target)
     with (replacing_file if one_file else filling_folder)(target) as draft, torch.random.fork_rng(devices=[]):
-        if kind == "timm":
+        if kind == "timm" and loaded.head:
+            write_fitted(draft, loaded.weights, loaded.head)
+            found = _run_timm(draft, images, preprocessing)
+        elif kind == "timm":
             write_timm_folder(draft, loaded.architecture, model.state_dict(), preprocessing)
             found = _run_timm(draft, images, preprocessing)
         elif kind == "hf":
             write_hf_folder(draft, model, preprocessing)
             found = _run_hf(draft, images, preprocessing)
         else:
-            write_onnx(file := draft if one_file else draft / _ONNX_NAME, model, preprocessing, card)
+            write_onnx(file := draft if one_file else draft / _ONNX_NAME, whole, preprocessing, card, task)
             found = _run_onnx(file, images)
             if not one_file:
-                write_json(draft / "preprocessing.json", describe_input(preprocessing))
-        error = float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-30)).max())
+                write_json(draft / "preprocessing.json", describe_input(preprocessing, task))
+        error = float(
+            ((found - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1).clamp_min(1e-30)).max()
+        )
         if not error <= TOLERANCE:
             raise TrainingError(
                 f"loaded back, the export differs from {name} by {error:.1e}, over {TOLERANCE:g}; nothing was written"
@@ -155,6 +180,6 @@ def export(name: str, kind: str | None, out: Path, backbone: str | None = None) 
         "out": os.fspath(out),
         "format": kind,
         "error": error,
-        "usage": usage(kind, opened, preprocessing, family),
+        "usage": usage(kind, opened, preprocessing, family, output),
         "notices": loaded.notices,
     }

@@ -1,7 +1,7 @@
 """A model named by the user, the run behind it if there is one, and how it reads new images."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,9 +14,14 @@ from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
+from tutee.data.windows import Windows
 from tutee.devices import choose_device, default_workers, exact_convolutions
 from tutee.errors import InputError, some
+from tutee.evaluation.features import CropSet, fit_batch_norm
+from tutee.model_io.fitted_folder import read_head
+from tutee.model_io.kept_copy import open_copy
 from tutee.model_io.locate import open_pretrained
+from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.families import fitted
 from tutee.request import Request
 from tutee.runs.folder import RunFolder
@@ -34,7 +39,7 @@ _OPTIONS = {
 
 
 class LoadedModel:
-    """The weights that `eval`, `embed` or `export` was given, with what their run knows of them."""
+    """The weights that a command was given, with what their run knows of them."""
 
     def __init__(
         self,
@@ -49,6 +54,7 @@ class LoadedModel:
         self.run = RunFolder.behind(model)
         self.settings = validate(Settings, self.run.read_settings()) if self.run.started else None
         self.summary = self.run.read_summary() if self.settings else None
+        self.head = read_head(weights.name)
         self.notices = list(weights.notices)
         self._preprocessing = replace(weights.preprocessing, size=self.size)
         if size and not weights.made_by_tutee:
@@ -72,19 +78,52 @@ class LoadedModel:
         self._preprocessing = self.weights.preprocessing_for(data, self.size) if data else own
         self.architecture = fitted(self.weights.architecture, self.size, self._preprocessing.pixel_format.channels)
 
+    def prepare_for(self, images: Source, request: Request) -> tuple[Preprocessing, Survey]:
+        """As in a verdict, with a public model reading the images by their measured depth and bands."""
+        given = request.given.get("data", {})
+        survey, data = Survey.of(images, given), None
+        if not self.weights.made_by_tutee:
+            data = validate(
+                Data, survey.measure(given) | {name: given[name] for name in _READING if name in given}, "data"
+            )
+        self.show_as_in_a_verdict(max(survey.typical_size), data, request.asked("views.size"))
+        return self.preprocessing(images, given), survey
+
+    def windows(self, survey: Survey, request: Request) -> Windows:
+        """For segmenting such images. A segmenter keeps its own."""
+        size, shrink = request.asked("views.size") and self.size, request.asked("data.shrink")
+        if self.head and self.head.task.windows and not (size or shrink):
+            return self.head.task.windows
+        windows = Windows.choose(survey.typical_size, self.weights.size_step, size, shrink)
+        return windows.model_copy(update={"size": self.weights.rounded(windows.size)})
+
     def create(self) -> Any:
         """The timm model in evaluation mode."""
         return self.weights.create(self.size, self._preprocessing.pixel_format.channels)
 
-    def data_settings(self, request: Request) -> dict[str, Any]:
-        """How to read images: as the model's run did, unless the request says otherwise."""
-        if (
-            idle := {name for name in flatten(request.given) if not name.startswith("backbone.args.")}
-            - _OPTIONS
-            - set(_SETTINGS)
-        ):
+    def untrained(self, crops: CropSet, seed: int, device: torch.device) -> Any:
+        """The same architecture with random weights, and BatchNorm's statistics of these images."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.settings.train.seed if self.settings else seed)
+            model = self.architecture.create().to(device).eval()
+        fit_batch_norm(model, crops, crops.preprocessing)
+        return model
+
+    def start(self, name: str) -> Pretrained:
+        """The weights that its run began with."""
+        if self.run.init_copy.is_dir():
+            return open_copy(self.run.init_copy)
+        if (init := open_pretrained(name)).checksum() != self.run.read_origin()["checksums"]["--init"]:
+            raise InputError(f"{init.name} has changed since the run began")
+        return init
+
+    def data_settings(self, request: Request, also: Collection[str] = ()) -> dict[str, Any]:
+        """How to read images: as the model's run did, unless the request says otherwise. `also` may be set too."""
+        given = {name for name in flatten(request.given) if not name.startswith("backbone.args.")}
+        if idle := given - _OPTIONS - {*_SETTINGS, *also}:
             raise InputError(f"{some(sorted(idle))} has no effect here; the settings are {', '.join(_SETTINGS)}")
-        tile = {"tile": self.settings.data.tile} if self.settings and self.settings.data.tile else {}
+        size = self.settings.data.tile if self.settings else self.head and self.head.task.tile
+        tile = {"tile": size} if size else {}
         own = self.weights.preprocessing.pixel_format
         return (
             {"max_pixels": own.max_pixels, "channels": own.channels}

@@ -44,10 +44,18 @@ from tutee.training.trainer import Trainer
 
 
 def pretrain(
-    request: Request, out: Path | None, quiet: bool = False, dry_run: bool = False, loggers: Sequence[Logger] = ()
+    request: Request,
+    out: Path | None,
+    quiet: bool = False,
+    dry_run: bool = False,
+    loggers: Sequence[Logger] = (),
+    inner: bool = False,
 ) -> dict[str, Any]:
-    """Train in `out`, and return the summary; for a dry run, the resolved settings."""
-    terminal = Terminal(quiet)
+    """Train in `out`, and return the summary; for a dry run, the resolved settings.
+
+    An `inner` run is part of another command, which describes the data and the result itself.
+    """
+    terminal = Terminal(quiet, stderr=inner)
     run = RunFolder(out or os.devnull)  # A dry run needs no folder.
     if out:
         run.check_ours()
@@ -63,7 +71,8 @@ def pretrain(
     if (summary := run.read_summary()) and _is_complete(request, resolved, run, summary):
         terminal.say(f"{run.path} has already finished its {summary.steps:,} steps.", "bold")
         terminal.say("To train on, give a larger total of --steps or --time.")
-        _say_result(run, summary, terminal)
+        if not inner:
+            _say_result(run, summary, terminal)
         return resolved.settings.table() if dry_run else summary.model_dump(mode="json")
 
     if summary and summary.status == "finished" and not checkpoints.saved(run.checkpoints):
@@ -75,7 +84,7 @@ def pretrain(
     if built.needs_launch and not dry_run:
         devices = built.layout.devices
         del built, resolved, inputs  # Each rank builds its own.
-        return launch(devices, pretrain, request, out, quiet, False, loggers)
+        return launch(devices, pretrain, request, out, quiet, False, loggers, inner)
 
     with joined(built.device) as world, contextlib.ExitStack() as held:
         budget, cost = request.asked("train.time"), None
@@ -83,7 +92,7 @@ def pretrain(
             with terminal.waiting("Measuring the speed"), keeping_freed_memory(built.device):
                 built, chosen, cost = _within(budget, request, built, world)
         evaluator = Evaluator(built.resolved, built.method, built.workers, terminal)
-        for notice in (*inputs.notices, *evaluator.notices):
+        for notice in () if inner else (*inputs.notices, *evaluator.notices):
             terminal.say(notice)
         concerns = inputs.survey.concerns(inputs.train, inputs.val)
         concerns += rate_concerns(built.resolved.settings.optimizer)
@@ -111,7 +120,7 @@ def pretrain(
         _train(built, reporter, Budget(request.began, reporter.progress), loggers)
         summary = world.on_first(run.read_summary)
     assert summary
-    if world.first:
+    if world.first and not inner:
         terminal.say(f"Finished {summary.steps:,} steps in {timedelta(seconds=round(summary.train_seconds))}.", "bold")
         _say_result(run, summary, terminal)
     return summary.model_dump(mode="json")
@@ -126,7 +135,7 @@ def _is_complete(request: Request, resolved: ResolvedRun, run: RunFolder, summar
     )
     # Other held-out images or baselines ask for a new verdict on the same weights.
     judged = not now.data.val or list(now.data.val) == stored["data"]["val"]
-    judged = judged and list(now.data.labels) == stored["data"].get("labels", [])
+    judged = judged and all(list(getattr(now.data, n)) == stored["data"].get(n, []) for n in ("labels", "ignore"))
     judged = judged and set(now.monitor.baselines) <= set(stored["monitor"].get("baselines", ()))
     return finished and judged and summary.steps >= end and not has_more_time(request, summary)
 

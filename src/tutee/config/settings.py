@@ -130,10 +130,12 @@ class Layout(Section):
     """Recognise train, val and test. False trains on all of them."""
     labels: Paths = ()
     """Tables of labels; or "names" for classes in the file names, or "none"."""
-    label_column: str | None = None
-    """The heading of the labels in a table."""
+    label_column: Annotated[str | None, BeforeValidator(lambda v: str(v) if isinstance(v, int) else v)] = None
+    """The heading of the labels in a table, or their column's number."""
     masks: Paths = ()
     """Folders of masks; or "none" to take no file for a mask."""
+    ignore: Annotated[tuple[int | str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, int | str) else v)] = ()
+    """The values in masks that mark unlabelled pixels: numbers, or colours such as "#e0e0c0"."""
     exclude: Paths = ()
     """Shell patterns of paths to leave out, or tables that list them."""
     rules: Annotated[Literal[1, 2], ADDED] = 1
@@ -345,6 +347,8 @@ class Monitor(Section):
     """Most training images that the kNN monitor compares with."""
     sample: Count = 512
     """Most images that a method's own validation and the report's pictures look at."""
+    mask_images: Annotated[int, Field(ge=0)] = 200
+    """Most training images, and most held-out ones, on whose masks a segmentation probe judges the weights."""
     health_images: Annotated[int, Field(ge=0)] = 256
     """Images whose features give the effective rank and the spread; 0 turns the health checks off."""
     stop_on_collapse: bool = False

@@ -25,7 +25,7 @@ OPTIONS = {
     "init": "backbone.init",
     "teacher": "teacher.model",
     "data": "data.train",
-    **{name: f"data.{name}" for name in ("val", "labels", "masks", "exclude")},
+    **{name: f"data.{name}" for name in ("val", "labels", "masks", "ignore", "exclude")},
     "epochs": "train.epochs",
     "steps": "train.steps",
     "time": "train.time",

@@ -54,6 +54,15 @@ def leaks(train: Source, val: Source) -> list[str]:
     return found
 
 
+def leak_notices(train: Source, val: Source | None) -> list[str]:
+    if not (leaked := val and leaks(train, val)):
+        return []
+    return [
+        f"{len(leaked)} sampled held-out images are also training images ({some(leaked, 1)}), which inflates "
+        "every score; `tutee check` lists all."
+    ]
+
+
 @dataclass
 class Survey:
     """A look at up to 256 images, spread evenly over the data."""

@@ -21,7 +21,7 @@ SPLITS = {
     **dict.fromkeys(("train", "training", "trainval", "tr"), Role.TRAIN),
     **dict.fromkeys(("unlabeled", "unlabelled"), Role.UNLABELLED),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), Role.VAL),
-    **dict.fromkeys(("test", "testing", "tests", "ts", "holdout", "heldout"), Role.TEST),
+    **dict.fromkeys(("test", "testing", "tests", "ts", "te", "holdout", "heldout"), Role.TEST),
 }
 MASKS = frozenset(
     re.split(
@@ -30,10 +30,12 @@ MASKS = frozenset(
         "groundtruth seg segs segmentation segmentations segmap segmaps trimap trimaps manual semantic instance",
     )
 )
+PERHAPS_CLASSES = frozenset(("label", "labeled", "labelled", "manual", "instance", "truth", "ann"))
+"""Those among them that may as well name a class."""
 IMAGES = frozenset(re.split(" ", "image images img imgs pics pictures photos jpeg jpegimages jpg png rgb leftimg sat"))
 FILLERS = frozenset(re.split(" ", "set data dataset split dir folder of part shard chunk batch archive ground bit"))
 _GLUED = re.compile(
-    f"^({'|'.join(sorted(SPLITS.keys() - {'tr', 'ts'}))})({'|'.join(sorted(MASKS | IMAGES | FILLERS))})$"
+    f"^({'|'.join(sorted(SPLITS.keys() - {'tr', 'ts', 'te'}))})({'|'.join(sorted(MASKS | IMAGES | FILLERS))})$"
 )
 _WORD = re.compile(r"[A-Z]+(?![^\W\d_A-Z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 _SHARD_END = re.compile(r"(-[0-9a-f]{16})?\.(tar|zip|parquet)$", re.IGNORECASE)

@@ -13,6 +13,7 @@ from tutee.data.images.pixels import to_unit
 from tutee.data.preprocess import Crops, Preprocessing, read_crops
 from tutee.data.sources.source import Source
 from tutee.errors import InputError
+from tutee.nets.backbones.adaptor import grid_of
 from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.layers.channels_last import use_channels_last
 from tutee.nets.layers.linear import use_fast_products
@@ -103,6 +104,24 @@ def staged_encoder(model: nn.Module, preprocessing: Preprocessing) -> Encoder:
     """`model_encoder` up to rounding, and a little quicker. It changes the layout of the model's weights."""
     stages, like = backbone_stages(model, preprocessing.size), next(model.parameters())
     return lambda crops: run_stages(stages, preprocessing.inputs(crops, like)).float().cpu()
+
+
+def patch_encoder(model: nn.Module, preprocessing: Preprocessing) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """Crops to their pooled features and their last (N, h, w, width) grid of features."""
+    use_fast_products(model)
+    network, like = (
+        Network(adaptor_for(model)(model, preprocessing.size).stages(grid=True)).eval(),
+        next(model.parameters()),
+    )
+
+    @torch.no_grad()
+    def encode(crops: Tensor) -> tuple[Tensor, Tensor]:
+        flow = network({"x": preprocessing.inputs(crops, like)}, Context(0, 0, np.arange(len(crops)), like.device))
+        if not isinstance(grid := flow[grid_of("x")], Tensor) or grid.ndim != 4:
+            raise InputError(f"{type(model).__name__} gives no grid of patch features")
+        return flow["x"].float().cpu(), grid.float().cpu()
+
+    return encode
 
 
 def pixel_encoder(preprocessing: Preprocessing) -> Encoder:

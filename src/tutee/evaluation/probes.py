@@ -86,20 +86,35 @@ def linear_probe(
 
 
 @torch.enable_grad()
-def logistic_regression(features: Tensor, labels: Tensor, classes: int, device: torch.device) -> Classifier:
-    """Minimise the summed cross-entropy plus half the squared weights."""
-    x, y = features.to(device), labels.to(device)
-    weight, bias = x.new_zeros(classes, x.shape[1], requires_grad=True), x.new_zeros(classes, requires_grad=True)
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
+def logistic_weights(
+    x: Tensor, labels: Tensor, start: Tensor, strength: float = 1.0, class_weights: Tensor | None = None
+) -> Tensor:
+    """Minimise the summed cross-entropy plus `strength` times half the squared weights.
+
+    `start` and the result are (classes, width + 1), with the biases last.
+    """
+    weights = start.clone().requires_grad_()
+    optimizer = torch.optim.LBFGS([weights], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
         optimizer.zero_grad()
-        loss = F.cross_entropy(F.linear(x, weight, bias), y) + weight.square().sum() / (2 * len(x))
+        loss = F.cross_entropy(affine(x, weights), labels, class_weights)
+        loss = loss + strength * weights[:, :-1].square().sum() / (2 * len(x))
         loss.backward()
         return loss.detach()
 
     optimizer.step(objective)
-    return lambda queries: F.linear(queries, weight.detach().cpu(), bias.detach().cpu())
+    return weights.detach()
+
+
+def affine(x: Tensor, weights: Tensor) -> Tensor:
+    return F.linear(x, weights[:, :-1], weights[:, -1])
+
+
+def logistic_regression(features: Tensor, labels: Tensor, classes: int, device: torch.device) -> Classifier:
+    x = features.to(device)
+    weights = logistic_weights(x, labels.to(device), x.new_zeros(classes, x.shape[1] + 1)).cpu()
+    return lambda queries: affine(queries, weights)
 
 
 def few_label(

@@ -12,6 +12,7 @@ from tutee.config.defaults import Scale, is_small
 from tutee.config.settings import Section, Settings, Timeline
 from tutee.config.tables import Table, validate
 from tutee.data.augment.draws import ViewGroup
+from tutee.data.mask_code import MaskCode
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError
 from tutee.evaluation.health import Symptom
@@ -58,6 +59,10 @@ class Loss:
 
 STORED_TARGET = "_target"
 """The entry among the views that holds each image's stored target."""
+
+
+LABEL = "_label"
+"""The entry among the views that holds each image's class."""
 
 
 class StoredTargets(NamedTuple):
@@ -118,6 +123,8 @@ class Method(ABC, Generic[Own]):
     """What the report says about the pictures of `validate`."""
     inference: ClassVar[tuple[str, ...]] = ()
     """The names of functions that `tutee.load(run)` offers too. The run then keeps the student's heads and `state`."""
+    keeps_heads: ClassVar[bool] = False
+    """Whether the run keeps those even without such functions."""
 
     student: Network
     teacher: Network | None = None
@@ -176,6 +183,11 @@ class Method(ABC, Generic[Own]):
     @classmethod
     def stored_targets(cls, options: Any) -> StoredTargets | None:
         """Ask for the teachers to be run once on each image. The views then carry its target as `STORED_TARGET`."""
+        return None
+
+    @classmethod
+    def supervision(cls, options: Any) -> Sequence[str] | MaskCode | None:
+        """Ask for the views to carry each image's place among these classes as `LABEL`, or its mask as `MASK`."""
         return None
 
     @classmethod

@@ -5,19 +5,21 @@ from pathlib import Path
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
+from tutee.errors import some
+from tutee.model_io.fitted_folder import Task
 from tutee.model_io.timm_folder import loading_snippet
 
 _LIBRARIES = {"timm": "timm", "hf": "transformers", "onnx": "onnx"}
 
 
-def usage(kind: str, path: Path, preprocessing: Preprocessing, family: str) -> str:
+def usage(kind: str, path: Path, preprocessing: Preprocessing, family: str, output: str = "features") -> str:
     where = repr(path.as_posix())
     if kind == "timm":
-        return loading_snippet(path, preprocessing)
+        return loading_snippet(path, preprocessing).replace("features =", f"{output} =")
     if kind == "onnx":
         return (
             f"import onnxruntime\nsession = onnxruntime.InferenceSession({where})\n"
-            "features = session.run(None, {'images': images})[0]  # images: preprocessed float32, N x C x H x W"
+            f"{output} = session.run(None, {{'images': images}})[0]  # images: preprocessed float32, N x C x H x W"
         )
     image, given = "image, input_data_format='channels_last'", "a height x width x bands array"
     if (pixel_format := preprocessing.pixel_format).fits_pillow:
@@ -55,13 +57,32 @@ def public_name(model: str) -> str:
     return Path(os.path.abspath(model)).name if os.path.isabs(model) or os.path.exists(model) else model
 
 
-def model_card(kind: str, title: str, origin: str, width: int, preprocessing: Preprocessing, snippet: str) -> str:
+def _purpose(width: int, task: Task | None) -> tuple[str, str]:
+    """The hub's tag for the model, and a sentence."""
+    if task is None:
+        return (
+            "image-feature-extraction",
+            f"A vision backbone, exported by tutee, that gives {width} features for an image.",
+        )
+    logits = f"exported by tutee, that gives logits for {width} classes ({some(task.classes, 20)})"
+    if not (task.windows and task.windows.span):
+        return "image-classification", f"A classifier, {logits}."
+    return "image-segmentation", (
+        f"A segmenter, {logits} at each pixel. Give it parts of about {task.windows.span[0]} x {task.windows.span[1]} "
+        "pixels of a larger image, and resize its logits bilinearly to each part's size."
+    )
+
+
+def model_card(
+    kind: str, title: str, origin: str, width: int, preprocessing: Preprocessing, snippet: str, task: Task | None = None
+) -> str:
     """`origin` says how the model was made."""
+    tag, purpose = _purpose(width, task)
     return "\n".join(
         [
-            f"---\nlibrary_name: {_LIBRARIES[kind]}\npipeline_tag: image-feature-extraction\ntags: [tutee]\n---\n",
+            f"---\nlibrary_name: {_LIBRARIES[kind]}\npipeline_tag: {tag}\ntags: [tutee]\n---\n",
             f"# {title}\n",
-            f"A vision backbone, exported by tutee, that gives {width} features for an image. {origin}\n",
+            f"{purpose} {origin}\n",
             "## Preprocessing\n",
             *_steps(kind, preprocessing),
             f"\n## Use\n\n```python\n{snippet}\n```\n",

@@ -1,4 +1,4 @@
-"""A backbone as an ONNX graph with a free batch size."""
+"""A backbone, a classifier or a segmenter as an ONNX graph with a free batch size."""
 
 import contextlib
 import logging
@@ -14,6 +14,7 @@ from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import TrainingError, first_line
 from tutee.files import strict_json
+from tutee.model_io.fitted_folder import Task
 
 
 @contextlib.contextmanager
@@ -29,7 +30,13 @@ def _hushed() -> Iterator[None]:
         logging.disable(level)
 
 
-def describe_input(preprocessing: Preprocessing) -> dict[str, Any]:
+def _describe_task(task: Task) -> dict[str, Any]:
+    if task.windows is None or task.code is None:
+        return {"classes": task.classes}
+    return {"classes": task.classes, "window_span": task.windows.span}
+
+
+def describe_input(preprocessing: Preprocessing, task: Task | None = None) -> dict[str, Any]:
     pixel_format = preprocessing.pixel_format
     return {
         "format": 1,
@@ -41,10 +48,10 @@ def describe_input(preprocessing: Preprocessing) -> dict[str, Any]:
         "input_size": (pixel_format.channels, *preprocessing.size),
         "mean": preprocessing.mean,
         "std": preprocessing.std,
-    }
+    } | (_describe_task(task) if task else {})
 
 
-def write_onnx(file: Path, model: nn.Module, preprocessing: Preprocessing, card: str) -> None:
+def write_onnx(file: Path, model: nn.Module, preprocessing: Preprocessing, card: str, task: Task | None = None) -> None:
     """The preprocessing and the card are in the file's metadata. Weights over 2 GB go to a second file beside it."""
     example = torch.zeros(2, preprocessing.pixel_format.channels, *preprocessing.size)
     with _hushed():
@@ -53,7 +60,7 @@ def write_onnx(file: Path, model: nn.Module, preprocessing: Preprocessing, card:
                 model,
                 (example,),
                 input_names=["images"],
-                output_names=["features"],
+                output_names=["logits" if task else "features"],
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,
@@ -66,5 +73,5 @@ def write_onnx(file: Path, model: nn.Module, preprocessing: Preprocessing, card:
         for node in program.model.graph:  # Stack traces, which name this machine's folders.
             node.metadata_props.clear()
         program.model.doc_string = card
-        program.model.metadata_props["preprocessing"] = strict_json(describe_input(preprocessing))
+        program.model.metadata_props["preprocessing"] = strict_json(describe_input(preprocessing, task))
         program.save(file)

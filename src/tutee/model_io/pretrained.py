@@ -19,7 +19,7 @@ from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError, some
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for, fitted
-from tutee.nets.layers.positions import ResizedOnce, resize_positions
+from tutee.nets.layers.positions import ResizedOnce, resize_positions, whole_patches
 
 SMALLEST_FAIR_SIDE = 112  # Public models see little in fewer pixels.
 _LARGEST_FAIR_SIDE = 224
@@ -87,11 +87,19 @@ class Pretrained:
         self.load_into(model)
         return model.eval()
 
+    def as_seen(self, preprocessing: Preprocessing) -> "Pretrained":
+        """The same model, rebuilt for this input."""
+        size, channels = preprocessing.size, preprocessing.pixel_format.channels
+        architecture, state = fitted(self.architecture, size, channels), self.create(size, channels).state_dict()
+        return replace(self, architecture=architecture, state=state, preprocessing=preprocessing)
+
     def create_for_any_size(self) -> Any:
         """As `create`, and at other input sizes it still gives the source library's features."""
         model, own = self.create(), self.architecture.meta_model
         if isinstance(model, VisionTransformer) and model.pos_embed is not None and model.dynamic_img_size:
             grids = own.patch_embed.grid_size, model.patch_embed.grid_size
+            if not self.antialias:
+                model.patch_embed.register_forward_pre_hook(whole_patches)
             if grids[0] != grids[1] or not self.antialias:
                 tables = self.state["pos_embed"].float(), model.pos_embed.detach().clone()
                 model.patch_embed.register_forward_hook(ResizedOnce(tables, grids, self.antialias))
@@ -99,10 +107,7 @@ class Pretrained:
 
     @property
     def size_step(self) -> int:
-        """The pixels that one more row of features takes: a patch, or the stride of a convolutional network."""
-        model = self.architecture.meta_model
-        patch = max(adaptor_for(model).multiple(model))
-        return patch if patch >= 8 or adaptor_for(model).family == "vit" else 32
+        return adaptor_for(self.architecture.meta_model).size_step(self.architecture.meta_model)
 
     def rounded(self, size: tuple[float, float]) -> tuple[int, int]:
         """The nearest size that the model takes."""

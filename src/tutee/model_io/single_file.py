@@ -5,6 +5,8 @@ import math
 import pickle
 import re
 import sys
+import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path, PosixPath
@@ -21,6 +23,7 @@ from torch import Tensor
 from tutee.errors import InputError, first_line
 from tutee.model_io.formats import from_timm
 from tutee.model_io.pretrained import Pretrained, mismatch
+from tutee.model_io.torchvision_names import as_timm
 from tutee.nets.backbones.architecture import Architecture
 
 SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".torch")
@@ -31,10 +34,25 @@ _HARMLESS: list[Any] = [
     argparse.Namespace,
     PosixPath,
     np.dtype,
-    *(type(np.dtype(kind)) for kind in ("f8", "f4", "i8", "i4", "?")),
+    np.ndarray,
+    *(type(np.dtype(kind)) for kind in ("f8", "f4", "i8", "i4", "u4", "u1", "?")),
+    *((np.zeros(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
     *((np.float64(0).__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
 ]
-_FIRST_LAYERS = ("patch_embed.proj", "conv1", "conv_stem", "stem.0", "downsample_layers.0.0")
+# Lightning and Hydra keep their settings in these. They are never imported, and a plain dictionary stands in for each.
+_SETTINGS = re.compile(
+    r"(omegaconf|lightning|pytorch_lightning|lightning_fabric|easydict)\..*|typing\.Any|collections\.defaultdict"
+    r"|(builtins|__builtin__)\.(dict|list|int|long)"
+)
+_FIRST_LAYERS = (
+    "patch_embed.proj",
+    "conv_proj",
+    "features.0.0",
+    "conv1",
+    "conv_stem",
+    "stem.0",
+    "downsample_layers.0.0",
+)
 _OUTSIDE = re.compile(
     r"(\w*head\w*|fc|classifier|decoder\w*|projector|projection\w*|predictor|prototypes\w*)(\.|$)|mask_token|masked_embed"
 )
@@ -48,6 +66,13 @@ _CONVOLUTIONAL = (
 _VIT_HEADS = {(192, 12): 3, (384, 12): 6, (768, 12): 12, (1024, 24): 16, (1280, 32): 16, (1536, 40): 24}
 
 
+class _StandIn:
+    """Whatever it is built from, it is an empty dictionary."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
 def _tensors(stored: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     if isinstance(stored, Tensor):
         yield prefix.removesuffix("."), stored.detach()
@@ -59,8 +84,9 @@ def _tensors(stored: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 def _load(file: Path) -> State:
     if file.suffix.lower() == ".safetensors":
         return load_file(file)
+    named = torch.serialization.get_unsafe_globals_in_checkpoint(file) if zipfile.is_zipfile(file) else []
     try:
-        with torch.serialization.safe_globals(_HARMLESS):
+        with torch.serialization.safe_globals([*_HARMLESS, *((_StandIn, n) for n in named if _SETTINGS.fullmatch(n))]):
             return dict(_tensors(torch.load(file, map_location="cpu", weights_only=True)))
     except pickle.UnpicklingError as error:
         if not (needed := re.search(r"GLOBAL (\S+)", str(error))):
@@ -92,17 +118,20 @@ def _backbones(tensors: State, named: Architecture | None) -> Iterator[tuple[str
         state = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
         if prefix in numbered:
             state = {re.sub(r"^\d", lambda m: _RESNET_CHILDREN.get(m[0], m[0]), key): x for key, x in state.items()}
+        state = as_timm(state)
         # DINOv2 trains its blocks in chunks, and numbers them through.
         yield prefix, {re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", key): x for key, x in state.items()}
 
 
-def _guesses(state: State) -> list[Architecture]:
+def _guesses(state: State, prefix: str) -> list[Architecture]:
     if "cls_token" not in state or "patch_embed.proj.weight" not in state:
         return [Architecture(name) for name in _CONVOLUTIONAL]
     width, _, patch, _ = state["patch_embed.proj.weight"].shape
     depth = len({key.split(".")[1] for key in state if key.startswith("blocks.")})
     if (heads := _VIT_HEADS.get((width, depth))) is None:
         return []
+    if width == 384 and re.search(r"(base|momentum)_encoder", prefix):  # The code that names it so doubles the heads.
+        heads = 12
     args: dict[str, Any] = {"patch_size": patch, "embed_dim": width, "depth": depth, "num_heads": heads}
     if "blocks.0.ls1.gamma" in state:
         args["init_values"] = 1e-5
@@ -166,7 +195,7 @@ def read_file(name: str, file: Path, named: Architecture | None, tag: str | None
     if not tensors:
         raise InputError(f"{file} holds no weights")
     for prefix, state in _backbones(tensors, named):
-        for architecture in (*([named] if named else []), *_guesses(state)):
+        for architecture in (*([named] if named else []), *_guesses(state, prefix)):
             try:
                 return _described(name, prefix, *_fitted(name, architecture, state), tag)
             except InputError as error:

@@ -1,6 +1,6 @@
 """A backbone in a folder that timm loads by itself."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -14,13 +14,19 @@ from tutee.nets.backbones.architecture import Architecture
 
 
 def write_timm_folder(
-    folder: Path, architecture: Architecture, state: Mapping[str, Tensor], preprocessing: Preprocessing
+    folder: Path,
+    architecture: Architecture,
+    state: Mapping[str, Tensor],
+    preprocessing: Preprocessing,
+    classes: Sequence[str] = (),
 ) -> None:
+    """With `classes`, the state includes timm's classifier."""
     mean, std = preprocessing.folded()
     meta_model = architecture.meta_model
     config = {
         "architecture": architecture.name,
-        "num_classes": 0,
+        "num_classes": len(classes),
+        **({"label_names": list(classes)} if classes else {}),
         "num_features": meta_model.num_features,
         "model_args": dict(architecture.args),
         "pretrained_cfg": {
@@ -31,7 +37,7 @@ def write_timm_folder(
             "crop_pct": preprocessing.crop_pct,
             "crop_mode": preprocessing.crop_mode,
             "interpolation": preprocessing.interpolation,
-            "num_classes": 0,
+            "num_classes": len(classes),
             "first_conv": meta_model.pretrained_cfg.get("first_conv"),
             "classifier": meta_model.pretrained_cfg.get("classifier"),
         },

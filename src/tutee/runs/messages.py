@@ -84,9 +84,11 @@ def result_lines(summary: Summary, assessment: Assessment, folder: Path) -> list
     if summary.knn and summary.start_knn is not None and "kNN" not in sentence:
         lines.append(f"kNN accuracy is {summary.knn['20']:.1%}, from {summary.start_knn:.1%} at the start.")
     if (selection := summary.selection) and 0 < selection.step < summary.steps:
-        lines.append(f"The weights of step {selection.step:,} did best on the training labels, and are the ones kept.")
+        lines.append(f"The weights of step {selection.step:,} did best on {selection.evidence}, and are the ones kept.")
     if summary.comparison:
         lines += ["", *comparison_table.lines(summary.comparison), ""]
+    if summary.segmentation:
+        lines += [*(() if summary.comparison else ("",)), *comparison_table.mask_lines(summary.segmentation), ""]
     if scores := summary.validation:
         listed = ", ".join(f"{name} {value:.4g}" for name, value in scores.items() if value is not None)
         lines.append(f"{'Held-out' if summary.held_out else 'Training'} images: {listed}.")

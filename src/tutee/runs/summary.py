@@ -6,13 +6,14 @@ from pydantic import BaseModel, model_validator
 
 from tutee.evaluation.comparison import Comparison
 from tutee.evaluation.health import feature_symptom
+from tutee.evaluation.iou import MaskComparison
 from tutee.methods.assessment import Findings
 
 Status = Literal["running", "finished", "interrupted", "collapsed", "failed"]
 
 
 class Selection(BaseModel):
-    """Which weights a run that continued a model has kept, by kNN accuracy on its training labels."""
+    """Which weights a run that continued a model has kept, by its training labels and masks."""
 
     step: int
     """0 for the starting weights."""
@@ -20,7 +21,17 @@ class Selection(BaseModel):
     images: int
     start: float
     trained: float
-    """The accuracy of the best trained weights."""
+    """The score of the best trained weights."""
+    masks: int = 0
+
+    @property
+    def measure(self) -> str:
+        return "kNN accuracy" if not self.masks else "mean of kNN accuracy and mIoU" if self.images else "mIoU"
+
+    @property
+    def evidence(self) -> str:
+        counts = {"labels": self.images, "masks": self.masks}
+        return " and ".join(f"{count:,} training {kind}" for kind, count in counts.items() if count)
 
 
 class Summary(BaseModel):
@@ -58,6 +69,7 @@ class Summary(BaseModel):
     comparison: Comparison | None = None
     selection: Selection | None = None
     time_budget: float | None = None
+    segmentation: MaskComparison | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -22,7 +22,8 @@ class Terminal(Logger):
     """Prints messages and progress, on the first rank only."""
 
     def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
-        quiet = quiet or os.environ.get("RANK", "0") != "0"  # One rank prints.
+        self.first = os.environ.get("RANK", "0") == "0"
+        quiet = quiet or not self.first
         self.console = Console(quiet=quiet, stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._steps = 0
         self._bar: tuple[Progress, TaskID] | None = None

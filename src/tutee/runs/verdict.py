@@ -4,7 +4,8 @@ import math
 
 from tutee.config.presets import PUBLIC_MODEL
 from tutee.evaluation.accuracy import wilson
-from tutee.evaluation.comparison import Comparison, Entry
+from tutee.evaluation.comparison import Comparison, Contender
+from tutee.evaluation.iou import MaskComparison
 from tutee.methods.assessment import Verdict
 from tutee.model_io.model_card import public_name
 from tutee.runs.assessment import Assessment
@@ -45,7 +46,7 @@ def _against_its_start(summary: Summary) -> Verdict:
     return Verdict("good", f"It worked{'' if summary.init else ', from scratch'}: {figures}")
 
 
-def _named(entry: Entry) -> str:
+def _named(entry: Contender) -> str:
     return f"{public_name(entry.name)} at {size_text(entry.size)}"
 
 
@@ -87,7 +88,7 @@ def _start_kept(summary: Summary) -> Verdict | None:
         return None
     sentence = (
         f"Training did not improve on the start, so {public_name(summary.init)} is exported unchanged, at "
-        f"{size_text(selection.size)}: on {selection.images:,} training labels its kNN accuracy is "
+        f"{size_text(selection.size)}: on {selection.evidence} its {selection.measure} is "
         f"{selection.start:.1%}, "
         f"against {selection.trained:.1%} for the best trained weights."
     )
@@ -97,16 +98,43 @@ def _start_kept(summary: Summary) -> Verdict | None:
     return Verdict("bad" if selection.trained < selection.start else "unsure", sentence)
 
 
+def _by_masks(comparison: MaskComparison, by_labels: Verdict | None) -> Verdict:
+    """Where labels have judged the run too, the masks may only take a good verdict back."""
+    own, *others = comparison.entries
+    rivals = [entry for entry in others if entry.role in _ALTERNATIVES] or others
+    best = max(rivals, key=lambda entry: entry.miou)
+    lead = best.lead
+    assert lead
+    figures = (
+        f"mIoU is {own.miou:.1%}, against {best.miou:.1%} for {_named(best)}: "
+        f"{100 * lead.mean:+.1f} points (95% interval {100 * lead.low:+.1f} to {100 * lead.high:+.1f})."
+    )
+    if by_labels and by_labels.tone == "good" and lead.mean < 0:
+        return Verdict("unsure", f"Mixed: {by_labels.sentence.partition(': ')[2]} But on the masks, {figures}")
+    if by_labels:
+        return Verdict("bad" if lead.high < 0 else by_labels.tone, f"{by_labels.sentence} On the masks, {figures}")
+    scratch = best.role == "untrained"
+    figures += f" {_NO_DOWNLOAD}" if scratch else ""
+    if all(rival.lead and rival.lead.low > 0 for rival in rivals):
+        return Verdict("good", f"It worked{', from scratch' if scratch else ''}: {figures}")
+    if lead.high < 0:
+        loss = "The features got worse" if scratch else f"{public_name(best.name)} is better"
+        return Verdict("bad", f"{loss}: {figures}")
+    return Verdict("unsure", f"No clear gain on {comparison.val_images:,} held-out masks: {figures}")
+
+
 def _measured(summary: Summary) -> Verdict | None:
     compared = against_alternatives(summary.comparison) if summary.comparison else None
-    return compared or (_against_its_start(summary) if summary.knn and summary.start_knn is not None else None)
+    by_labels = compared or (_against_its_start(summary) if summary.knn and summary.start_knn is not None else None)
+    return _by_masks(summary.segmentation, by_labels) if summary.segmentation else by_labels
 
 
 def _unmeasured(summary: Summary) -> str:
     if summary.init and (selection := summary.selection):
         return (
-            f"On the training labels kNN accuracy went from {selection.start:.1%} to {selection.trained:.1%}. Those "
-            "labels also chose the weights, so the gain is unknown until some are held out with --val."
+            f"On {selection.evidence}, the {selection.measure} went from {selection.start:.1%} to "
+            f"{selection.trained:.1%}. Those also chose the weights, so the gain is unknown until some are held "
+            "out with --val."
         )
     if summary.init:
         return f"The gain over {public_name(summary.init)} is unknown, and continuing harms some data. {_HOW_FEW}"
@@ -123,6 +151,7 @@ def verdict(summary: Summary, assessment: Assessment) -> Verdict:
         return kept
     if own := assessment.verdict:  # It judges the method's own task, which says nothing of the alternatives.
         compared = against_alternatives(summary.comparison) if summary.comparison else None
+        compared = _by_masks(summary.segmentation, compared) if summary.segmentation else compared
         if compared and compared.tone != "good":
             return Verdict("unsure" if own.tone == "good" else own.tone, f"{own.sentence} {compared.sentence}")
         return own if compared or summary.init else Verdict(own.tone, f"{own.sentence} {_NO_DOWNLOAD}")

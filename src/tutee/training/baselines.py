@@ -6,6 +6,7 @@ Their predictions are made once and stored, so that a resume needs none of those
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from tutee.errors import InputError
 from tutee.evaluation.comparison import Predictions, Role
 from tutee.evaluation.features import fit_batch_norm, pixel_encoder
+from tutee.evaluation.iou import MaskPredictions
 from tutee.files import check_format, strict_json, write_bytes
 from tutee.model_io.locate import lasting_name
 from tutee.model_io.pretrained import Pretrained
@@ -52,6 +54,8 @@ class Baselines(BaseModel):
     """A checksum of the images and labels that they were measured on."""
     predictions: list[Predictions] = []
     start_scores: list[StartScore] = []
+    masks: list[MaskPredictions] = []
+    """The segmentation probe's, with the run's start first."""
     checksums: dict[str, int] = {}
     """Of each of the user's baselines, by name."""
 
@@ -111,6 +115,20 @@ def _of_the_start(evaluator: Evaluator, start: Mapping[str, Tensor], baselines: 
     baselines.predictions.append(evaluator.predictions("pixels", "raw pixels", None, size, *pixels))
 
 
+def _by_masks(evaluator: Evaluator, start: Mapping[str, Tensor], baselines: Baselines) -> None:
+    resolved, world, monitor = evaluator.resolved, evaluator.world, evaluator.masks
+    assert monitor
+    if not baselines.masks and (init := resolved.inputs.init):
+        baselines.masks.append(monitor.measure(world, "start", replace(init, name=lasting_name(init.name))))
+    elif not baselines.masks:
+        fit_batch_norm(untrained := evaluator.model(start), evaluator.whole_sample, evaluator.preprocessing)
+        baselines.masks.append(monitor.of_weights(world, "untrained", untrained.cpu().state_dict()))
+    known = {(entry.role, entry.name) for entry in baselines.masks}
+    for role, model, _, _ in alternatives(resolved) if monitor.probe.val else ():
+        if role != "start" and (role, name := lasting_name(model.name)) not in known:
+            baselines.masks.append(monitor.measure(world, role, replace(model, name=name)))
+
+
 def _check_nothing_drops_out(resolved: ResolvedRun, stored: Baselines | None) -> None:
     """A model that cannot be read any more must have been scored already, or the verdict would leave it out."""
     scored = {"--init"} | ({"--teacher", *(f"--baseline {name}" for name in stored.checksums)} if stored else set())
@@ -126,18 +144,21 @@ def measure_baselines(evaluator: Evaluator, run: RunFolder, start: Mapping[str, 
     resolved, world, identity = evaluator.resolved, evaluator.world, evaluator.labels_checksum
     stored = world.on_first(lambda: _read(run, identity))
     baselines = stored.model_copy(deep=True) if stored else Baselines(identity=identity)
-    if not evaluator.bank:
+    if not (evaluator.bank or evaluator.masks):
         return baselines
-    if evaluator.queries:
+    if evaluator.queries or (evaluator.masks and evaluator.masks.probe.val):
         _check_nothing_drops_out(resolved, stored)
-    if not stored:
+    if evaluator.bank and not stored:
         _of_the_start(evaluator, start, baselines)
     for model in resolved.inputs.baselines:
         name, checksum = lasting_name(model.name), model.checksum()
         if baselines.checksums.get(name) != checksum:
             baselines.predictions = [p for p in baselines.predictions if (p.role, p.name) != ("baseline", name)]
+            baselines.masks = [p for p in baselines.masks if (p.role, p.name) != ("baseline", name)]
             baselines.checksums[name] = checksum
-    for role, model, size, _ in alternatives(resolved):
+    if evaluator.masks:
+        _by_masks(evaluator, start, baselines)
+    for role, model, size, _ in alternatives(resolved) if evaluator.bank else ():
         name = lasting_name(model.name)
         if role == "start":
             needed = bool(evaluator.queries) or resolved.settings.monitor.resize_start

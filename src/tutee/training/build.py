@@ -1,6 +1,6 @@
 """Building a resolved run: its networks, its device and layout, and its stream of batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ from tutee import keyed
 from tutee.data.augment.views import Batch, ViewMaker, input_path
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.loader import Loader
+from tutee.data.mask_code import MaskCode
 from tutee.devices import choose_device, default_workers
-from tutee.methods.base import STORED_TARGET, Method
+from tutee.methods.base import LABEL, STORED_TARGET, Method
 from tutee.parallel.layout import Layout, plan_layout
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import launched
@@ -94,6 +95,9 @@ def _loader(resolved: ResolvedRun, method: Method[Any], device: torch.device, po
         carried[STORED_TARGET] = (
             torch.from_numpy(stand_in).half()[rows] if resolved.targets is None else resolved.targets
         )
+    supervision = method.supervision(method.options)
+    if isinstance(supervision, Sequence):
+        carried[LABEL] = torch.from_numpy(resolved.trained_on.labels(supervision))
     maker = ViewMaker(
         resolved.trained_on,
         method.views(),
@@ -103,6 +107,7 @@ def _loader(resolved: ResolvedRun, method: Method[Any], device: torch.device, po
         path,
         settings.data.shrink,
         carried,
+        supervision if isinstance(supervision, MaskCode) else None,
     )
     return Loader(maker, settings.train.batch_size, positions)
 

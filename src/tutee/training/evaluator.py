@@ -32,6 +32,7 @@ from tutee.nets.layers.norms import follows_the_batch
 from tutee.nets.stage import Context, Stage
 from tutee.parallel.world import World
 from tutee.runs.terminal import Terminal
+from tutee.training.mask_monitor import MaskMonitor, masks_can_judge
 from tutee.training.resolve import ResolvedRun
 
 
@@ -73,9 +74,16 @@ class Evaluator:
         self.queries: CropSet | None = None
         labelled = match_classes(train, val)
         self.notices = labelled.notices if labelled else []
-        if val and not (labelled and len(labelled.queries)):
+        self.masks: MaskMonitor | None = None
+        try:
+            self.masks = MaskMonitor(resolved, workers, terminal) if masks_can_judge(resolved) else None
+        except InputError as error:
+            self.notices.append(f"The masks cannot judge this run: {error}.")
+        if self.masks:
+            self.notices += self.masks.probe.masks.notices
+        if val and not (labelled and len(labelled.queries)) and not (self.masks and self.masks.probe.val):
             self.notices.append("No kNN monitor: it needs class labels for both the training and the held-out images.")
-        if labelled and (len(labelled.queries) or resolved.inputs.init):
+        if labelled and (len(labelled.queries) or (resolved.inputs.init and watched.select)):
             self.classes, self.labels = labelled.classes, labelled.labels
             self.bank = self.whole_bank = CropSet(train, labelled.bank[: watched.bank], self.preprocessing, workers)
         if labelled and val and len(labelled.queries):
@@ -83,6 +91,9 @@ class Evaluator:
             self.queries = CropSet(val, some, self.preprocessing, workers)
         self.bank_checksum = _checksum(train, self.bank, 0)
         self.labels_checksum = _checksum(val, self.queries, self.bank_checksum)
+        if self.masks:
+            self.bank_checksum ^= self.masks.checksum
+            self.labels_checksum ^= self.masks.checksum_with_held_out
 
     def spread_over(self, world: World) -> None:
         """Give this rank its share of every set. Shares may be uneven or empty; no image is in two."""
@@ -102,7 +113,7 @@ class Evaluator:
 
     @property
     def unreadable(self) -> dict[str, str]:
-        sets = filter(None, (self.sample, self.bank, self.queries))
+        sets = filter(None, (self.sample, self.bank, self.queries, self.masks.probe if self.masks else None))
         return {path: reason for crops in sets for path, reason in crops.unreadable.items()}
 
     def model(self, backbone: Mapping[str, Tensor] | None = None) -> nn.Module:

@@ -5,7 +5,6 @@ import math
 import time
 from typing import NamedTuple
 
-from tutee.config.settings import Monitor
 from tutee.config.tables import Table, merge
 from tutee.errors import UnreadableImage
 from tutee.evaluation.cost import cost_of
@@ -18,10 +17,12 @@ from tutee.training.baselines import alternatives, start_fair_size
 from tutee.training.build import BuiltRun
 from tutee.training.estimate import Estimate, estimate, matrix_speed
 from tutee.training.inputs import OpenedInputs
+from tutee.training.mask_monitor import masks_can_judge, probe_size
 from tutee.training.resolve import ResolvedRun, resolve
 from tutee.training.targets import TEACHERS_SHARE, teachers_gflop
 
 _EVALUATION_SHARE = 0.2
+_MASKS_SHARE, _LEAST_MASKS = 0.12, 16
 _PICTURES_SHARE = 0.01
 _CHOICES = 3  # How many checkpoints compete with the start, the last one among them.
 _LEAST_BANK, _LEAST_QUERIES = 200, 100
@@ -88,13 +89,23 @@ def evaluation_cost(resolved: ResolvedRun, speed: float, workers: int) -> Evalua
     return EvaluationCost(bank, query, own + reading)
 
 
+def _mask_seconds(resolved: ResolvedRun, speed: float) -> float:
+    """For each of `monitor.mask_images`, over all the segmentation probes of a run."""
+    if not masks_can_judge(resolved):
+        return 0.0
+    settings = resolved.settings
+    size = probe_size(resolved, resolved.architecture, settings.views.size)
+    passes = 3 + _CHOICES + 2 * len([other for other in alternatives(resolved) if other.role != "start"])
+    return passes * (cost_of(resolved.architecture, size, settings.data.channels).gflop / speed + 0.02)
+
+
 def _evaluation(resolved: ResolvedRun, cost: EvaluationCost, seconds: float) -> tuple[Table, float]:
     """The images that the evaluations can afford, and the time that they will take."""
-    base, shown = Monitor(), max(32, int(_PICTURES_SHARE * seconds / cost.own))
+    base, shown = resolved.settings.monitor, max(32, int(_PICTURES_SHARE * seconds / cost.own))
     monitor = {"sample": min(base.sample, shown), "health_images": min(base.health_images, max(32, shown // 3))}
     spent = cost.own * (monitor["sample"] + 2 * monitor["health_images"])
     labelled = match_classes(resolved.inputs.train, resolved.inputs.val)
-    if labelled is None or not (len(labelled.queries) or resolved.inputs.init):
+    if labelled is None or not (len(labelled.queries) or (resolved.inputs.init and base.select)):
         return monitor, spent
     allowance = _EVALUATION_SHARE * seconds
     queries = min(len(labelled.queries), max(_LEAST_QUERIES, int(0.4 * allowance / cost.query)))
@@ -142,6 +153,10 @@ def plan_time(request: Request, built: BuiltRun, deadline: float) -> Planned:
         chosen = merge(chosen, {"backbone": {"trained_blocks": blocks}})
         resolved = resolved_so_far()
     monitor, evaluating = _evaluation(resolved, evaluation_cost(resolved, speed, built.workers), seconds)
+    if each_mask := _mask_seconds(resolved, speed):
+        affordable = max(_LEAST_MASKS, int(_MASKS_SHARE * seconds / each_mask))
+        monitor["mask_images"] = min(resolved.settings.monitor.mask_images, affordable)
+        evaluating += monitor["mask_images"] * each_mask
     cost = estimate(BuiltRun(resolved, built.method, device, built.layout, built.workers))
     length = sized_for((deadline - time.time() - before_and_after - evaluating) / cost.step_seconds)
     if inputs.init:
@@ -165,4 +180,5 @@ def expected_seconds(built: BuiltRun, cost: Estimate, steps: int) -> float:
         seconds += (
             len(labelled.bank[: monitor.bank]) * each.bank + len(labelled.queries[: monitor.queries]) * each.query
         )
+    seconds += min(monitor.mask_images, len(resolved.inputs.train)) * _mask_seconds(resolved, speed)
     return seconds + each.own * min(len(resolved.inputs.train), monitor.sample + 2 * monitor.health_images)

@@ -11,6 +11,7 @@ from tutee.data.augment.views import Batch
 from tutee.errors import TrainingError, first_line, some
 from tutee.evaluation.comparison import Comparison, compare
 from tutee.evaluation.features import CropSet
+from tutee.evaluation.iou import MaskComparison
 from tutee.files import replacing_folder, write_bytes, write_json
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.parallel.spans import trace
@@ -43,6 +44,7 @@ class _Evaluated:
     validation: Mapping[str, float | None] = field(default_factory=dict)
     comparison: Comparison | None = None
     selection: Selection | None = None
+    segmentation: MaskComparison | None = None
 
 
 class Reporter:
@@ -69,6 +71,7 @@ class Reporter:
                 earlier.validation,
                 earlier.comparison,
                 earlier.selection,
+                earlier.segmentation,
             )
         self.selector, self.baselines = Selector(evaluator, run), Baselines(identity=0)
         self.planned_steps = train_step.length.end or self.resolved.timeline.steps
@@ -113,6 +116,7 @@ class Reporter:
         looks = 1 + monitor.sample / max(monitor.health_images, 1) * (monitor.report + 3 * evaluator.validates)
         progress.finish_seconds = evaluator.pass_seconds * images + probes + health_seconds * looks + 1
         progress.finish_seconds += _REPORT_SECONDS if monitor.report else 0
+        progress.finish_seconds += evaluator.masks.seconds if evaluator.masks else 0
         progress.trunk_seconds = evaluator.trunk.seconds
 
     @property
@@ -205,6 +209,7 @@ class Reporter:
         knn = evaluator.knn(kept.bank, kept.queries) if kept.bank and kept.queries else {}
         probed = any("linear" in entry.classes for entry in self.baselines.predictions)
         comparison = self._compare(kept, probes=probed and self.progress.step == self.train_step.length.end)
+        segmentation = evaluator.masks.compare(kept.masks + self.baselines.masks) if evaluator.masks else None
         evaluator.release()
         pictures: dict[str, Tensor] = {}
         validation: dict[str, float] = {}
@@ -213,7 +218,7 @@ class Reporter:
             validation, pictures = self.evaluator.validate(state, self.progress.step - 1)
             if pictures:
                 self.picture("validation", contact_sheet(list(pictures.values())))
-        if method.inference:
+        if method.inference or method.keeps_heads:
             self._keep_heads()
         self.skipped(self.evaluator.unreadable)
         if self.world.first:
@@ -223,12 +228,16 @@ class Reporter:
             except safetensors.SafetensorError as error:
                 raise TrainingError(f"cannot write {self.run.backbone}: {first_line(error)}") from None
         judged = len(kept.queries.numbers) if kept.queries else 0
-        self.evaluated = _Evaluated(self.progress.step, knn, judged, validation, comparison, kept.selection)
+        self.evaluated = _Evaluated(
+            self.progress.step, knn, judged, validation, comparison, kept.selection, segmentation
+        )
         self.summarise("running")
         self._for_report(lambda: self._draw(kept, pictures))
         scores = {f"val_{name}": value for name, value in validation.items()}
         if comparison:  # The curve follows the training, whichever weights are kept.
             scores["knn"] = comparison.entries[bool(kept.passed_over)].scores["knn"]
+        if segmentation:
+            scores["miou"] = segmentation.entries[len(kept.masks) - 1].miou
         return scores
 
     def _keep_heads(self) -> None:
@@ -301,6 +310,7 @@ class Reporter:
             comparison=evaluated.comparison,
             selection=evaluated.selection,
             time_budget=progress.budget,
+            segmentation=evaluated.segmentation,
         )
         if self.world.first:
             self.run.write_summary(summary, Assessment.by(self.resolved.method_type, settings, summary))

@@ -1,9 +1,9 @@
-"""Never handing back something worse: the start and the checkpoints compete on the training labels alone."""
+"""Never handing back something worse: the start and the checkpoints compete on the training labels and masks."""
 
 import contextlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from tutee.data.preprocess import Preprocessing
 from tutee.evaluation.comparison import Features
+from tutee.evaluation.iou import MaskPredictions
 from tutee.files import check_format, remove_folder, replacing_folder, write_json
 from tutee.nets.backbones.architecture import Architecture
-from tutee.nets.backbones.families import fitted
 from tutee.runs import checkpoints
 from tutee.runs.checkpoints import Progress
 from tutee.runs.folder import RunFolder
 from tutee.runs.summary import Selection
-from tutee.training.baselines import Baselines
+from tutee.training.baselines import Baselines, StartScore, start_fair_size
 from tutee.training.evaluator import Evaluator
 
 FORMAT = 1
@@ -38,6 +38,15 @@ class Kept:
     selection: Selection | None = None
     passed_over: tuple[Features, Features | None] | None = None
     """The features of the last weights, where others were kept."""
+    masks: list[MaskPredictions] = field(default_factory=list)
+    """The segmentation probe's, and after it that of the last weights where others were kept."""
+
+
+def _blended(by_labels: Score | None, masks: MaskPredictions | None) -> Score:
+    """With both labels and masks, kNN accuracy and mIoU count alike."""
+    if masks is None or by_labels is None:
+        return by_labels or (masks.training if masks else 0.0, 0.0)
+    return (by_labels[0] + masks.training) / 2, by_labels[1]
 
 
 class Selector:
@@ -48,7 +57,7 @@ class Selector:
         method = self.resolved.method_type
         # A method's inference needs its heads, which fit only the last weights.
         wanted = self.resolved.settings.monitor.select and self.resolved.inputs.init
-        self.enabled = bool(wanted and evaluator.bank and not method.inference)
+        self.enabled = bool(wanted and (evaluator.bank or evaluator.masks) and not method.inference)
 
     def _folder(self, step: int) -> Path:
         return self.run.best / f"step-{step:09d}"
@@ -67,7 +76,7 @@ class Selector:
     def consider(self, backbone: Mapping[str, Tensor], step: int) -> None:
         """All ranks must call it."""
         evaluator = self.evaluator
-        score = evaluator.training_score(evaluator.features(evaluator.model(backbone), queries=False)[0])
+        score = self._score(self._trained(backbone, held_out=False))
         evaluator.release()
 
         def keep() -> None:
@@ -84,48 +93,69 @@ class Selector:
     def choose(self, backbone: Mapping[str, Tensor], progress: Progress, baselines: Baselines) -> Kept:
         """The best of these weights, an earlier checkpoint and the start; ties go to the later. Call on all ranks."""
         evaluator, resolved, step = self.evaluator, self.resolved, progress.step
-        last = Kept(backbone, resolved.architecture, evaluator.preprocessing)
-        if not (evaluator.queries or self.enabled):
-            return last
-        bank, queries = last.bank, last.queries = evaluator.features(evaluator.model(backbone))
+        if not (evaluator.queries or evaluator.masks or self.enabled):
+            return Kept(backbone, resolved.architecture, evaluator.preprocessing)
+        last = self._trained(backbone)
         if not self.enabled:
             return last
-        own_size, score = evaluator.preprocessing.size, evaluator.training_score(bank)
+        score = self._score(last)
         earlier = evaluator.world.on_first(lambda: self._best(up_to=min(step - 1, progress.cooldown_from or step)))
         best_step, best_score = earlier if earlier and earlier[1] > score else (step, score)
-        starts = [s for s in baselines.start_scores if s.size == own_size or resolved.settings.monitor.resize_start]
-        start = max(starts, key=lambda entry: entry.score)
+        start = max(self._starts(baselines), key=lambda entry: entry.score)
         if not any((*start.score, *best_score)):  # No image has another of its class outside its own group.
             return last
         if start.score > best_score:
             kept, best_step = self._start(start.size), 0
+            kept.masks = [
+                entry.model_copy(update={"role": "model", "name": "this run"}) for entry in baselines.masks[:1]
+            ]
         elif best_step < step:
             kept = self._trained(load_file(self._folder(best_step) / "model.safetensors"))
         else:
             kept = last
-        kept.passed_over = None if kept is last else (bank, queries)
+        if kept is not last:
+            kept.passed_over = last.bank and (last.bank, last.queries)
+            kept.masks += [
+                entry.model_copy(update={"role": "trained", "name": f"step {step:,}"}) for entry in last.masks
+            ]
         kept.selection = Selection(
             step=best_step,
             size=kept.preprocessing.size,
-            images=len(bank.numbers),
+            images=len(last.bank.numbers) if last.bank else 0,
+            masks=len(evaluator.masks.probe.train[1]) if evaluator.masks else 0,
             start=start.score[0],
             trained=best_score[0],
         )
         return kept
 
-    def _trained(self, state: Mapping[str, Tensor]) -> Kept:
+    def _score(self, kept: Kept) -> Score:
+        return _blended(kept.bank and self.evaluator.training_score(kept.bank), next(iter(kept.masks), None))
+
+    def _starts(self, baselines: Baselines) -> list[StartScore]:
+        """The sizes at which the start may be kept. Masks do not tell them apart, so they take the fair one."""
+        own, resize = self.evaluator.preprocessing.size, self.resolved.settings.monitor.resize_start
+        by_size: dict[tuple[int, int], Score | None] = {
+            s.size: s.score for s in baselines.start_scores if s.size == own or resize
+        }
+        by_size = by_size or {(resize and start_fair_size(self.resolved)) or own: None}
+        masks = next(iter(baselines.masks), None)
+        return [StartScore(size=size, score=_blended(score, masks)) for size, score in by_size.items()]
+
+    def _trained(self, state: Mapping[str, Tensor], held_out: bool = True, masks: bool = True) -> Kept:
         evaluator = self.evaluator
-        return Kept(
-            state, self.resolved.architecture, evaluator.preprocessing, *evaluator.features(evaluator.model(state))
-        )
+        kept = Kept(state, self.resolved.architecture, evaluator.preprocessing)
+        if evaluator.bank:
+            kept.bank, kept.queries = evaluator.features(evaluator.model(state), queries=held_out)
+        if evaluator.masks and masks:
+            kept.masks = [evaluator.masks.of_weights(evaluator.world, "model", state, held_out)]
+        return kept
 
     def _start(self, size: tuple[int, int]) -> Kept:
         init, evaluator = self.resolved.inputs.init, self.evaluator
         assert init
         if size == evaluator.preprocessing.size:
             init.load_into(model := evaluator.model())
-            return self._trained({name: x.to("cpu", copy=True) for name, x in model.state_dict().items()})
-        preprocessing = init.preprocessing_for(self.resolved.settings.data, size)
-        channels = preprocessing.pixel_format.channels
-        state, architecture = init.create(size, channels).state_dict(), fitted(init.architecture, size, channels)
-        return Kept(state, architecture, preprocessing, *evaluator.features_of(init, size))
+            return self._trained({name: x.to("cpu", copy=True) for name, x in model.state_dict().items()}, masks=False)
+        start = init.as_seen(init.preprocessing_for(self.resolved.settings.data, size))
+        bank, queries = evaluator.features_of(init, size) if evaluator.bank else (None, None)
+        return Kept(start.state, start.architecture, start.preprocessing, bank, queries)

@@ -360,3 +360,90 @@ def test_a_rate_for_lars_is_called_absurd_for_adamw(arguments, capsys):
     options = f"{arguments} --backbone test_vit --image-size 32 --dry-run".split()
     assert run(["pretrain", str(CASES / "r_lars_rate_with_adamw/data"), *options]) == 0
     assert "far too high for AdamW. That is a rate for LARS" in " ".join("".join(capsys.readouterr()).split())
+
+
+def table(root, text, name="labels.csv"):
+    (root / name).write_text(text, encoding="utf-8")
+    return root / name
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        ("image ID\tclass label\tsplit\n0\ta\ttrain\n1\tb\ttrain\n2\ta\ttest\n", {}),
+        ("patient_id,image_id,label,part\n2,0,a,train\n0,1,b,train\n1,2,a,test\n", {}),
+        ("file,label,is_valid\n0.jpg,a,False\n1.jpg,b,False\n2.jpg,a,True\n", {}),
+        ("0.jpg\ta\t7\ttrain\n1.jpg\tb\t8\ttrain\n2.jpg\ta\t9\tval\n", {"data.label_column": 2}),
+    ],
+)
+def test_the_columns_of_a_table_are_told_apart(tmp_path, text, settings):
+    split = opened(write(tmp_path / "im", "#.jpg"), labels=table(tmp_path, text), settings=settings)
+    assert (labels(split.train), labels(split.val)) == ({"0.jpg": "a", "1.jpg": "b"}, {"2.jpg": "a"})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("image,class_a,class_b\n0.jpg,1,0\n1.jpg,0,1\n", "label_column"),
+        ("scan_id,patient_id,label\n0,2,a\n1,0,b\n2,1,a\n", "could both be"),
+    ],
+)
+def test_an_ambiguous_table_is_refused(tmp_path, text, words):
+    with pytest.raises(tutee.InputError, match=words):
+        opened(write(tmp_path / "im", "#.jpg"), labels=table(tmp_path, text))
+
+
+def test_one_class_has_one_spelling(tmp_path):
+    file = table(tmp_path, "file,label\n0.jpg,1\n1.jpg,1.0\n2.jpg,#DIV/0!\n")
+    assert list(labels(opened(write(tmp_path / "im", "#.jpg"), labels=file).train).values()) == ["1", "1", None]
+
+
+def test_a_table_leaves_the_labels_of_other_parts_alone(tmp_path):
+    write(tmp_path / "im", "train/a/#.jpg train/b/#.jpg val/v#.jpg")
+    split = opened(tmp_path / "im", labels=table(tmp_path, "file,label\nv0.jpg,b\nv1.jpg,a\n"))
+    assert (split.train.classes, list(labels(split.val).values())) == (["a", "b"], ["b", "a", None])
+
+
+def test_tables_and_lists_that_are_named_like_parts(tmp_path):
+    write(tmp_path, "im/#.jpg")
+    tables = [
+        table(tmp_path, "file,label\n0.jpg,a\n1.jpg,b\n", "train.csv"),
+        table(tmp_path, "file,label\n2.jpg,a\n", "test.csv"),
+    ]
+    assert list(labels(opened(tmp_path / "im", labels=tables).val)) == ["2.jpg"]
+    (tmp_path / "sets").mkdir()
+    listed = table(tmp_path, "1\n", "sets/val.txt")
+    assert "may list held-out images" in " ".join(opened(tmp_path).notices)
+    split = opened(tmp_path, val=listed)
+    assert (list(labels(split.train)), list(labels(split.val))) == (["0.jpg", "2.jpg"], ["1.jpg"])
+
+
+@pytest.mark.parametrize(
+    "spec", ["train_#.bmp testA_#.bmp", "train/#.jpg val/v#.jpg trainval/v#.jpg", "DUTS-TR/#.jpg DUTS-TE/#.jpg"]
+)
+def test_further_spellings_of_parts(tmp_path, spec):
+    split = opened(write(tmp_path, spec))
+    assert (len(split.train), len(split.val)) == (3, 3)
+
+
+@pytest.mark.parametrize(
+    ("spec", "mask"),
+    [
+        ("Image_0#L.jpg M:Image_0#L_1stHO.png", "Image_00L_1stHO.png"),
+        ("input/#.png M:target/#.png", "target/0.png"),
+        ("x#.png M:x#_L.png", "x0_L.png"),
+        ("M:c#.tif M:c#_mask.png", "c0_mask.png"),
+        ("images/2#_training.tif M:mask/2#_training_mask.gif M:1st_manual/2#_manual1.gif", "1st_manual/20_manual1.gif"),
+        ("leftImg8bit/a_#_leftImg8bit.png M:gtFine/a_#_gtFine_color.png M:gtFine/a_#_gtFine_instanceIds.png "
+         "M:gtFine/a_#_gtFine_labelIds.png", "gtFine/a_0_gtFine_labelIds.png"),
+        ("imagesTr/c_00#_0000.png M:labelsTr/c_00#.png", "labelsTr/c_000.png"),
+    ],
+)  # fmt: skip
+def test_masks_that_are_named_after_their_pictures(tmp_path, spec, mask):
+    train = opened(write(tmp_path, spec)).train
+    source, number = train.mask(0)
+    assert (len(train), os.path.relpath(source.path(number), tmp_path)) == (3, mask)
+
+
+def test_a_class_of_drawings_with_a_masks_name_stays(tmp_path):
+    assert opened(write(tmp_path, "invoice/a#.png M:manual/b#.png")).train.classes == ["invoice", "manual"]

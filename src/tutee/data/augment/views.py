@@ -10,16 +10,19 @@ from torch import Tensor
 
 from tutee import keyed
 from tutee.config.settings import Settings, Views
-from tutee.data.augment import render_host, render_plain
+from tutee.data.augment import render_host, render_mask, render_plain
 from tutee.data.augment.draws import Draws, ViewGroup
 from tutee.data.augment.render_device import colour_batch
-from tutee.data.images.picture import Picture, Reduction
+from tutee.data.images.picture import Picture, Pixels, Reduction
 from tutee.data.images.pixels import PixelFormat, to_unit
+from tutee.data.mask_code import MaskCode
 from tutee.data.shrunk import Shrunk
 from tutee.data.sources.source import Source
 from tutee.errors import TrainingError, UnreadableImage
 
 InputPath = Literal["plain", "host", "device"]
+MASK = "_mask"
+"""The entry among the views that holds the classes of the first view's pixels."""
 _REPLACEMENTS = 100
 _KEPT_BYTES = 128 * 2**20  # A set that decodes to no more than this is decoded once in each process.
 
@@ -74,6 +77,8 @@ class ViewMaker:
     shrink: int | None = None
     carried: Mapping[str, Tensor] = field(default_factory=dict)
     """Values that travel with each image, with one row for each of the source's."""
+    masks: MaskCode | None = None
+    """Also carry each image's mask."""
     _kept: dict[int, Picture] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -88,10 +93,13 @@ class ViewMaker:
         draws = {group.name: Draws(group, self.views, keys) for group in self.groups}
         pixels = {name: np.empty(shape, self.dtype) for name, shape in self.shapes(len(numbers)).items()}
         batch = Batch(largest_sigma=self.views.blur_sigma[1])
-        shown = numbers.tolist()
+        shown, masks = numbers.tolist(), []
         for row, number in enumerate(shown):
-            shown[row], picture = self._read(number, keys[row : row + 1], row, list(draws.values()), batch.unreadable)
+            found = self._read(number, keys[row : row + 1], row, list(draws.values()), batch.unreadable)
+            shown[row], picture, classes = found
             image, size = picture.pixels, picture.size
+            if classes is not None:
+                masks.append(render_mask.render(classes, draws[self.groups[0].name].geometry(row, *size)[0]))
             unit = to_unit(torch.from_numpy(image[None]), torch.float64)[0] if self.path == "plain" else None
             for name, drawn in draws.items():
                 geometries, colours = drawn.geometry(row, *size), drawn.colour[row].tolist()
@@ -104,6 +112,8 @@ class ViewMaker:
                         render_host.colour(out, colour)
         batch.pixels = {name: torch.from_numpy(array) for name, array in pixels.items()}
         batch.carried = {name: values[shown] for name, values in self.carried.items()}
+        if masks:
+            batch.carried[MASK] = torch.from_numpy(np.stack(masks))
         if self.path == "device":
             batch.colour = {name: drawn.colour for name, drawn in draws.items()}
         return batch
@@ -114,10 +124,18 @@ class ViewMaker:
         picture = self.source.read(number, self.pixel_format.max_pixels, reduction)
         return Picture(self.pixel_format.conform(self.pixel_format.samples(picture)), picture.size)
 
+    def _classes(self, number: int, size: tuple[int, int]) -> Pixels | None:
+        if self.masks is None:
+            return None
+        classes, _ = self.masks.classes_of(self.source.read_mask(number, self.pixel_format.max_pixels))
+        if classes.shape != size:
+            raise UnreadableImage("its mask has another size")
+        return classes
+
     def _read(
         self, number: int, key: keyed.Keys, row: int, draws: list[Draws], unreadable: dict[str, str]
-    ) -> tuple[int, Picture]:
-        """An image's number and pixels. An unreadable one is replaced by another that depends on its key alone."""
+    ) -> tuple[int, Picture, Pixels | None]:
+        """An image's number, pixels and mask. An unreadable one is replaced by one that depends on its key alone."""
 
         def reduction(height: int, width: int) -> float:
             if self.path == "plain" or min(height, width) < 2 * min(self.views.size):
@@ -126,14 +144,12 @@ class ViewMaker:
             return min(min(crop.height / crop.size[0], crop.width / crop.size[1]) for crop in crops)
 
         for attempt in range(_REPLACEMENTS):
-            if number in self._kept:
-                return number, self._kept[number]
             try:
-                picture = self._decode(number, reduction)
+                picture = self._kept.get(number) or self._decode(number, reduction)
                 small = max(picture.size) < 2 * min(self.views.size)  # So never reduced, and the same for any crop.
                 if small and self.path != "plain" and picture.pixels.nbytes * len(self.source) <= _KEPT_BYTES:
                     self._kept[number] = picture
-                return number, picture
+                return number, picture, self._classes(number, picture.size)
             except UnreadableImage as error:
                 path, reason = self.source.path(number), str(error)
                 unreadable[path] = reason

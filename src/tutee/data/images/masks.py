@@ -1,10 +1,58 @@
 """Images that hold a class for each pixel, rather than a picture."""
 
+import contextlib
+import io
+import warnings
+from typing import NamedTuple
+
 import numpy as np
+from PIL import Image
 
+from tutee.data.images.decode import decode
 from tutee.data.images.picture import Pixels
+from tutee.errors import UnreadableImage
 
+COLOUR = 2**32
+"""Added to a colour's 0xRRGGBB, so that no index equals it. A grey colour counts as its grey value."""
 _FEW_VALUES = 12
+
+
+class Mask(NamedTuple):
+    """A decoded mask."""
+
+    values: Pixels
+    """(H, W): an index, a grey value or a colour."""
+    palette: Pixels | None = None
+    """The colour of each index, if the file has a palette."""
+
+
+def packed(colours: Pixels) -> Pixels:
+    """(..., 3) colours as one number each."""
+    red, green, blue = (colours[..., band].astype(np.int64) for band in range(3))
+    return np.where((red == green) & (red == blue), red, COLOUR + (red << 16) + (green << 8) + blue)
+
+
+def unpacked(values: Pixels) -> Pixels:
+    colours = (values[..., None] >> np.array([16, 8, 0])) & 255
+    return np.where(values[..., None] >= COLOUR, colours, values[..., None])
+
+
+def decode_mask(data: bytes, limit: int) -> Mask:
+    picture = decode(data, limit)
+    with contextlib.suppress(OSError, Image.DecompressionBombError), warnings.catch_warnings(action="ignore"):
+        image = Image.open(io.BytesIO(data))
+        if image.mode == "P" and image.size[::-1] == picture.size:
+            palette = np.resize(np.array(image.getpalette() or [0]), (256, 3))
+            return Mask(np.array(image), packed(palette))
+    pixels = picture.pixels
+    if (stored := picture.with_alpha) is not None:  # Drawing tools leave the background transparent.
+        painted = stored[..., -1:] > stored[..., -1].max() // 2
+        pixels = stored[..., :-1] * painted if painted.all() or stored[..., :-1].any() else painted * np.uint8(255)
+    if pixels.dtype.kind == "f":
+        pixels = np.rint(np.nan_to_num(pixels, nan=-1).clip(-(2**31), 2**30)).astype(np.int32)
+    if pixels.shape[2] not in (1, 3):
+        raise UnreadableImage(f"a mask has one band or three, and this has {pixels.shape[2]}")
+    return Mask(pixels[..., 0] if pixels.shape[2] == 1 else packed(pixels))
 
 
 def looks_like_mask(pixels: Pixels) -> bool:

@@ -67,7 +67,8 @@ class Inventory:
         self.columns = self.source.index.columns
         self.masks: Numbers | None = None
         """The number of each image's mask, or -1."""
-        self.labelled_by_table = False
+        self.labelled_by_table = np.broadcast_to(False, len(self.roles))
+        """Whether a table has given the labels of each image's part."""
         self.findings: list[Finding] = []
         self.passed_over: Counter[str] = Counter(self.source.passed_over)
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from tutee.data.layout.inventory import Batch, Inventory, shared_start
 from tutee.data.layout.matching import Matcher
 from tutee.data.sources.index import Column
 from tutee.data.sources.table import Row, Table, Wanted
-from tutee.data.words import FILLERS, Role, is_shard, says_images, stem, words
+from tutee.data.words import FILLERS, Role, is_shard, says_images, split_of, stem, words
 from tutee.errors import InputError, some
 
 _LOOK_AT = 2000
@@ -24,7 +25,9 @@ _AROUND_CLASS = (rf"{_SEPARATORS}\d+\)?$", rf"{_SEPARATORS}\d.*$", r"^\d+[-_. ]*
 def read_tables(inventory: Inventory, files: Sequence[str], wanted: Wanted, asked: bool = True) -> np.ndarray:
     """Take what the tables state of the pictures, and return which of them they name."""
     matcher, found = Matcher(inventory, inventory.pictures), dict[int, tuple[int, Row]]()
-    for file in files:
+    parts = [said[0].name if (said := split_of(Path(file).stem)) else None for file in files]
+    stating = False
+    for file, part in zip(files, parts, strict=True):
         table = Table(file, lambda cell: bool(matcher.find(cell)[0]), wanted, _LOOK_AT, labels=asked)
         if table.unused and asked:
             raise InputError(
@@ -32,6 +35,8 @@ def read_tables(inventory: Inventory, files: Sequence[str], wanted: Wanted, aske
                 "--set data.label_column=NAME"
             )
         rows, misses = list(table.rows()), []
+        if asked and Role.TRAIN.name in parts and len(set(parts)) > 1:  # As train.csv and test.csv are.
+            rows = [row._replace(split=row.split or part) for row in rows]
         for row in rows:
             numbers, fit = matcher.find(row.image)
             if not (numbers := numbers and matcher.settle(numbers, row.image, file, row.split)):
@@ -46,19 +51,25 @@ def read_tables(inventory: Inventory, files: Sequence[str], wanted: Wanted, aske
                 if fit > earlier or (fit == earlier and not other.label):
                     found[number] = fit, row
         if any(row.label for row in rows) or asked:
-            inventory.labelled_by_table = True
+            stating = True
             missed = f"; the first that does not is '{misses[0]}'" if misses else ""
             inventory.say(
                 "labels", f"{len(rows) - len(misses):,} of {len(rows):,} rows of {file} match an image{missed}."
             )
+            if table.columns:
+                inventory.say("labels", table.columns)
             for notice in table.notices:
                 inventory.say("labels", notice)
     named = np.zeros(len(inventory.roles), bool)
     named[list(found)] = True
+    if stating:
+        inventory.labelled_by_table = np.isin(inventory.roles, inventory.roles[named])
+    if asked:  # The table replaces any other labels of the parts that it speaks of.
+        inventory.columns["label"] = inventory.column("label").without(inventory.labelled_by_table)
     for name in ("label", "split", "group"):
         stated = Column.of(getattr(found[n][1], name) if n in found else None for n in range(len(named)))
         if stated.names:
-            inventory.columns[name] = stated if asked and name == "label" else stated.over(inventory.column(name))
+            inventory.columns[name] = stated.over(inventory.column(name))
     return named
 
 
@@ -109,7 +120,8 @@ def from_folders(inventory: Inventory) -> None:
     roots, of_batch = inventory.roots, dict[int, str]()
     trained = {id(batch) for batch in inventory.batches_of(inventory.roles == Role.TRAIN)}
     by_root: defaultdict[int, list[Batch]] = defaultdict(list)
-    for batch in inventory.batches_of(inventory.pictures & (inventory.roles != Role.UNLABELLED)):
+    by_table = inventory.labelled_by_table
+    for batch in inventory.batches_of(inventory.pictures & (inventory.roles != Role.UNLABELLED) & ~by_table):
         if not roots[batch.root].listed and "label" not in roots[batch.root].source.index.columns:
             by_root[batch.root].append(batch)
     several = sum(root.role == Role.TRAIN for root in roots) > 1
@@ -128,8 +140,10 @@ def from_folders(inventory: Inventory) -> None:
             own = path[level : level + 1] if level is not None else []
             if id(batch) not in trained and (known := [name for name in own + path if name in classes] or own):
                 of_batch[id(batch)] = known[0]
+    if (by_table & inventory.training).any():  # Other folders then need not be classes.
+        of_batch = {batch: name for batch, name in of_batch.items() if name in inventory.column("label").names}
     if of_batch:
         by_batch = Column.of(of_batch.get(id(batch)) for batch in inventory.batches)
         inventory.columns["label"] = inventory.column("label").over(
-            Column(by_batch.codes[inventory.batch_of], by_batch.names)
+            Column(by_batch.codes[inventory.batch_of], by_batch.names).without(by_table)
         )

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import os
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,11 +12,12 @@ import numpy as np
 from tutee.data.images.masks import looks_like_mask
 from tutee.data.layout.inventory import Inventory
 from tutee.data.sources.source import Source
-from tutee.data.words import FILLERS, IMAGES, MASKS, SPLITS, Role, says_images, says_mask, stem, words
+from tutee.data.words import FILLERS, IMAGES, MASKS, PERHAPS_CLASSES, SPLITS, Role, says_images, says_mask, stem, words
 from tutee.errors import UnreadableImage, some
 
 _LOOK_AT = 7
 _NAMES_LOOKED_AT = 4096
+_PARTNERS_LOOKED_AT = 50_000
 
 
 def _spread(numbers: np.ndarray, most: int) -> list[int]:
@@ -86,11 +88,36 @@ def _by_twins(inventory: Inventory, free: np.ndarray) -> Iterator[tuple[str, np.
             yield f"*{suffix} beside a picture of the same name", own, False
 
 
+def _by_partners(inventory: Inventory, free: np.ndarray) -> Iterator[tuple[str, np.ndarray, bool]]:
+    """Files that are named after others: as x_L.png is after x.png, or as target/x.png is after input/x.png."""
+    if free.sum() > _PARTNERS_LOOKED_AT:
+        return
+    stems = {number: stem(inventory.file(number)) for number in np.flatnonzero(free).tolist()}
+    uses, kinds, sizes = Counter(stems.values()), defaultdict[str, list[int]](list), Counter[str]()
+    for number, name in stems.items():
+        batch, tailed = inventory.batch(number), re.fullmatch(r"(.+)([-_.]\d*[^\W\d_][^-_.]*)", name)
+        folder = next((f"{part}/" for part in reversed(batch.folder) if part.lower() not in SPLITS), "")
+        sizes[folder] += 1
+        if tailed and tailed[1] in uses:
+            kinds[f"*{tailed[2]}{batch.suffix}"].append(number)
+        elif uses[name] > 1 and folder and not folder[0].isdigit():
+            kinds[folder].append(number)
+    kinds_of_many = {kind: members for kind, members in kinds.items() if len(members) >= max(3, 0.8 * sizes[kind])}
+    for kind, members in kinds_of_many.items() if len(kinds_of_many) <= 4 else ():  # More are classes.
+        yield kind, np.isin(np.arange(len(free)), members), False
+
+
+def _mostly_paired(inventory: Inventory, suspects: np.ndarray, others: np.ndarray) -> bool:
+    keys = {pairing_key(inventory.file(number)) for number in others.tolist()}
+    own = [pairing_key(inventory.file(number)) for number in _spread(np.flatnonzero(suspects), 50)]
+    return 2 * sum(key in keys or key[:-1] in keys for key in own) > len(own)
+
+
 def find(inventory: Inventory) -> None:
     """Names raise the suspicion, and a look at a few files settles it: a class may well be called "mask"."""
     kinds = []
     unlisted = inventory.within(lambda batch: not inventory.roots[batch.root].listed)
-    for suspects in (_in_folders, _by_names, _by_twins):
+    for suspects in (_in_folders, _by_names, _by_twins, _by_partners):
         free = inventory.pictures & unlisted
         candidates = [(kind, images & free, sure) for kind, images, sure in suspects(inventory, free)]
         like = [c for c in candidates if c[2] or look_like_masks(inventory.source, np.flatnonzero(c[1]))]
@@ -99,9 +126,16 @@ def find(inventory: Inventory) -> None:
         others = np.flatnonzero(free & ~np.any([images for _, images, _ in like], axis=0))
         drawings = not len(others) or look_like_masks(inventory.source, others)
         for kind, images, sure in like:
-            if images.any() and (
-                sure or not drawings or (len(others) and kind.endswith("/") and words(kind) != ["mask"])
-            ):
+            folder, said = kind.endswith("/") and suspects is _in_folders, set(words(kind)) & MASKS
+            if folder and not sure and said <= PERHAPS_CLASSES:
+                taken = _mostly_paired(inventory, images, others)
+            elif drawings and not sure:  # The pictures look like masks too, so only the names can tell.
+                taken = bool(len(others)) and (
+                    words(kind) != ["mask"] if folder else bool(said) and _mostly_paired(inventory, images, others)
+                )
+            else:
+                taken = True
+            if images.any() and taken:
                 inventory.roles[images] = Role.MASK
                 kinds.append(kind)
     if kinds:
@@ -115,15 +149,39 @@ def _folder_words(path: str) -> frozenset[str]:
     return frozenset(w for w in words(path) if w not in MASKS and w not in IMAGES and w not in FILLERS)
 
 
+def _preference(inventory: Inventory, mask: int) -> float:
+    """Among several masks of one picture: class numbers before colours, and an expert's before a field of view."""
+    said = {*words(stem(inventory.file(mask))), *words("/".join(inventory.batch(mask).folder[-1:]))}
+    return len(said & {"label", "manual", "gt", "truth", "semantic", "class"}) - 2 * len(said & {"instance", "object"})
+
+
+def say_pairs(inventory: Inventory) -> None:
+    if inventory.masks is None:
+        return
+    paired, count = np.flatnonzero(inventory.masks >= 0), int((inventory.roles == Role.MASK).sum())
+    if 0 < len(paired) < count:
+        picture, mask = (inventory.source.path(int(n)) for n in (paired[0], inventory.masks[paired[0]]))
+        inventory.say(
+            "masks",
+            f"{len(paired):,} masks belong to a picture, as {mask} does to {picture}; --masks chooses others.",
+        )
+    elif not len(paired):
+        inventory.say("masks", "No mask has the name of exactly one picture, so none can be used for segmentation.")
+
+
 def pair(inventory: Inventory, masks: np.ndarray) -> None:
     """A mask belongs to the picture of its name. Among several, to the one whose folder is named most like its own."""
     if not masks.any():
         return
     folders = [_folder_words(os.path.abspath(inventory.place(batch.root, batch.folder))) for batch in inventory.batches]
+    # nnU-Net numbers a picture's channels, and not its mask's.
+    channelled = all("_0000." in inventory.file(n) for n in _spread(np.flatnonzero(inventory.pictures), 20))
     exact: dict[tuple[frozenset[str], tuple[str, ...]], int] = {}
     anywhere: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
     for number in np.flatnonzero(inventory.pictures).tolist():
-        key = pairing_key(inventory.file(number))
+        key = pairing_key(
+            re.sub(r"_0000(?=\.)(?<=\d_0000)", "", inventory.file(number)) if channelled else inventory.file(number)
+        )
         exact.setdefault((folders[inventory.batch_of[number]], key), number)
         anywhere[key].append(number)
 
@@ -135,16 +193,19 @@ def pair(inventory: Inventory, masks: np.ndarray) -> None:
         ]
         return -1 if all(parts) and parts[0] != parts[1] else len(ours & theirs) / max(1, len(ours | theirs))
 
-    paired, best = np.full(len(masks), -1, np.int32), np.full(len(masks), -1.0)
+    paired, best = np.full(len(masks), -1, np.int32), dict[int, tuple[float, float]]()
     for mask in np.flatnonzero(masks).tolist():
         batch, key = inventory.batch_of[mask], pairing_key(inventory.file(mask))
-        key = key if key in anywhere else key[:-1]  # A last word that marks masks, as CamVid's "_L" does.
+        if key not in anywhere:  # An ending that marks masks, as CamVid's "_L" does.
+            key = key[:-1] if key[:-1] in anywhere else pairing_key(stem(inventory.file(mask)).rpartition("_")[0])
         if (picture := exact.get((folders[batch], key))) is not None:
             ranked = [(2.0, picture)]
         else:
             ranked = sorted(((likeness(batch, inventory.batch_of[n]), n) for n in anywhere.get(key, ())), reverse=True)
-        if ranked and (len(ranked) == 1 or ranked[0][0] > ranked[1][0]) and ranked[0][0] > best[ranked[0][1]]:
-            best[ranked[0][1]], paired[ranked[0][1]] = ranked[0][0], mask
+        if ranked and ranked[0][0] >= 0 and (len(ranked) == 1 or ranked[0][0] > ranked[1][0]):
+            fit, picture = ranked[0]
+            if (merit := (_preference(inventory, mask), fit)) > best.get(picture, (-np.inf, 0)):
+                best[picture], paired[picture] = merit, mask
     inventory.masks = paired
 
 

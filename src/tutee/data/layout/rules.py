@@ -99,6 +99,7 @@ def _masks(inventory: Inventory, layout: Layout) -> None:
         masks.find(inventory)
         given = inventory.named_as(Role.MASK)
         masks.pair(inventory, given if layout.masks else inventory.roles == Role.MASK)
+        masks.say_pairs(inventory)
         if layout.masks and not (inventory.masks is not None and (inventory.masks >= 0).any()):
             example = inventory.source.path(int(given.argmax()))
             raise InputError(
@@ -109,6 +110,7 @@ def _masks(inventory: Inventory, layout: Layout) -> None:
 def _splits(inventory: Inventory, layout: Layout) -> None:
     if layout.splits:
         splits.by_folders(inventory)
+        splits.by_names(inventory)
     else:
         inventory.roles[inventory.pictures] = Role.TRAIN
         for batch in inventory.batches:  # They are still no classes.
@@ -196,7 +198,7 @@ def _classes(inventory: Inventory, layout: Layout) -> None:
         inventory.columns.pop("label", None)
     elif layout.labels == ("names",):
         labels.from_names(inventory)
-    elif not layout.labels and not inventory.labelled_by_table:
+    else:
         labels.from_folders(inventory)
 
 
@@ -234,9 +236,11 @@ RULES = (
     Rule("named", _named_twice, "What --val or --masks names is not trained on, wherever it lies."),
     Rule("masks", _masks, "Files that are named like masks, or after a picture, are masks if they look like masks."),
     Rule("files", _arrays, "Arrays count as images where most of the files are arrays."),
-    Rule("splits", _splits, "Sibling folders or shards named like train, val, test and unlabeled are those parts."),
-    Rule("labels", _tables, "--labels FILE, or else metadata.jsonl, gives labels, parts and groups."),
+    Rule(
+        "splits", _splits, "Sibling folders, shards or files named like train, val, test and unlabeled are those parts."
+    ),
     Rule("exclude", _excluded, "--exclude leaves out the paths, folders and names that fit it."),
+    Rule("labels", _tables, "--labels FILE, or else metadata.jsonl, gives labels, parts and groups."),
     Rule("splits", _parts, "The part that is scored is --val, or else val, or else test. None of them is trained on."),
     Rule("labels", _classes, "Without a table or --labels names, the first level of folders that varies is the class."),
     Rule("groups", _groups, "data.group names a column or a pattern. A group counts as one, and --val keeps it whole."),

@@ -1,8 +1,10 @@
 """From what the user names to the images to train on, and those that are held out."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,14 +66,16 @@ def _lasting(layout: Layout) -> Layout:
 
 
 def _by_ids(file: str, layout: Layout, refusal: InputError) -> Source:
-    """A table of IDs or bare names, as Kaggle's train.csv is, means the images somewhere in its own folder."""
-    inventory = Inventory([Root(Folder(os.path.dirname(file) or "."), Role.TRAIN, listed=False)])
-    try:
-        for rule in RULES[: [rule.name for rule in RULES].index("labels")] if inventory.batches else ():
-            rule.apply(inventory, Layout(masks=layout.masks if layout.masks == ("none",) else ()))
-        named = labels.read_tables(inventory, [file], wanted_columns(layout), asked=False)
-    except NamesNothing:
-        raise InputError(f"{refusal}; relative paths start from its own folder") from None
+    """A table of IDs or bare names, as Kaggle's train.csv is, means images in its own folder, or else in the data."""
+    for folder in (os.path.dirname(file) or ".", *filter(os.path.isdir, layout.train)):
+        inventory = Inventory([Root(Folder(folder), Role.TRAIN, listed=False)])
+        with contextlib.suppress(NamesNothing):
+            for rule in RULES[: [rule.name for rule in RULES].index("labels")] if inventory.batches else ():
+                rule.apply(inventory, Layout(masks=layout.masks if layout.masks == ("none",) else ()))
+            named = labels.read_tables(inventory, [file], wanted_columns(layout), asked=False)
+            break
+    else:
+        raise InputError(f"{refusal}; relative paths start from its own folder")
     source = inventory.take(named)
     source.notices = [finding.sentence for finding in inventory.findings if finding.rule == "labels"]
     parts = [Role(role).name if role > Role.UNLABELLED else None for role in inventory.roles[named].tolist()]
@@ -170,6 +174,11 @@ def _advise(inventory: Inventory, layout: Layout, train: Source, val: Source | N
             )
     elif not layout.labels and (tables := sorted(set(inventory.source.tables) - set(labels.metadata_files(inventory)))):
         inventory.say("labels", f"The images have no labels. If {tables[0]} holds them, give it with --labels.")
+    lists = [t for t in inventory.source.tables if (said := split_of(Path(t).stem)) and said[0] >= Role.VAL]
+    if val is None and lists:
+        inventory.say(
+            "splits", f"{some(sorted(lists), 2)} may list held-out images; to hold them out, give one with --val."
+        )
     named = [os.path.basename(root.source.location) for root in inventory.roots if root.role == Role.TRAIN]
     wrappers = [
         batch.folder[0]

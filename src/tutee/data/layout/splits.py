@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tutee.data.layout.inventory import Batch, Inventory
-from tutee.data.words import Role, says_images, split_of
+from tutee.data.words import Role, says_images, split_of, stem, words
 from tutee.errors import some
 
 OVERRIDE = "--set data.splits=false"
@@ -20,6 +20,9 @@ def _parts(names: Mapping[str, bool], loose: bool) -> dict[str, Role]:
     """
     said = {name: found for name in names if (found := split_of(name))}
     roles = {name: role for name, (role, _) in said.items()}
+    if Role.VAL in roles.values():  # Its images are in trainval too.
+        both = [name for name in roles if {"trainval"} & set(words(name)) or {"train", "val"} <= set(words(name))]
+        roles |= dict.fromkeys(both if list(roles.values()).count(Role.TRAIN) > len(both) else (), Role.LEFT_OUT)
     trained = {rest for role, rest in said.values() if role == Role.TRAIN}
     twins = {rest for role, rest in said.values() if role != Role.TRAIN} & trained
     mostly = trained and _HELD_OUT & set(roles.values()) and 2 * len(said) >= len(names)
@@ -79,6 +82,25 @@ def by_folders(inventory: Inventory) -> None:
     if (strays := pictures & (roles == Role.LEFT_OUT)).any():
         where = counted(inventory, strays)
         inventory.say("splits", f"Left out, as in no part of the split: {where}. Name them as DATA to train on them.")
+
+
+def by_names(inventory: Inventory) -> None:
+    """Files such as train_1.bmp and testA_1.bmp, where nearly all are so named and the folders have said nothing."""
+    free = inventory.pictures & inventory.within(
+        lambda b: inventory.roots[b.root].role == Role.TRAIN and not inventory.roots[b.root].listed
+    )
+    if not free.any() or (inventory.roles[free] != Role.TRAIN).any():
+        return
+
+    def roles_of(numbers: np.ndarray) -> np.ndarray | None:
+        said = np.array([(split_of(stem(inventory.file(n))) or (Role.LEFT_OUT,))[0] for n in numbers.tolist()], np.int8)
+        return said if (said != Role.LEFT_OUT).mean() >= 0.9 else None
+
+    numbers = np.arange(len(free), dtype=np.int32)[free]
+    roles = None if roles_of(numbers[:: 1 + len(numbers) // 200]) is None else roles_of(numbers)
+    if roles is not None and Role.TRAIN in roles and _HELD_OUT & set(np.unique(roles).tolist()):
+        inventory.roles[numbers] = np.where(roles == Role.LEFT_OUT, Role.TRAIN, roles)
+        inventory.say("splits", "The files' names say which part each is in.")
 
 
 def by_column(inventory: Inventory) -> None:

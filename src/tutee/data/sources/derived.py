@@ -46,6 +46,10 @@ class _View(Source):
         source, number = self.origin(number)
         return source.mask(number)
 
+    def region(self, number: int) -> tuple[slice, slice]:
+        source, number = self.origin(number)
+        return source.region(number)
+
 
 class Joined(_View):
     """Several sources, one after another. Their names begin with `prefixes`, or with the sources' own."""
@@ -65,6 +69,9 @@ class Joined(_View):
         part, number = self.index.find(number)
         return self.parts[part], number
 
+    def has_mask(self) -> np.ndarray:
+        return np.concatenate([part.has_mask() for part in self.parts])
+
 
 class Subset(_View):
     """Some of another source's images, less the first `skip` characters of their names."""
@@ -82,6 +89,9 @@ class Subset(_View):
         if self.masks is not None and self.masks[number] >= 0:
             return self.whole, int(self.masks[number])
         return super().mask(number)
+
+    def has_mask(self) -> np.ndarray:
+        return self.whole.has_mask()[self.numbers] | (self.masks is not None and self.masks >= 0)
 
 
 def _corners(side: int, tile: int) -> list[int]:
@@ -134,6 +144,13 @@ class Tiled(Source):
 
     def groups(self) -> np.ndarray:
         return self.whole.groups()[self._images]
+
+    def mask(self, number: int) -> tuple[Source, int] | None:
+        return self.whole.mask(self._places[3 * number])
+
+    def region(self, number: int) -> tuple[slice, slice]:
+        top, left = self._places[3 * number + 1 : 3 * number + 3]
+        return slice(top, top + self.tile[0]), slice(left, left + self.tile[1])
 
     def path(self, number: int) -> str:
         image, top, left = self._places[3 * number : 3 * number + 3]

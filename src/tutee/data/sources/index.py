@@ -58,6 +58,12 @@ class Column:
         names = list(itertools.compress(self.names, used))
         return Column(part.places(names, np.int32), names)
 
+    def without(self, images: NDArray[np.bool_]) -> "Column":
+        """With no text for these images."""
+        if not (self.names and images.any()):
+            return self
+        return Column(np.where(images, -1, self.codes), self.names).take(np.arange(len(images)))
+
     def over(self, other: "Column") -> "Column":
         """With the other's texts where this has none."""
         if not (self.names and other.names):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tutee.data.images.decode import decode
+from tutee.data.images.masks import Mask, decode_mask
 from tutee.data.images.picture import MAX_PIXELS, Picture, Reduction
 from tutee.data.sources.index import Index
 from tutee.errors import UnreadableImage
@@ -63,6 +64,28 @@ class Source(ABC):
     def mask(self, number: int) -> "tuple[Source, int] | None":
         """Where an image's mask is, if it has one."""
         return None
+
+    def region(self, number: int) -> tuple[slice, slice]:
+        """The part of that mask which belongs to the image."""
+        return slice(None), slice(None)
+
+    def has_mask(self) -> NDArray[np.bool_]:
+        if type(self).mask is Source.mask:
+            return np.zeros(len(self), bool)
+        return np.array([self.mask(number) is not None for number in range(len(self))], bool)
+
+    def masked(self) -> NDArray[np.intp]:
+        """The images that have a mask."""
+        return np.flatnonzero(self.has_mask())
+
+    def read_mask(self, number: int, limit: int = MAX_PIXELS) -> Mask:
+        if (found := self.mask(number)) is None:
+            raise UnreadableImage("it has no mask")
+        try:
+            mask = decode_mask(found[0].read_content(found[1]), limit)
+        except UnreadableImage as error:
+            raise UnreadableImage(f"its mask {found[0].path(found[1])}: {error}") from None
+        return mask._replace(values=mask.values[self.region(number)])
 
     def groups(self) -> NDArray[np.int64]:
         """For each image, a number that it shares with those that are not independent of it, as tiles of one are."""

@@ -5,11 +5,12 @@ import io
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tutee.data.images.formats import IMAGE_SUFFIXES
-from tutee.data.words import says_mask, split_of, words
+from tutee.data.words import Role, says_mask, split_of, words
 from tutee.errors import InputError, some
 from tutee.text import read_text
 
@@ -20,7 +21,8 @@ _LABEL_WORDS = ("label", "labels", "class", "category", "diagnosis", "dx", "spec
 _PATHS = ("path", "file", "filename", "file_name", "filepath", "file_path", "image", "image_path")
 _KEY_WORDS = {"path", "file", "filename", "filepath", "fname", "name", "image", "img", "id", "imageid"}
 _SPLITS = ("split", "set", "subset", "partition", "phase", "usage", "dataset", "data_set", "fold")
-_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL"}
+_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?"}
+_TRUE, _FALSE = {"1", "true", "yes"}, {"0", "false", "no"}
 # None is one path on each line, and a space is ImageNet's "path label".
 _DELIMITERS = (",", ";", "\t", "|", None, " ")
 _AFTER_PATH = re.compile(f"({'|'.join(map(re.escape, IMAGE_SUFFIXES))}) +", re.IGNORECASE)
@@ -55,16 +57,30 @@ def heading(cell: str) -> str:
     return "_".join(cell.lower().replace("-", " ").split())
 
 
-def label_column(headings: Sequence[str], wanted: str | None, file: str) -> int | None:
-    """By the user's word, by a usual heading, or by a heading that contains one, as "class label" does."""
+def _label_columns(headings: Sequence[str]) -> list[int]:
+    """Those with the most usual heading, or else with a heading that contains one, as "class label" does."""
     spelt = [heading(cell) for cell in headings]
-    if wanted:
-        if heading(wanted) not in spelt:
-            raise InputError(f"{file} has no column '{wanted}'; its columns are {some(filter(None, headings), 12)}")
+    exact = ([spelt.index(name)] for name in _LABELS if name in spelt)
+    within = ([n for n, cell in enumerate(headings) if word in words(cell)] for word in _LABEL_WORDS)
+    return next(filter(None, itertools.chain(exact, within)), [])
+
+
+def label_column(headings: Sequence[str], wanted: str | None, file: str) -> int | None:
+    """The one that the user names or numbers, or else the only one that is headed like labels."""
+    spelt = [heading(cell) for cell in headings]
+    if not wanted:
+        return found[0] if len(found := _label_columns(headings)) == 1 else None
+    if heading(wanted) in spelt:
         return spelt.index(heading(wanted))
-    exact = (spelt.index(name) for name in _LABELS if name in spelt)
-    within = (n for word in _LABEL_WORDS for n, cell in enumerate(headings) if word in words(cell))
-    return next(itertools.chain(exact, within), None)
+    if number := re.fullmatch(r"(?:column_)?([1-9]\d*)", heading(wanted)):
+        return int(number[1]) - 1
+    known = f"its columns are {some(filter(None, headings), 12)}" if any(headings) else "give a column's number"
+    raise InputError(f"{file} has no column '{wanted}'; {known}")
+
+
+def _one_spelling(label: str) -> str:
+    """A column with gaps is saved as 1.0 and 2.0, and pasted text brings other spaces and accents."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFC", label).replace("\xa0", " "))
 
 
 def _cell(row: Sequence[str], column: int | None) -> str:
@@ -79,6 +95,16 @@ def _json_rows(text: str) -> Iterator[list[str]]:
     yield (keys := list(dict.fromkeys(key for record in records for key in record)))
     for record in records:
         yield [str(value) if isinstance(value, str | int | float) else "" for value in map(record.get, keys)]
+
+
+def _says_key(cell: str, group: str | None) -> int:
+    """How surely a heading means the images: "image_id" more than "id", and that more than "patient_id"."""
+    said = set(words(cell))
+    if group and heading(cell) == heading(group):
+        return -1
+    return (
+        3 if said & _KEY_WORDS - {"id", "name"} else 2 if said and said <= _KEY_WORDS else int(bool(said & _KEY_WORDS))
+    )
 
 
 class Table:
@@ -133,6 +159,8 @@ class Table:
             for column in range(max(map(len, rows), default=0))
         }
         hits = {choice: [cell for cell in column if cell and self._finds(cell)] for choice, column in cells.items()}
+        if any(found and d not in (None, " ") and len(heads[d][-1]) > 1 for (d, _), found in hits.items()):
+            hits = {choice: found for choice, found in hits.items() if choice[0] not in (None, " ")}
         if not (most := max(len(set(found)) for found in hits.values())):
             return None
 
@@ -143,17 +171,30 @@ class Table:
             if not self._wanted.masks:
                 return len(found), usual
             masks = any(map(says_mask, above[-1:])), sum(map(says_mask, found))
-            keyed = any(not _KEY_WORDS.isdisjoint(words(cell)) for cell in above)
+            keyed = max((_says_key(cell, self._wanted.group) for cell in above), default=0)
             return not masks[0], keyed, not found[0].isdigit(), masks[1] < len(found), len(set(found)), usual
 
-        return max((choice for choice, found in hits.items() if 2 * len(set(found)) >= most), key=merit)
+        best, *others = sorted((c for c, found in hits.items() if 2 * len(set(found)) >= most), key=merit, reverse=True)
+        for other in others:
+            if (
+                other[0] == best[0]
+                and merit(other) == merit(best)
+                and hits[best][0].isdigit()
+                and cells[best][0] != hits[best][0]
+                and hits[other] != hits[best]
+            ):
+                raise InputError(
+                    f"columns {best[1] + 1} and {other[1] + 1} of {self.file} could both be the images' numbers; head "
+                    "the right one 'image'"
+                )
+        return best
 
     def _other_columns(self, rows: list[list[str]], labels: bool) -> None:
         names = [_cell(row, self._image) for row in rows]
         first = next(n for n, cell in enumerate(names) if self._is_image(cell))
         # Titles and notes have one cell. A header has one for each column, and rows below it may name no image.
         wide = [n for n in range(first) if sum(map(bool, rows[n])) > 1 or any(rows[n][1:])]
-        known = [n for n in wide if label_column(rows[n], None, "") is not None or _KEY_WORDS & set(words(names[n]))]
+        known = [n for n in wide if _label_columns(rows[n]) or _KEY_WORDS & set(words(names[n]))]
         known = known or [n for n in wide if not any(map(str.isdigit, names[n]))][-1:]
         place = max(known, key=lambda n: sum(map(bool, rows[n])), default=None)
         self._start = min(wide, default=first) if place is None else place + 1
@@ -171,8 +212,7 @@ class Table:
         files = [column for column in others if holds_files(column)]
         masks = [c for c in files if not header or says_mask(_cell(header, c)) or says_mask(values(c)[0])]
         self._mask = masks[0] if masks and self._wanted.masks else None
-        splits = (c for c in others if heading(_cell(header, c)) in _SPLITS and any(map(split_of, values(c))))
-        self._split = next(splits, None)
+        self._split, self._parts = self._split_column(header, {column: set(values(column)) for column in others})
         spelt = [heading(cell) for cell in header]
         self._group = spelt.index(name) if (name := heading(self._wanted.group or "")) and name in spelt else None
         free = [c for c in others if c not in (*files, self._split, self._group)]
@@ -182,6 +222,26 @@ class Table:
             self._label = free[0]
         self.unused = [_cell(header, c) or f"column {c + 1}" for c in free] if self._label is None else []
         """The columns that might hold labels, if none was recognised."""
+        used = {"images": self._image, "labels": self._label, "parts": self._split}
+        chosen = [f"'{_cell(header, c) or c + 1}' for the {use}" for use, c in used.items() if c is not None]
+        self.columns = f"Its columns are taken as: {', '.join(chosen)}." if others[1:] else None
+        """Where there was a choice."""
+
+    def _split_column(self, header: list[str], values: dict[int, set[str]]) -> tuple[int | None, dict[str, str]]:
+        """By its heading or by its values, with the parts that those stand for where they only say yes or no."""
+        for column, cells in values.items():
+            title, said = heading(_cell(header, column)), [split_of(cell) for cell in cells]
+            by_values = all(found and not found[1] for found in said) and len(set(said)) > 1
+            if (title in _SPLITS and any(said)) or (by_values and title != heading(self._wanted.label or "label")):
+                return column, {}
+            if (flag := title.startswith("is_") and split_of(title)) and set(map(str.lower, cells)) <= _TRUE | _FALSE:
+                other = "test" if flag[0] == Role.TRAIN else "train"
+                return column, dict.fromkeys(_TRUE, flag[0].name) | dict.fromkeys(_FALSE, other)
+            if title in ("split", "partition") and len(cells) > 1:
+                self.notices.append(
+                    f"The column '{header[column]}' of {self.file} is not used: write train, val or test in it."
+                )
+        return None, {}
 
     def _is_image(self, cell: str) -> bool:
         return cell.lower().endswith(IMAGE_SUFFIXES) or bool(cell and self._finds(cell))
@@ -201,6 +261,8 @@ class Table:
             for row in itertools.islice(self._cells(self._delimiter), self._start, None):
                 self._check_quotes(row)
                 cells = (_cell(row, column) for column in (self._label, self._split, self._group, self._mask))
-                yield Row(_cell(row, self._image), *(None if cell in _MISSING else cell for cell in cells))
+                label, split, group, mask = (None if cell in _MISSING else cell for cell in cells)
+                split = split and self._parts.get(split.lower(), split)
+                yield Row(_cell(row, self._image), label and _one_spelling(label), split, group, mask)
         except csv.Error as error:
             raise InputError(f"cannot read {self.file} as a table: {error}") from None

@@ -1,5 +1,6 @@
 """What a method may ask of a backbone, and the adaptor that serves any timm model as one stage."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -60,6 +61,8 @@ class Adaptor:
     """Cuts one family of timm models into stages. This base class takes any model, whole."""
 
     family: ClassVar[str] = "other"
+    channels_first: ClassVar[bool] = False
+    """Whether features pass between its stages as (rows, width, h, w)."""
 
     def __init__(self, model: Any, size: Size, *, fast: bool = True, prefix: str = "backbone") -> None:
         self.model = model
@@ -84,6 +87,12 @@ class Adaptor:
         tiled = hasattr(getattr(model, "patch_embed", None), "grid_size")
         return (patch_size(model) if tiled else None) or (1, 1)
 
+    @classmethod
+    def size_step(cls, model: Any) -> int:
+        """The pixels that one more row of features takes: a patch, or the stride of a convolutional network."""
+        patch = max(cls.multiple(model))
+        return patch if patch >= 8 or cls.family == "vit" else 32
+
     @property
     def width(self) -> int:
         """Channels of the pooled feature."""
@@ -92,6 +101,15 @@ class Adaptor:
     def stages(self, grid: bool = False) -> list[Stage]:
         """Normalised images to (rows, width) features; with `grid`, also the patch features under `grid_of`."""
         return [Pool(self.prefix, {self.prefix: self.model}, _whole_model, grid)]
+
+    def level_ends(self) -> list[str]:
+        """The stages whose outputs a dense head reads beside the last features: those that end the two finer scales."""
+        named = ((re.search(r"\.(layer|layers\.|stages\.)\d+", stage.name), stage.name) for stage in self.stages())
+        return list({level[0]: name for level, name in named if level}.values())[-3:-1]
+
+    def as_grid(self, x: Tensor) -> Tensor:
+        """Such an output as (rows, h, w, width)."""
+        return x.permute(0, 2, 3, 1) if self.channels_first else x
 
     def network(self, **heads: nn.Module) -> Network:
         """The backbone's pooled feature, followed by these heads in order."""

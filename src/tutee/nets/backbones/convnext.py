@@ -19,6 +19,7 @@ class ConvNeXtAdaptor(Adaptor):
     """Cuts a ConvNeXt into stages."""
 
     family = "convnext"
+    channels_first = True
 
     @classmethod
     def accepts(cls, model: Any) -> bool:

@@ -17,6 +17,7 @@ class ResNetAdaptor(Adaptor):
     """Cuts a ResNet into stages."""
 
     family = "resnet"
+    channels_first = True
 
     @classmethod
     def accepts(cls, model: Any) -> bool:

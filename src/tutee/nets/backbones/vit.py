@@ -46,7 +46,7 @@ class Embed(Stage):
     def compute(self, x: Tensor, /, *args: Any) -> Any:
         table, visible = args
         embed: Any = self.chain[0]
-        (height, width), rows = embed.patch_size, len(x)
+        (height, width), rows = embed.patch_size, x.shape[0]
         patches = x.shape[2] // height * (x.shape[3] // width)
         extra, positions = table[:, :-patches], table[:, -patches:]
         if visible is not None and self.fast:  # Hidden patches are not embedded at all.
@@ -159,6 +159,14 @@ class ViTAdaptor(Adaptor):
     @property
     def grid(self) -> Size:
         return self.size[0] // self.patch[0], self.size[1] // self.patch[1]
+
+    def level_ends(self) -> list[str]:
+        """A ViT has one scale, and its middle blocks know more of edges than its last."""
+        depth = len(self.model.blocks)
+        return [f"{self.prefix}.blocks.{count - 1}" for count in sorted({depth // 2, 3 * depth // 4}) if count]
+
+    def as_grid(self, x: Tensor) -> Tensor:
+        return x[:, self.model.num_prefix_tokens :].unflatten(1, self.grid)
 
     def fix_positions(self, sine: bool) -> None:
         """Stop learning the position table; with `sine`, after filling it with the 2-D sine-cosine code."""

@@ -53,6 +53,12 @@ class ResizedOnce:
         return patches + (once - twice).unflatten(1, grid).to(patches)
 
 
+def whole_patches(embed: Any, inputs: tuple[Tensor]) -> Tensor:
+    """A pre-hook that drops the last pixels of a side, as the convolution would, where timm refuses them."""
+    (images,), (height, width) = inputs, embed.patch_size
+    return images[..., : images.shape[2] // height * height, : images.shape[3] // width * width]
+
+
 def sine_cosine(grid: tuple[int, int], width: int, extra: int) -> Tensor:
     """(1, extra + h * w, width) in fp64, with the published channel order: column before row, sine before cosine."""
     frequencies = 10000.0 ** (-torch.arange(width // 4, dtype=torch.float64) / (width // 4))

@@ -1,6 +1,8 @@
 """Putting the page together."""
 
+import itertools
 import os
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,7 @@ from PIL import Image
 from tutee.config.tables import flatten
 from tutee.errors import InputError, printable
 from tutee.evaluation.accuracy import wilson
-from tutee.evaluation.comparison import Comparison
-from tutee.files import write_bytes
+from tutee.files import check_writable, write_bytes
 from tutee.runs import comparison_table
 from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import read_metrics
@@ -57,9 +58,7 @@ def _figures(summary: Summary) -> list[tuple[str, str, str]]:
 
 
 def _warnings(summary: Summary) -> list[str]:
-    skipped = [f"Unreadable: {path}: {reason}" for path, reason in summary.skip_reasons.items()]
-    if len(skipped) > _MOST_LISTED:
-        skipped[_MOST_LISTED:] = [f"{len(skipped) - _MOST_LISTED:,} more are unreadable; summary.json lists them."]
+    skipped = unreadable_notes(summary.skip_reasons)
     if summary.skipped_steps:
         skipped.append(f"Steps skipped because something was not finite: {summary.skipped_steps}.")
     return [*summary.warnings, *skipped, *summary.notices]
@@ -73,7 +72,18 @@ def _views(run: RunFolder) -> str | None:
         return None
 
 
-def _write(file: Path, template: str, **values: Any) -> None:
+def unreadable_notes(reasons: Mapping[str, str]) -> list[str]:
+    notes = [f"Unreadable: {path}: {reason}" for path, reason in itertools.islice(reasons.items(), _MOST_LISTED)]
+    return [*notes, f"{more:,} more are unreadable."] if (more := len(reasons) - len(notes)) else notes
+
+
+def check_report_path(file: Path) -> None:
+    if file.suffix.lower() != ".html" or file.is_dir():
+        raise InputError(f"--report must name a .html file, and {file} does not")
+    check_writable(file)
+
+
+def write_page(file: Path, template: str, **values: Any) -> None:
     """Names come from the user's files, so everything is escaped, and the page's policy allows no script or request."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
@@ -86,11 +96,6 @@ def _write(file: Path, template: str, **values: Any) -> None:
     write_bytes(file, page.encode("utf-8", "backslashreplace"))
 
 
-def write_comparison(file: Path, comparison: Comparison, notices: list[str]) -> None:
-    """`tutee eval`'s page."""
-    _write(file, "eval.html", name="Evaluation", comparison=comparison, notices=notices)
-
-
 def write_report(run: RunFolder) -> None:
     from tutee.runs.report.curves import curves  # matplotlib is slow to import, and only one rank needs it.
 
@@ -98,9 +103,10 @@ def write_report(run: RunFolder) -> None:
         raise InputError(f"{run.path} is not a tutee run")
     settings, gallery, assessment = run.read_settings(), run.read_gallery(), run.read_assessment(summary)
     labels = sorted({image["label"] for image in gallery.get("images", ()) if image["label"] is not None})
-    _write(
+    write_page(
         run.report,
         "page.html",
+        segmentation=summary.segmentation,
         comparison=summary.comparison,
         name=os.path.basename(os.path.abspath(run.path)),
         summary=summary,

@@ -1,0 +1,1 @@
+"""`tutee fit`: a classifier or a segmenter from a backbone and labelled images."""

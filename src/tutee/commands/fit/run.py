@@ -1,0 +1,102 @@
+"""`tutee fit` from start to finish: open, choose the task, fit, and write the model and its report."""
+
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any, get_args
+
+from tutee.commands.fit.classification import fit_classifier
+from tutee.commands.fit.job import Job
+from tutee.commands.fit.segmentation import fit_segmenter
+from tutee.commands.loaded_model import LoadedModel, place_of
+from tutee.config.tables import OPTIONS, flatten
+from tutee.data.layout.split import Split, open_split
+from tutee.data.survey import leak_notices
+from tutee.errors import InputError, unknown
+from tutee.files import check_writable, replacing_folder
+from tutee.model_io.fitted_folder import TaskName, write_fitted
+from tutee.model_io.locate import lasting_name
+from tutee.model_io.model_card import public_name
+from tutee.request import Request
+from tutee.runs.fitted import Fit, FittedRun
+from tutee.runs.report.page import unreadable_notes, write_page
+from tutee.runs.report.thumbnails import class_colours
+from tutee.runs.terminal import Terminal
+
+_ALWAYS = re.compile(r"data\..*|backbone\.(name|args\..*)|train\.seed|views\.size|runtime\.(device|workers)")
+
+
+def _training_settings(request: Request, finetune: bool) -> list[str]:
+    names = [name for name in flatten(request.given) if not _ALWAYS.fullmatch(name)]
+    spelt = {setting: f"--{option.replace('_', '-')}" for option, setting in OPTIONS.items()}
+    for name in names:
+        if name in ("method.name", "backbone.init", "monitor.baselines") or name.startswith("teacher."):
+            raise InputError(f"{spelt.get(name, name)} is for pretrain and adapt; leave it out here")
+        if not finetune:
+            raise InputError(f"{spelt.get(name, name)} is for --finetune")
+    return names
+
+
+def _task(asked: str | None, request: Request, split: Split, notices: list[str]) -> TaskName:
+    about_masks = request.asked("data.ignore") or request.asked("data.masks") not in (None, ("none",))
+    if asked == "segmentation" or (about_masks and not asked and not request.asked("data.labels")):
+        return "segmentation"
+    if asked or not len(split.train.masked()):
+        return "classification"
+    if len(split.train.classes) < 2:
+        return "segmentation"
+    notices.append("The images have both labels and masks. This fits the labels; --task segmentation fits the masks.")
+    return "classification"
+
+
+def fit(
+    model: str, request: Request, out: Path, task: str | None, finetune: bool, terminal: Terminal
+) -> dict[str, Any]:
+    if task is not None and task not in get_args(TaskName):
+        raise unknown("task", task, get_args(TaskName))
+    training, run, (device, workers) = _training_settings(request, finetune), FittedRun(out), place_of(request)
+    with terminal.waiting("Opening the model and the images"):
+        began, loaded = time.time(), LoadedModel(model, request.asked("views.size"), request.given.get("backbone"))
+        request.began += time.time() - began  # A download is not part of a time budget.
+        given = loaded.data_settings(request, [*training, "data.shrink"])
+        if request.train is None and not given.get("train"):
+            raise InputError("name the labelled images")
+        split = open_split(given | {"tile": None}, request.train, request.val)
+        notices = [*loaded.notices, *split.notices]
+        record = Fit(model=lasting_name(model), task=_task(task, request, split, notices), finetune=finetune)
+        run.check_free_for(record)
+        if record.task == "classification" and given.get("shrink"):
+            raise InputError("data.shrink is for segmentation here; a classifier takes --image-size")
+        if record.task == "segmentation" and request.asked("data.tile"):
+            raise InputError("a segmenter covers large images with windows by itself; leave out data.tile")
+        if record.task == "classification" and given.get("tile"):
+            split = open_split(given, request.train, request.val)
+        preprocessing, survey = loaded.prepare_for(split.train, request)
+        notices += [n for n in loaded.notices if n not in notices] + leak_notices(split.train, split.val)
+    check_writable(run.record if out.is_dir() else out)
+    job = Job(request, loaded, split, survey, preprocessing, device, workers, run, record, terminal)
+    for notice in notices:
+        job.note(notice)
+    backbone, head, pictures = (fit_segmenter if record.task == "segmentation" else fit_classifier)(job)
+    if not terminal.first:
+        return {}
+    with terminal.waiting("Writing the model and its report"):
+        record.size, record.skipped_files = backbone.preprocessing.size, sorted(record.skip_reasons)
+        run.write(record)
+        with replacing_folder(run.backbone) as draft:
+            if not write_fitted(draft, backbone, head) and record.task == "classification":
+                job.note("timm has no linear classifier for this model, so it loads the backbone alone.")
+        record.status = "finished"
+        run.write(record)
+        write_page(
+            run.report,
+            "fit.html",
+            name=os.path.basename(os.path.abspath(out)),
+            model=public_name(model),
+            fit=record,
+            pictures=pictures,
+            colours=class_colours(len(record.classes)),
+            notices=[*record.notices, *unreadable_notes(record.skip_reasons)],
+        )
+    return record.model_dump(mode="json") | {"out": os.fspath(out), "verdict": record.verdict.sentence}

@@ -1,0 +1,78 @@
+"""Covering an image of any size with windows of the one size that a segmenter takes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tutee.config.settings import Section, Size
+from tutee.data.images.picture import Picture, Pixels
+from tutee.data.preprocess import Preprocessing
+
+STRETCH = 1.25
+"""A side that is at most this many spans long is squeezed into one window."""
+_OVERLAP = 0.25
+_PATCHES = 700  # In a window. More cost the square of their number in attention.
+
+
+class Box(NamedTuple):
+    """A window in an image's own pixels."""
+
+    seen: tuple[slice, slice]
+    own: tuple[slice, slice]
+    """The part that is nearer to this window's centre than to another's."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.seen[0].stop - self.seen[0].start, self.seen[1].stop - self.seen[1].start
+
+    @property
+    def inner(self) -> tuple[slice, slice]:
+        """`own`, counted from the window's corner."""
+        rows, columns = (slice(o.start - s.start, o.stop - s.start) for s, o in zip(self.seen, self.own, strict=True))
+        return rows, columns
+
+
+def _along(side: int, span: int) -> Iterator[tuple[slice, slice]]:
+    if side <= STRETCH * span:
+        yield slice(0, side), slice(0, side)
+        return
+    starts = np.linspace(0, side - span, math.ceil((side - span) / ((1 - _OVERLAP) * span)) + 1).round().astype(int)
+    borders = [0, *((starts[:-1] + starts[1:] + span) // 2).tolist(), side]
+    for start, own in zip(starts.tolist(), itertools.pairwise(borders), strict=True):
+        yield slice(start, start + span), slice(*own)
+
+
+class Windows(Section):
+    """The network's input size, and how much of an image one input shows."""
+
+    size: Size
+    span: Size | None = None
+    """In the image's pixels; the whole image if absent."""
+
+    @classmethod
+    def choose(
+        cls, typical: tuple[int, int], step: int, size: tuple[int, int] | None = None, shrink: int | None = None
+    ) -> "Windows":
+        """Small images are enlarged, since one feature stands for `step` pixels a side. Large ones keep their scale."""
+        patch = min(step, 16)
+        area = math.prod(size) if size else _PATCHES * patch**2
+        zoom = max(1, min(math.sqrt(area / math.prod(typical)), math.inf if size else min(2, patch / 7)))
+        zoom = min(zoom, shrink / min(typical)) if shrink and shrink < min(typical) else zoom
+        if size is None:
+            longest = math.inf if math.prod(typical) * zoom**2 <= STRETCH**2 * area else math.sqrt(area)
+            height, width = (max(2, round(min(side * zoom, longest) / step)) * step for side in typical)
+            size = height, width
+        return cls(size=size, span=(max(1, round(size[0] / zoom)), max(1, round(size[1] / zoom))))
+
+    def boxes(self, shape: tuple[int, int]) -> list[Box]:
+        span = self.span or shape
+        pairs = itertools.product(_along(shape[0], span[0]), _along(shape[1], span[1]))
+        return [Box((rows[0], columns[0]), (rows[1], columns[1])) for rows, columns in pairs]
+
+    def crops(self, picture: Picture, preprocessing: Preprocessing) -> Pixels:
+        """(windows, *size, C), in the order of `boxes`."""
+        samples, whole = preprocessing.pixel_format.samples(picture), preprocessing.showing_all(self.size)
+        return np.stack([whole.crop(Picture.of(samples[box.seen])) for box in self.boxes(picture.size)])

@@ -1,0 +1,110 @@
+"""A backbone's features at several scales or depths, for dense heads."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tutee.errors import InputError
+from tutee.nets.backbones.adaptor import Adaptor, grid_of
+from tutee.nets.stage import Context, Flow, Network, Stage
+
+_LEVEL = "_level."
+
+
+def levels_in(flow: Flow, stream: str) -> list[Tensor]:
+    """Each is (rows, h, w, width), from the finest to the last, which is the stream itself."""
+    return [*(flow[name] for name in carried_levels(flow)), flow[stream]]
+
+
+def carried_levels(flow: Flow) -> list[str]:
+    return sorted(name for name in flow if name.startswith(_LEVEL))
+
+
+def _normed(grid: Tensor) -> Tensor:
+    return F.layer_norm(grid, grid.shape[-1:])
+
+
+class _Carry(Stage):
+    """Carries the stream's present features along."""
+
+    def __init__(self, prefix: str, number: int, as_grid: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(f"{prefix}.level.{number}", {})
+        self.entry, self.as_grid = f"{_LEVEL}{number}", as_grid
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        return {self.entry: _normed(self.as_grid(flow[stream]))}
+
+
+class _Last(Stage):
+    """Puts the last grid of features in the place of the pooled one."""
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        return {stream: _normed(flow[grid_of(stream)])}
+
+    def spent(self, stream: str) -> tuple[str, ...]:
+        return (grid_of(stream),)
+
+
+class _Intermediates(Stage):
+    """A model that is not cut into stages gives its last three levels through timm's own function."""
+
+    def compute(self, x: Tensor, /, *args: Any) -> Any:
+        model: Any = self.chain[0]
+        maps = model.forward_intermediates(x, indices=3, norm=True, output_fmt="NCHW", intermediates_only=True)
+        return [_normed(level.permute(0, 2, 3, 1)) for level in maps]
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        *finer, last = self.compute(flow[stream])
+        return {f"{_LEVEL}{number}": level for number, level in enumerate(finer)} | {stream: last}
+
+
+class Levels(NamedTuple):
+    """The stages that give them, and the shape of each for one image."""
+
+    stages: list[Stage]
+    shapes: list[tuple[int, ...]]
+
+    @property
+    def widths(self) -> list[int]:
+        return [shape[-1] for shape in self.shapes]
+
+
+def _tried(backbone: Adaptor, stages: list[Stage], channels: int, training: bool) -> Levels:
+    modes = {module: module.training for module in backbone.model.modules()}
+    backbone.model.eval()
+    try:
+        images = next(backbone.model.parameters()).new_zeros(1, channels, *backbone.size)
+        with torch.set_grad_enabled(training):
+            levels = levels_in(Network(stages)({"x": images}, Context(0, 0, np.arange(1), images.device)), "x")
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    if outputs := [level for level in levels if level.requires_grad]:
+        weights = [weight for weight in backbone.model.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(outputs, weights, list(map(torch.ones_like, outputs)), allow_unused=True)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.requires_grad_(gradient is not None)
+    return Levels(stages, [tuple(level.shape[1:]) for level in levels])
+
+
+def dense_levels(backbone: Adaptor, channels: int, training: bool = False) -> Levels:
+    """For `training`, the weights that only serve the pooled feature are frozen, as DDP would wait for them."""
+    prefix, ends, stages = backbone.prefix, backbone.level_ends(), []
+    if backbone.family == Adaptor.family:
+        with contextlib.suppress(
+            AttributeError, AssertionError, TypeError
+        ):  # It has no such function, or fewer levels.
+            return _tried(backbone, [_Intermediates(prefix, {prefix: backbone.model})], channels, training)
+    for stage in backbone.stages(grid=True):
+        stages += [stage, _Carry(prefix, ends.index(stage.name), backbone.as_grid)] if stage.name in ends else [stage]
+    levels = _tried(backbone, [*stages, _Last(f"{prefix}.level.last", {})], channels, training)
+    if len(levels.shapes[-1]) != 3:
+        raise InputError(
+            f"{type(backbone.model).__name__} gives no grid of features; take a ViT or a convolutional model"
+        )
+    return levels

@@ -1,0 +1,48 @@
+"""The head that turns a backbone's levels into a class for each pixel, and its loss."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+HIDDEN = 128
+"""The width of a segmenter's head. A probe's has none."""
+_FINER = 2  # The head tells apart this many pixels a side within one feature's patch.
+
+
+def loss_size(size: tuple[int, int]) -> tuple[int, int]:
+    """The grid on which an input of this size is compared with its mask while training."""
+    height, width = (side if side < 96 else side // 3 for side in size)
+    return height, width
+
+
+def enlarged(logits: Tensor, size: Sequence[int]) -> Tensor:
+    return logits if tuple(logits.shape[2:]) == tuple(size) else F.interpolate(logits, tuple(size), mode="bilinear")
+
+
+def pixel_loss(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
+    """The sum over the pixels whose class is not -1."""
+    return F.cross_entropy(enlarged(logits, classes.shape[1:]), classes, weights, ignore_index=-1, reduction="sum")
+
+
+class SegmentationHead(nn.Module):
+    """Each level is projected, and all are added at the finest one's scale. Without a hidden width that is all."""
+
+    def __init__(self, widths: Sequence[int], classes: int, hidden: int) -> None:
+        super().__init__()
+        self.projections = nn.ModuleList(nn.Linear(width, hidden or classes) for width in widths)
+        self.mix = nn.Conv2d(hidden, hidden, 3, padding=1) if hidden else None
+        self.out = nn.Conv2d(hidden, classes * _FINER**2, 1) if hidden else None
+        with torch.no_grad():
+            for layer in self.projections if self.out is None else (self.out,):
+                for weight in layer.parameters():
+                    weight.zero_()
+
+    def forward(self, *levels: Tensor) -> Tensor:
+        """(rows, h, w, width) levels to (rows, classes, H, W) logits, at a fraction of the input's size."""
+        maps = [project(level).permute(0, 3, 1, 2) for project, level in zip(self.projections, levels, strict=True)]
+        x = sum((enlarged(coarser, maps[0].shape[2:]) for coarser in maps[1:]), maps[0])
+        if self.mix is None or self.out is None:
+            return x
+        return F.pixel_shuffle(self.out(F.gelu(x + self.mix(F.gelu(x)))), _FINER)

@@ -1,0 +1,142 @@
+"""Masks as people have them, and the windows and views that are cut from them."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFilter
+
+import tutee
+from tests.support import open_source, write_scenes
+from tutee.config.settings import Views
+from tutee.data.augment.draws import ViewGroup
+from tutee.data.augment.views import MASK, ViewMaker
+from tutee.data.images.pixels import PixelFormat
+from tutee.data.layout.split import open_images
+from tutee.data.mask_code import survey_masks
+from tutee.data.windows import Windows
+
+COLOURS = np.array([[0, 0, 0], [128, 0, 0], [224, 224, 192]], np.uint8)
+
+
+def with_palette(classes, order=(0, 1, 2)):
+    image = Image.fromarray(np.argsort(order).astype(np.uint8)[classes])
+    image.putpalette(COLOURS[list(order)].tobytes())
+    return image
+
+
+def on_transparent_white(classes):
+    painted = classes[..., None] > 0
+    return Image.fromarray(np.dstack([np.where(painted, COLOURS[classes], 255), painted * np.uint8(255)]))
+
+
+def as_jpeg(pixels):
+    Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return Image.open(buffer)
+
+
+def surveyed(root, save, ignore=()):
+    source = open_source([str(write_scenes(root, 6, (96, 128), save=save))])
+    return source, survey_masks(source, range(6), ignore)
+
+
+@pytest.mark.parametrize(
+    ("save", "names", "least"),
+    [
+        (Image.fromarray, "0 1 2", 1),
+        (lambda c: Image.fromarray(c.astype(np.uint16) * 300), "0 300 600", 1),
+        (lambda c: Image.fromarray(np.array([0, 128, 255], np.uint8)[c]).convert("RGB"), "0 128 255", 1),
+        (with_palette, "0 1 2", 1),
+        (lambda c: with_palette(c, np.roll([0, 1, 2], c.sum() % 3)), "0 #800000 #e0e0c0", 1),
+        (lambda c: Image.fromarray(COLOURS[c]), "0 #800000 #e0e0c0", 1),
+        (on_transparent_white, "0 #800000 #e0e0c0", 1),
+        (lambda c: as_jpeg(COLOURS[c]), None, 0.98),
+    ],
+)  # fmt: skip
+def test_every_kind_of_mask_gives_the_same_classes(tmp_path, save, names, least):
+    source, masks = surveyed(tmp_path / "kind", save)
+    plain, _ = surveyed(tmp_path / "plain", Image.fromarray)
+    assert " ".join(masks.code.names) == names if names else len(masks.code.names) == 3
+    for number in range(6):
+        classes, strangers = masks.code.classes_of(source.read_mask(number))
+        assert (classes == plain.read_mask(number).values).mean() >= least
+        assert not strangers
+
+
+@pytest.mark.parametrize("spoil", [lambda x: Image.fromarray(x).filter(ImageFilter.GaussianBlur(1)), as_jpeg])
+def test_black_and_white_masks_with_soft_edges_have_two_classes(tmp_path, spoil):
+    _, masks = surveyed(tmp_path, lambda classes: spoil((classes == 2) * np.uint8(255)))
+    assert masks.code.names == ["0", "255"]
+
+
+def test_lines_one_pixel_wide_stay_a_class(tmp_path):
+    _, masks = surveyed(tmp_path, lambda c: Image.fromarray(np.where(np.eye(*c.shape), 3, c).astype(np.uint8)))
+    assert (masks.code.names, masks.code.blended) == (["0", "1", "2", "3"], False)
+
+
+@pytest.mark.parametrize("save", [with_palette, lambda c: Image.fromarray(COLOURS[c]), Image.fromarray])
+def test_classes_are_written_as_they_were_read(tmp_path, save):
+    source, masks = surveyed(tmp_path, save)
+    written, given = (
+        masks.code.image_of(masks.code.classes_of(source.read_mask(0))[0]),
+        Image.open(tmp_path / "masks/0_0.png"),
+    )
+    assert written.mode == given.mode
+    assert np.array_equal(written.convert("RGB"), given.convert("RGB"))
+
+
+@pytest.mark.parametrize(
+    ("save", "ignore", "names"),
+    [
+        (Image.fromarray, ["2"], ["0", "1"]),
+        (with_palette, ["#e0e0c0"], ["0", "1"]),
+        (lambda c: Image.fromarray(COLOURS[c]), ["224,224,192"], ["0", "#800000"]),
+        (lambda c: Image.fromarray(np.array([0, 1, 255], np.uint8)[c]), [], ["0", "1"]),
+    ],
+)
+def test_unlabelled_pixels(tmp_path, save, ignore, names):
+    source, masks = surveyed(tmp_path, save, ignore)
+    assert masks.code.names == names
+    assert masks.code.classes_of(source.read_mask(0))[0].min() == -1
+
+
+def test_masks_of_one_class_are_refused(tmp_path):
+    with pytest.raises(tutee.InputError, match="training masks have 1"):
+        surveyed(tmp_path, lambda classes: Image.fromarray(classes * 0))
+
+
+def test_a_tile_has_its_part_of_the_mask(tmp_path):
+    tiles = open_images({"train": [str(write_scenes(tmp_path, 3))], "tile": (16, 16)})
+    assert tiles.path(3).endswith("#8,16")
+    assert np.array_equal(tiles.read_mask(3).values, np.array(Image.open(tmp_path / "masks/0_0.png"))[8:, 16:])
+
+
+@pytest.mark.parametrize("path", ["plain", "host", "device"])
+def test_a_views_mask_follows_its_pixels_and_is_never_mixed(tmp_path, path):
+    source, masks = surveyed(tmp_path, lambda classes: Image.fromarray(classes * 100))
+    views = Views(size=(40, 56), vertical_flip=0.5, quarter_turns=True, jitter=0, grey=0, blur=0)
+    maker = ViewMaker(source, [ViewGroup("image", ("first",))], views, PixelFormat(), 0, path, masks=masks.code)
+    for epoch in range(3):
+        found = maker.make(np.arange(6), epoch).views(slice(None), torch.float32)
+        by_colour = torch.tensor([1, 2, 0])[found["image"].argmax(1)]
+        assert set(found[MASK].unique().tolist()) <= {0, 1, 2}
+        assert (by_colour == found[MASK]).float().mean((1, 2)).min() > 0.97
+
+
+def test_windows_cover_each_pixel_once_and_overlap():
+    random = np.random.default_rng(0)
+    for shape, span in random.integers(1, 60, (100, 2, 2)).tolist():
+        owners, boxes = np.zeros(shape), Windows(size=8, span=span).boxes(shape)
+        for box in boxes:
+            owners[box.seen][box.inner] += 1
+            assert all(side <= 1.25 * most for side, most in zip(box.shape, span, strict=True))
+        assert (owners == 1).all()
+    first, second, *_ = Windows(size=8, span=40).boxes((40, 100))
+    assert first.seen[1].stop - second.seen[1].start >= 10
+
+
+def test_small_images_are_enlarged_whole_and_large_ones_keep_their_scale():
+    small, large = Windows.choose((180, 240), 14), Windows.choose((1024, 2048), 14)
+    assert (small.size, len(small.boxes((180, 240)))) == ((322, 434), 1)
+    assert large.size == large.span == (364, 364)
