@@ -23,7 +23,7 @@ def blobs(counts, spread, seed):
 
 def test_confidences_are_calibrated_on_new_data():
     (x, y), (queries, truth) = blobs([200] * 4, 5, 1), blobs([1000] * 4, 5, 2)
-    confidence, said = affine(queries, fit_linear_head(x, y, np.arange(400), 4, 0, CPU).weights).softmax(1).max(1)
+    confidence, said = affine(queries, fit_linear_head(x, y, np.arange(800), 4, 0, CPU).weights).softmax(1).max(1)
     reliability = Reliability()
     reliability.add(confidence.numpy(), (said == truth).numpy())
     assert 0.5 < (said == truth).float().mean() < 0.8

@@ -87,9 +87,10 @@ def _named_twice(inventory: Inventory, layout: Layout) -> None:
             continue
         if len(twice) < inventory.training.sum() or role == Role.MASK:
             inventory.roles[twice] = Role.LEFT_OUT
-            inventory.say(
-                "named", f"{len(twice):,} images that {option} names lie within the data, and are not trained on."
-            )
+            if role == Role.VAL or layout.masks:  # Other masks were found beside a folder, and not named.
+                inventory.say(
+                    "named", f"{len(twice):,} images that {option} names lie within the data, and are not trained on."
+                )
         elif not inventory.roots[inventory.batch(twice[0]).root].listed:
             raise InputError("--val names every training image; give other images, or a share such as --val 0.2")
 
