@@ -9,6 +9,9 @@ import tutee
 from examples import classifier, own_dataset, own_method
 from tests.ranks import train_step_on
 from tests.support import CPU, VIT, assert_same, train_step_for
+from tutee.data.preprocess import Preprocessing
+from tutee.model_io.timm_folder import write_timm_folder
+from tutee.nets.backbones.architecture import Architecture
 from tutee.parallel.world import joined
 from tutee.request import Request
 from tutee.runs.loggers import read_metrics
@@ -79,3 +82,21 @@ def test_the_classifier_example_needs_classes_and_no_new_image(run, split):
     assert len(classifier.main(run, split).classes_) == 3
     with pytest.raises(tutee.InputError, match="one folder for each class"):
         classifier.main(run, split / "train/a")
+
+
+@pytest.mark.heavy
+def test_other_libraries_take_a_backbone_with_its_weights(tmp_path):
+    from examples import detection, unet
+
+    architecture = Architecture("resnet18", {"layers": [1] * 4, "channels": [8, 8, 16, 16]})
+    (tmp_path / "backbone").mkdir()
+    state = architecture.create().state_dict()
+    write_timm_folder(tmp_path / "backbone", architecture, state, Preprocessing((64, 64), (0.3,) * 3, (0.2,) * 3))
+    boxes = {"boxes": torch.tensor([[10.0, 10, 40, 50]]), "labels": torch.tensor([1])}
+    detector, segmenter = detection.detector(tmp_path, 1, min_size=64), unet.unet(tmp_path, 3)
+    sum(detector([torch.rand(3, 64, 64)], [boxes]).values()).backward()
+    assert detector.backbone.body.conv1.weight.grad.any()
+    assert tuple(detector.transform.image_mean) == (0.3,) * 3
+    assert segmenter(torch.rand(2, 3, 64, 64)).shape == (2, 3, 64, 64)
+    for body in (detector.backbone.body, segmenter.encoder.model):
+        assert torch.equal(body.layer4[0].conv1.weight, state["layer4.0.conv1.weight"])

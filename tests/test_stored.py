@@ -12,6 +12,8 @@ import torch
 import tutee
 from tests.support import FIXTURES, assert_same, final_state, pretrain
 from tutee.cli.main import run as command_line
+from tutee.data.layout import held_out
+from tutee.runs.fitted import FittedRun
 
 STORED = FIXTURES / "stored" / "format-1"
 
@@ -73,10 +75,33 @@ def test_a_run_resumes_from_its_own_copies_of_models_that_are_gone(continued):
     summary = pretrain(None, "stopped", None, config="stopped/config.toml")
     assert_same(final_state("stopped"), final_state("finished"), 1e-6)
     expected = json.loads(Path("finished/summary.json").read_text())
-    assert (summary["selection"], summary["comparison"]) == (expected["selection"], expected["comparison"])
+    assert (summary["selection"], summary["comparison"]) == (
+        expected["selection"] | {"masks": 0},
+        expected["comparison"],
+    )
 
 
 def test_a_finished_run_shows_its_table_and_grows(continued):
     assert command_line(["report", "finished"]) == 0
     assert "(teacher)" in Path("finished/report.html").read_text()
     assert pretrain(None, "finished", None, config="finished/config.toml", steps=8)["steps"] == 8
+
+
+def test_fitted_runs_still_give_their_answers(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "stored" / "fitted-1", tmp_path / "stored"))
+    answer = tutee.load("classifier").predict("image.png")
+    assert answer["probabilities"] == pytest.approx(json.loads(Path("answer.json").read_text()), abs=1e-4)
+    assert (tutee.load("segmenter").predict("image.png") == tutee.read_image("answer.png")[..., 0]).mean() > 0.99
+    for name in ("classifier", "segmenter"):
+        assert "held-out images" in FittedRun(Path(name)).read().verdict.sentence
+    Path("classifier/fit.json").write_text('{"format": 2}')
+    with pytest.raises(tutee.InputError, match="upgrade tutee"):
+        tutee.export("classifier", "exported")
+
+
+def test_a_run_keeps_its_held_out_share_and_its_verdict_by_masks(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "stored" / "held-out-1", tmp_path / "stored"))
+    before = json.loads(Path("run/summary.json").read_text())["segmentation"]
+    monkeypatch.setattr(held_out, "choose", None)
+    after = pretrain("scenes", "run", None, config="run/config.toml", steps=3)["segmentation"]
+    assert (after["val_images"], after["entries"][-1]["miou"]) == (2, before["entries"][-1]["miou"])

@@ -54,7 +54,7 @@ KINDS = {
         "The training image on the left repeats the held-out one on the right, which inflates every score. "
         "--exclude with this table leaves out the training images.",
     ),
-    "outliers": Kind("Outliers", ("path", "deviations"), "These are unusually far from all other images."),
+    "outliers": Kind("Outliers", ("path", "deviations"), "These are the farthest from all other images."),
     "wrong_labels": Kind(
         "Likely wrong labels",
         ("path", "label", "given", "margin"),
@@ -154,7 +154,7 @@ class Cleaning:
         if len(self.numbers) < 2:
             return found
         similarity, near = neighbours(self.features, _NEIGHBOURS, self.device)
-        found |= self._copies(copies := suspects.copies(similarity, near, self.details))
+        found |= self._copies(copies := suspects.copies(similarity, near, self.details, self.device))
         for row, _, score in zip(*(x.tolist() for x in suspects.outliers(similarity)), strict=True):
             found["outliers"].append(
                 self._entry("outliers", {row: os.path.basename(self._path(row))}, self._path(row), score)

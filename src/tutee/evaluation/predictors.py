@@ -8,7 +8,7 @@ from torch import nn
 from tutee.data.preprocess import Preprocessing
 from tutee.evaluation.segmenter import Segmenter
 from tutee.model_io.fitted_folder import Head
-from tutee.nets.segmentation_head import HIDDEN, SegmentationHead
+from tutee.nets.segmentation_head import SegmentationHead
 
 
 def classifier(backbone: nn.Module, head: Head) -> nn.Module:
@@ -23,6 +23,6 @@ def segmenter(backbone: Any, preprocessing: Preprocessing, head: Head, fast: boo
     assert head.task.windows
     model = Segmenter(backbone, preprocessing, head.task.windows, fast)
     with torch.device("meta"):
-        model.head = SegmentationHead(model.levels.widths, len(head.task.classes), HIDDEN)
+        model.head = SegmentationHead(model.levels.widths, len(head.task.classes), len(head.state["mix.bias"]))
     model.head.load_state_dict(head.state, assign=True)
     return model.to(model.device).eval()
