@@ -76,6 +76,10 @@ class Model(nn.Module):
             picture = as_picture(image)
             crops = torch.from_numpy(predictor.windows.crops(picture, self._preprocessing))
             return task.code.values_of(predictor.segment(crops, picture.size)[0])
+        if task.tile and any(side > 2 * tile for side, tile in zip(as_picture(image).size, task.tile, strict=True)):
+            raise InputError(
+                f"{self._name} classifies tiles of {task.tile[0]}x{task.tile[1]}; give one, or use tutee.predict"
+            )
         chances = predictor(self.preprocess(image)[None].to(next(self.parameters())))[0].float().softmax(0)
         return {
             "prediction": task.classes[int(chances.argmax())],

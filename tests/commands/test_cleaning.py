@@ -5,11 +5,15 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageChops
 
 import tutee
 from tests.support import in_a_browser, teacher_folder, write_images
 from tutee.cli.main import run as command_line
+from tutee.commands.csv_cells import label_cell
+from tutee.evaluation import suspects
+from tutee.evaluation.neighbours import neighbours
 
 
 @pytest.fixture(scope="module")
@@ -81,3 +85,37 @@ def test_in_a_browser(checked):
         assert "labelled a, looks like c" in page.inner_text("#wrong_labels")
 
     in_a_browser(checked[1], look)
+
+
+def test_only_tables_that_nobody_has_edited_are_replaced(checked, tmp_path):
+    report, stale = tmp_path / "r.html", tmp_path / "r-corrected-labels.csv"
+    tutee.check(checked[0], model=teacher_folder("convnext"), report=report, workers=0)
+    assert stale.is_file()
+    tutee.check(checked[0], report=report, workers=0)
+    assert not stale.exists()
+    (table := tmp_path / "r-duplicates.csv").write_text(table.read_text().splitlines()[0])
+    with pytest.raises(tutee.InputError, match="was edited"):
+        tutee.check(checked[0], report=report)
+
+
+def test_a_leak_into_the_part_that_is_not_scored_is_found(checked, tmp_path):
+    data = shutil.copytree(checked[0], tmp_path / "data")
+    (data / "test/a").mkdir(parents=True)
+    shutil.copy(data / "train/a/003.png", data / "test/a/same.png")
+    found = tutee.check(data, report=tmp_path / "r.html", workers=0)
+    assert [pair[1].rpartition("/")[2] for pair in found["leaks"]] == ["same.png"]
+    assert "same.png" in names(found["suspects"]["leaks"], "held_out")
+
+
+def test_a_label_that_was_marked_as_text_comes_back_unmarked(checked, tmp_path):
+    (table := tmp_path / "labels.csv").write_text(f"path,label\ntrain/a/000.png,{label_cell('=b')}\n")
+    assert "=b" in tutee.check(checked[0], labels=table, workers=0)["classes"]
+
+
+def test_an_image_between_the_clusters_is_the_first_outlier():
+    features = torch.eye(8)[torch.arange(90) % 3] + 0.05 * torch.randn(
+        90, 8, generator=torch.Generator().manual_seed(0)
+    )
+    features[40] = torch.eye(8)[:3].sum(0)
+    similarity, _ = neighbours(features, 10, torch.device("cpu"))
+    assert suspects.outliers(similarity, torch.ones(90, 4, 4)).rows[0] == 40

@@ -1,6 +1,7 @@
 """Masks as people have them, and the windows and views that are cut from them."""
 
 import io
+import itertools
 
 import numpy as np
 import pytest
@@ -12,9 +13,11 @@ from tests.support import open_source, write_scenes
 from tutee.config.settings import Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import MASK, ViewMaker
+from tutee.data.images.masks import decode_mask
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.layout.split import open_images
 from tutee.data.mask_code import survey_masks
+from tutee.data.sources.memory import as_tiff
 from tutee.data.windows import Windows
 
 COLOURS = np.array([[0, 0, 0], [128, 0, 0], [224, 224, 192]], np.uint8)
@@ -140,3 +143,62 @@ def test_small_images_are_enlarged_whole_and_large_ones_keep_their_scale():
     small, large = Windows.choose((180, 240), 14), Windows.choose((1024, 2048), 14)
     assert (small.size, len(small.boxes((180, 240)))) == ((322, 434), 1)
     assert large.size == large.span == (364, 364)
+
+
+def lined(values, lines):
+    """`values` with a row of each of the `lines`."""
+    values = values.copy()
+    for place, line in enumerate(lines):
+        values[5 + 4 * place] = line
+    return values
+
+
+@pytest.mark.parametrize("lines", [(1, 2, 3), (64, 128, 192), tuple(range(1, 21))])
+def test_many_thin_classes_are_not_taken_for_blending(tmp_path, lines):
+    _, masks = surveyed(tmp_path, lambda c: Image.fromarray(lined((c == 2) * np.uint8(255), lines)), ["255"])
+    assert masks.code.values == (0, *lines)
+
+
+def test_a_thin_line_of_its_own_colour_outlasts_blending(tmp_path):
+    def save(classes):
+        smooth = Image.fromarray(COLOURS[np.minimum(classes, 1)]).filter(ImageFilter.GaussianBlur(1.5))
+        return Image.fromarray(lined(np.array(smooth), [(0, 255, 0)]))
+
+    assert surveyed(tmp_path, save)[1].code.names == ["0", "#00ff00", "#800000"]
+
+
+def test_compressed_masks_with_close_greys_or_an_ignored_colour(tmp_path):
+    for name, values, ignore, count in (("grey", np.uint8([0, 10, 20]), [], 3), ("colour", COLOURS, ["#e1e1c3"], 2)):
+        data = write_scenes(tmp_path / name, 6, (96, 128))
+        for file in list(data.glob("masks/*.png")):
+            Image.fromarray(values[np.array(Image.open(file))]).save(file.with_suffix(".jpg"), quality=90)
+            file.unlink()
+        assert len(survey_masks(open_source([str(data)]), range(6), ignore).code.values) == count
+
+
+def test_a_grey_colour_is_ignored_by_its_index(tmp_path):
+    _, masks = surveyed(tmp_path, lambda classes: with_palette(classes, (1, 2, 0)), ["#000000"])
+    assert masks.code.ignored == (2,)
+
+
+@pytest.mark.parametrize("save", [lambda c: with_palette(c, (2, 0, 1)), lambda c: Image.fromarray(COLOURS[c])])
+def test_held_out_masks_with_another_palette_count_by_colour(tmp_path, save):
+    (source, masks), (other, _) = surveyed(tmp_path / "train", with_palette), surveyed(tmp_path / "val", save)
+    assert np.array_equal(masks.code.classes_of(other.read_mask(0))[0], source.read_mask(0).values)
+
+
+def test_masks_that_mark_with_one_or_with_white_agree(tmp_path):
+    marks = itertools.cycle(np.uint8([1, 255]))
+    source, masks = surveyed(tmp_path, lambda classes: Image.fromarray((classes > 0) * next(marks)))
+    for mask in map(source.read_mask, range(6)):
+        assert np.array_equal(masks.code.classes_of(mask)[0], mask.values > 0)
+
+
+def test_translucent_paint_is_a_class(tmp_path):
+    _, masks = surveyed(tmp_path, lambda c: Image.fromarray(np.dstack([COLOURS[c], np.uint8([0, 60, 255])[c]])))
+    assert masks.code.names == ["0", "#800000", "#e0e0c0"]
+
+
+def test_fractions_are_no_classes():
+    with pytest.raises(tutee.InputError, match="fractions"):
+        decode_mask(as_tiff(np.full((4, 4, 1), 0.4, np.float32)), 100)

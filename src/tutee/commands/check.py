@@ -114,7 +114,7 @@ def check(request: Request, model: str | None, page: Path | None, terminal: Term
     if page:
         cleaning.check_outputs(page, given)
     split = open_split(given, request.train, request.val)
-    images = len(split.train) + len(split.val or ())
+    images = len(split.train) + len(split.val or ()) + len(split.unscored or ())
     if model or page:
         check_searchable(images)
     loaded = LoadedModel(model, request.asked("views.size"), request.given.get("backbone")) if model else None
@@ -142,12 +142,13 @@ def _report(split: Split, given: Mapping[str, Any], workers: int, advance: Calla
     warnings = split.notices
     report, trained = _scan(split.train, given, workers, advance)
     report |= {"val": None, "leaks": []}
-    if split.val:
-        report["val"], held_out = _scan(split.val, given, workers, advance)
+    for part in filter(None, (split.val, split.unscored)):
+        facts, held_out = _scan(part, given, workers, advance)
+        report["val"] = facts if part is split.val else report["val"]
         pairs = (
             (trained[same][0], number) for same, numbers in held_out.items() if same in trained for number in numbers
         )
-        report["leaks"] = [[split.train.path(ours), split.val.path(theirs)] for ours, theirs in pairs]
+        report["leaks"] += [[split.train.path(ours), part.path(theirs)] for ours, theirs in pairs]
     try:
         survey = Survey.of(split.train, given)
         report["settings"] = survey.measure(given)

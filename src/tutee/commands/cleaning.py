@@ -1,6 +1,6 @@
 """`tutee check --model` and `--report`: the lists of suspects, as records, tables and pictures."""
 
-import csv
+import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.commands.csv_cells import check_replaceable, csv_writer, label_cell, path_cell
+from tutee.commands.csv_cells import csv_writer, label_cell, path_cell
 from tutee.commands.loaded_model import LoadedModel, place_of
 from tutee.config.settings import Data
 from tutee.data.images.pixels import PixelFormat, to_unit
@@ -74,30 +74,27 @@ def _table_of(report: Path, kind: str) -> Path:
     return report.with_name(f"{report.stem}-{kind.replace('_', '-')}.csv")
 
 
-def _has_labels(file: Path) -> bool:
-
-    with file.open(encoding="utf-8-sig", errors="replace", newline="") as text:
-        return any(row.get("label") for row in csv.DictReader(text))
+def _checksum(table: Path) -> str:
+    return hashlib.sha256(table.read_bytes()).hexdigest()[:16]
 
 
 def check_outputs(report: Path, given: Mapping[str, Any]) -> None:
-    """A table that the user has filled in, or is reading from, is not written over."""
+    """A table that the user has edited, or is reading from, is not written over. The page lists their checksums."""
     check_report_path(report)
     read = {os.path.abspath(name) for name in (*given.get("labels", ()), *given.get("exclude", ()))}
-    for kind, columns in (*((name, kind.columns) for name, kind in KINDS.items()), _CORRECTED):
-        file = _table_of(report, kind)
-        if os.path.abspath(file) in read or (kind == "to_label" and file.is_file() and _has_labels(file)):
-            raise InputError(f"{file} is in use, and would be written over; give another --report")
-        check_replaceable(file, columns, "suspects", "--report")
+    page = report.read_bytes() if report.is_file() else b""
+    for file in (_table_of(report, kind) for kind in (*KINDS, _CORRECTED[0])):
+        if os.path.abspath(file) in read or (file.is_file() and _checksum(file).encode() not in page):
+            raise InputError(f"{file} is in use or was edited, and would be written over; give another --report")
 
 
 class Cleaning:
-    """All readable images of both parts, with their features. Without a model those are the thumbnails themselves."""
+    """All readable images of all parts, with their features. Without a model those are the thumbnails themselves."""
 
     def __init__(
         self, split: Split, data: Data, model: LoadedModel | None, request: Request, terminal: Terminal
     ) -> None:
-        self.source: Source = Joined([split.train, split.val]) if split.val else split.train
+        self.source: Source = Joined([part for part in (split.train, split.val, split.unscored) if part])
         self.reading, self.model, self.terminal = PixelFormat.of(data), model, terminal
         self.device, workers = place_of(request)
         self.numbers, self.details, self.features = self._thumbnails(data, workers)
@@ -155,7 +152,7 @@ class Cleaning:
             return found
         similarity, near = neighbours(self.features, _NEIGHBOURS, self.device)
         found |= self._copies(copies := suspects.copies(similarity, near, self.details, self.device))
-        for row, _, score in zip(*(x.tolist() for x in suspects.outliers(similarity)), strict=True):
+        for row, _, score in zip(*(x.tolist() for x in suspects.outliers(similarity, self.details)), strict=True):
             found["outliers"].append(
                 self._entry("outliers", {row: os.path.basename(self._path(row))}, self._path(row), score)
             )
@@ -187,6 +184,8 @@ class Cleaning:
         tables = {kind: (KINDS[kind].columns, rows) for kind, rows in found.items()}
         if found["wrong_labels"]:
             tables[_CORRECTED[0]] = _CORRECTED[1], self._corrected(found["wrong_labels"])
+        else:
+            _table_of(report, _CORRECTED[0]).unlink(missing_ok=True)
         for kind, (columns, rows) in tables.items():
             cells = [[_cell(column, row[column]) for column in columns] for row in rows]
             with replacing_file(_table_of(report, kind)) as draft, csv_writer(draft, map(str, cells)) as writer:
@@ -203,7 +202,14 @@ class Cleaning:
         ]
         model = public_name(self.model.weights.name) if self.model else "their pixels; --model finds more"
         write_page(
-            report, "check.html", name="Suspects", images=len(self.numbers), model=model, lists=lists, notices=notices
+            report,
+            "check.html",
+            name="Suspects",
+            images=len(self.numbers),
+            model=model,
+            lists=lists,
+            notices=notices,
+            checksums=[_checksum(_table_of(report, kind)) for kind in tables],
         )
         return {kind: os.fspath(_table_of(report, kind)) for kind in tables}
 

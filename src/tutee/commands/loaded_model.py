@@ -140,6 +140,10 @@ class LoadedModel:
         deep = [x for x in survey.thumbnails.values() if x.dtype != np.uint8]
         if "range" in given and not deep:
             raise InputError("data.range is for files deeper than 8 bits, and these are 8-bit")
+        if reading.range and not deep:
+            self.notices.append(
+                f"{self.weights.name} learned from deeper files, and these are 8-bit; 255 counts as white."
+            )
         if deep and (ends := reading.range):
             clipped = np.mean([np.mean((x < ends[0]) | (x > ends[1])) for x in deep])
             if clipped > 0.2:

@@ -12,6 +12,7 @@ import numpy as np
 from tutee.commands.csv_cells import check_replaceable, csv_writer, label_cell, path_cell, valid_text
 from tutee.commands.embed import check_not_input
 from tutee.commands.loaded_model import LoadedModel, place_of
+from tutee.data.images.formats import IMAGE_SUFFIXES
 from tutee.data.layout.split import open_images
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, require
@@ -81,7 +82,7 @@ def _write_masks(folder: Path, images: WindowedImages, model: Segmenter, head: H
 def _check_out(out: Path, head: Head) -> None:
     table = out.suffix.lower() in (".csv", ".parquet")
     if head.task.name == "segmentation":
-        if table or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
+        if table or out.suffix.lower() in IMAGE_SUFFIXES or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
             raise InputError(f"a segmenter writes masks, so --out must be a new or empty folder, and {out} is not")
         return
     if not table:

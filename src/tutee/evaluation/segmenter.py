@@ -92,8 +92,8 @@ class WindowedImages(Dataset[Windowed | InputError]):
 
     def check(self) -> None:
         """Refuse bad masks before any costly work."""
-        for _ in self:
-            pass
+        if not sum(image.classes is not None and bool((image.classes >= 0).any()) for image in self):
+            raise InputError(f"every pixel of the masks of {self.source.location} is unlabelled; see --ignore")
 
 
 class Segmenter(nn.Module):

@@ -86,12 +86,13 @@ def copies(similarity: Tensor, numbers: Tensor, details: Tensor, device: torch.d
     return _ranked(pairs[kept, 0], pairs[kept, 1], scores[kept])
 
 
-def outliers(similarity: Tensor) -> Ranked:
+def outliers(similarity: Tensor, details: Tensor) -> Ranked:
     """Images that are unusually far from their neighbours, by how many deviations.
 
-    The farthest few are listed in any case, since classes of very different spread widen the deviation.
+    The farthest few are listed in any case, since classes of very different spread widen the deviation. Blank images
+    count as far from all, since they would vouch for each other.
     """
-    distance = (1 - similarity).mean(1).numpy()
+    distance = torch.where(details.flatten(1).any(1).bool(), (1 - similarity).mean(1), 1).numpy()
     low, middle, high = np.percentile(distance, [15.9, 50, 84.1])
     scores = (distance - middle) / max(high - middle, (high - low) / 2, 1e-6)
     rows = np.argsort(-scores, kind="stable")[: max(int((scores >= _UNUSUAL).sum()), min(10, len(scores) // 10))]

@@ -113,8 +113,9 @@ class Evaluator:
 
     @property
     def unreadable(self) -> dict[str, str]:
-        sets = filter(None, (self.sample, self.bank, self.queries, self.masks.probe if self.masks else None))
-        return {path: reason for crops in sets for path, reason in crops.unreadable.items()}
+        found = [crops.unreadable for crops in (self.sample, self.bank, self.queries) if crops]
+        found += [self.masks.probe.unreadable] if self.masks else []
+        return {path: reason for reasons in found for path, reason in reasons.items()}
 
     def model(self, backbone: Mapping[str, Tensor] | None = None) -> nn.Module:
         """The backbone as timm will rebuild it. The next call reuses it."""

@@ -24,6 +24,7 @@ class Mask(NamedTuple):
     """(H, W): an index, a grey value or a colour."""
     palette: Pixels | None = None
     """The colour of each index, if the file has a palette."""
+    lossy: bool = False
 
 
 def packed(colours: Pixels) -> Pixels:
@@ -46,13 +47,17 @@ def decode_mask(data: bytes, limit: int) -> Mask:
             return Mask(np.array(image), packed(palette))
     pixels = picture.pixels
     if (stored := picture.with_alpha) is not None:  # Drawing tools leave the background transparent.
-        painted = stored[..., -1:] > stored[..., -1].max() // 2
+        alpha = stored[..., -1:]  # A few levels are translucent paint, and many are smoothed edges.
+        painted = alpha > (0 if len(np.unique(alpha)) <= _FEW_VALUES else alpha.max() // 2)
         pixels = stored[..., :-1] * painted if painted.all() or stored[..., :-1].any() else painted * np.uint8(255)
     if pixels.dtype.kind == "f":
-        pixels = np.rint(np.nan_to_num(pixels, nan=-1).clip(-(2**31), 2**30)).astype(np.int32)
+        pixels = np.nan_to_num(pixels, nan=-1).clip(-(2**31), 2**30)
+        if np.abs(pixels - np.rint(pixels)).max() > 1e-3:
+            raise UnreadableImage("a mask holds whole numbers, and this has fractions")
+        pixels = np.rint(pixels).astype(np.int32)
     if pixels.shape[2] not in (1, 3):
         raise UnreadableImage(f"a mask has one band or three, and this has {pixels.shape[2]}")
-    return Mask(pixels[..., 0] if pixels.shape[2] == 1 else packed(pixels))
+    return Mask(pixels[..., 0] if pixels.shape[2] == 1 else packed(pixels), lossy=data.startswith(b"\xff\xd8"))
 
 
 def looks_like_mask(pixels: Pixels) -> bool:

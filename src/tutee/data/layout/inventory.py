@@ -69,6 +69,8 @@ class Inventory:
         """The number of each image's mask, or -1."""
         self.labelled_by_table = np.broadcast_to(False, len(self.roles))
         """Whether a table has given the labels of each image's part."""
+        self.unscored = np.broadcast_to(False, len(self.roles))
+        """Whether each image is in a held-out part other than the one that is scored."""
         self.findings: list[Finding] = []
         self.passed_over: Counter[str] = Counter(self.source.passed_over)
 

@@ -190,6 +190,7 @@ def _parts(inventory: Inventory, layout: Layout) -> None:
     scoring = not (is_val.any() or layout.val_share)
     for images in found.values():
         sentence += f" {'Held out' if scoring else 'Not used'}: {splits.counted(inventory, images)}."
+        inventory.unscored = inventory.unscored if scoring else inventory.unscored | images
         roles[images], scoring = Role.VAL if scoring else Role.LEFT_OUT, False
     inventory.say("splits", f"{sentence} {splits.OVERRIDE} trains on all.")
 

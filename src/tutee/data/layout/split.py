@@ -36,6 +36,8 @@ class Split(NamedTuple):
     findings: list[Finding]
     held_out: list[str] | None = None
     """The names that `data.val_share` chose."""
+    unscored: Source | None = None
+    """Held-out images that are not used, as test/ is beside val/."""
 
     @property
     def notices(self) -> list[str]:
@@ -161,7 +163,7 @@ def _hold_out(inventory: Inventory, share: float, stored: Collection[str] | None
 def _advise(inventory: Inventory, layout: Layout, train: Source, val: Source | None) -> None:
     labelled = int((train.index.column("label").codes >= 0).sum())
     if len(train.classes) > 1:
-        part = f"; {len(train) - labelled:,} images have no label, and only train" if labelled < len(train) else ""
+        part = f"; {len(train) - labelled:,} images have no label" if labelled < len(train) else ""
         if not any(finding.rule == "labels" for finding in inventory.findings):
             inventory.say(
                 "labels", f"{len(train.classes):,} classes ({some(train.classes)}){part}. --labels gives others."
@@ -206,7 +208,7 @@ def open_split(
     stored: Collection[str] | None = None,
 ) -> Split:
     """The images that the `data` settings name, unless they were handed over. `stored` is a run's held-out names."""
-    layout, held = layout_of(given), None
+    layout, held, unscored = layout_of(given), None, None
     if not layout.train and train is None:
         raise InputError("no training images: name a folder")
     if layout.val_share and (layout.val or val):
@@ -219,10 +221,13 @@ def open_split(
         held = _hold_out(inventory, layout.val_share, stored) if layout.val_share else None
         train, scored = inventory.take(inventory.training), inventory.roles == Role.VAL
         val = inventory.take(scored) if scored.any() else None
+        unscored = inventory.take(inventory.unscored) if inventory.unscored.any() else None
         _advise(inventory, layout, train, val)
         findings = inventory.findings
     settings = _lasting(layout).model_dump(exclude_none=True)
-    return Split(_tiled(train, given), val and _tiled(val, given), settings, findings, held)
+    return Split(
+        _tiled(train, given), val and _tiled(val, given), settings, findings, held, unscored and _tiled(unscored, given)
+    )
 
 
 def open_images(given: Mapping[str, Any], handed: Source | None = None) -> Source:

@@ -79,7 +79,8 @@ def label_column(headings: Sequence[str], wanted: str | None, file: str) -> int 
 
 
 def _one_spelling(label: str) -> str:
-    """A column with gaps is saved as 1.0 and 2.0, and pasted text brings other spaces and accents."""
+    """A column with gaps is saved as 1.0 and 2.0, pasted text brings other spaces and accents, and '=a is text."""
+    label = re.sub(r"^'(?=[-=+@])", "", label)
     return re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFC", label).replace("\xa0", " "))
 
 
