@@ -52,6 +52,21 @@ MIT = {
 }
 _DECODER = {"method.decoder_dim": 8, "method.decoder_depth": 2, "method.decoder_heads": 2}
 _DISTILL = {"method.hidden_dim": 16, "method.teacher_size": 32, "teacher.model": "convnext"}
+_DINOV2 = {
+    "method.hidden_dim": 16,
+    "method.bottleneck_dim": 8,
+    "method.out_dim": 32,
+    "method.koleo_group": 4,
+    "method.freeze_last_layer_steps": 4,
+    "views.local_crops": 2,
+    "views.local_size": 8,
+    "backbone.args.reg_tokens": 2,
+}
+_GRAM = {"gram_weight": 2.0, "gram_anchor_step": 1, "gram_from": 4, "gram_ramp_steps": 2, "gram_refresh_every": 1}
+EVA = {
+    "backbone.name": "vit_small_plus_patch16_dinov3",
+    "backbone.args": {"embed_dim": 16, "depth": 2, "num_heads": 2, "patch_size": 4, "init_values": 0.5},
+}
 _TEACHERS = {
     "vit": Architecture("vit_tiny_patch16_224", {"patch_size": 8, "embed_dim": 24, "depth": 2}),
     "resnet": Architecture(
@@ -85,6 +100,21 @@ _METHODS = {
     "mae-ema": _DECODER | {"method.target": "ema", "method.mask": "block", "views.size": "16x24"},
     "hpm-teacher": _DECODER | {"teacher.model": "vit", "method.difficulty_loss": "absolute"},
     "inpaint-mit": MIT | {"method.decoder_dim": 16},
+    "dinov2": _DINOV2 | {"method.targets": "centering"},
+    "dinov2-sinkhorn": _DINOV2
+    | {"method.targets": "sinkhorn", "method.patch_head": "separate", "method.patch_out_dim": 24},
+    "dinov2-gram": {name: value for name, value in _DINOV2.items() if "reg_tokens" not in name}
+    | EVA
+    | {f"method.{name}": value for name, value in _GRAM.items()},
+    "lejepa": {
+        "method.embedding_dim": 8,
+        "method.hidden_dim": 16,
+        "method.out_dim": 8,
+        "method.directions": 16,
+        "views.local_crops": 2,
+        "views.local_size": 8,
+    },
+    "mae-eva": _DECODER | EVA,
 }
 METHODS = list(_METHODS)
 """Every method, and after a dash the variants that run other code."""

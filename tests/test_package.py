@@ -46,8 +46,9 @@ def test_the_released_names_still_import():
 
 def test_only_methods_and_help_text_name_a_method():
     name = re.compile(rf"\b({'|'.join(METHODS)})(ing|ation)?\b", re.IGNORECASE)
+    models = re.compile(r"facebook/dinov2-\w+|DINOv2|\"dinov2\.?\"")  # It is also a family of public models.
     files = [path for path in SOURCE.rglob("*.*") if path.suffix in (".py", ".html")]
-    naming = {path.relative_to(SOURCE).as_posix() for path in files if name.search(path.read_text())}
+    naming = {path.relative_to(SOURCE).as_posix() for path in files if name.search(models.sub("", path.read_text()))}
     assert {path for path in naming if not path.startswith("methods/")} == {"cli/options.py"}
 
 

@@ -33,6 +33,8 @@ CASES = {
     "dino-memory": Case(
         "its peak memory", "lightly step dino-vit-small", "tutee step dino-vit-small", "mb", "MB", 0.75
     ),
+    "dinov2": _step("DINOv2 ViT-S/14 step", "lightly", "dinov2-short", 1.2),
+    "dinov2-memory": Case("its peak memory", "lightly step dinov2-short", "tutee step dinov2-short", "mb", "MB", 0.75),
     "hpm": _step("HPM ViT-B/16 step", "plain", "hpm-vit-base", 1.2),
     "mae": _step("MAE ViT-B/16 step", "lightly", "mae-vit-base", 1.1),
     "inpaint": _step("MiT-B3 inpainting step", "plain", "inpaint-mit-b3", 1.7),
@@ -48,6 +50,9 @@ WITHOUT_ONEDNN = {
     for name, case in CASES.items()
     if case.key in ("seconds", "mb")
 }
+
+SMALLER = {"dinov2-short": {"backbone.name": "vit_small_patch14_dinov2", "views.local_size": 98}}
+"""What a case changes in its recipe."""
 
 RUN_EPOCHS, RACE_SECONDS = 4, 600
 

@@ -19,9 +19,10 @@ import timm
 import torch
 from lightly import transforms
 from lightly.data import LightlyDataset
-from lightly.loss import DINOLoss, NegativeCosineSimilarity
+from lightly.loss import DINOLoss, IBOTPatchLoss, KoLeoLoss, NegativeCosineSimilarity
 from lightly.models import modules
 from lightly.models import utils as parts
+from timm.layers import DropPath
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -91,6 +92,45 @@ def _dino(given, images):
     return one
 
 
+class _Dinov2(nn.Module):
+    def __init__(self, drop_path):
+        super().__init__()
+        vit = timm.create_model("vit_small_patch14_dinov2", num_classes=0, img_size=224, dynamic_img_size=True)
+        for block in vit.blocks if drop_path else ():
+            block.drop_path1, block.drop_path2 = DropPath(drop_path), DropPath(drop_path)
+        self.encoder = modules.MaskedVisionTransformerTIMM(vit, pos_embed_initialization="skip")
+        self.head = modules.DINOv2ProjectionHead(384, 2048, 256, 65536)
+
+    def forward(self, images, scored=None, mask=None):
+        tokens = self.encoder.encode(images, mask=mask)
+        return tokens[:, 0], self.head(tokens[:, 0]), None if scored is None else self.head(tokens[scored])
+
+
+def _dinov2(given, images):
+    student, teacher = _placed(_Dinov2(0.3), given), _placed(_Dinov2(0.0), given).requires_grad_(False)
+    classes, patches, koleo = DINOLoss().to(given.device), IBOTPatchLoss().to(given.device), KoLeoLoss()
+    optimizer = _adamw(student, lr=1e-5, weight_decay=0.2)
+    large, small = (torch.randn(n * images, 3, side, side, device=given.device) for n, side in ((2, 224), (8, 98)))
+
+    def one():
+        blocks = parts.random_block_mask((len(large), 16, 16), device=given.device)
+        mask = F.pad(blocks.flatten(1), (1, 0))
+        with _autocast(given):
+            with torch.no_grad():
+                _, target, patch_target = teacher(large, mask)
+            features, logits, patch_logits = student(large, mask, mask)
+            loss = classes(target.chunk(2), [*logits.chunk(2), *student(small)[1].chunk(8)])
+            loss = loss + patches(patch_target, patch_logits, blocks) + 0.1 * sum(map(koleo, features.chunk(2)))
+        loss.backward()
+        for network in (student.encoder, student.head):
+            nn.utils.clip_grad_norm_(network.parameters(), 3.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        parts.update_momentum(student, teacher, 0.996)
+
+    return one
+
+
 class _Mae(nn.Module):
     def __init__(self):
         super().__init__()
@@ -122,7 +162,9 @@ def _mae(given, images):
 
 def step(given, name):
     before = measure.peak_mb(given.device)
-    one = {"dino-vit-small": _dino, "mae-vit-base": _mae}[name](given, cases.batch_size(name, given.device))
+    one = {"dino-vit-small": _dino, "dinov2-short": _dinov2, "mae-vit-base": _mae}[name](
+        given, cases.batch_size(name, given.device)
+    )
     return measure.time_steps(one, given.device, before, given.count)
 
 

@@ -49,7 +49,9 @@ def views(given, folder, path):
 def stepper(given, name, fast=True):
     """One step from the middle of a run, on views that are already on the device."""
     size = cases.batch_size(name, given.device)
-    request = Request.of(recipe=name, batch_size=size, fast=fast, workers=0, **_runtime(given))
+    request = Request.of(
+        recipe=name, batch_size=size, fast=fast, workers=0, settings=cases.SMALLER.get(name), **_runtime(given)
+    )
     built = build_run(resolve_trial(request))
     perturb(built.method)
     with joined(built.device) as world:

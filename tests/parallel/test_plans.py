@@ -79,7 +79,7 @@ def tensors(state):
 
 
 @pytest.mark.parametrize("plan", heavy_but(PLANS, "ddp", "fsdp", "1f1b-strict", "tspipe"))
-@pytest.mark.parametrize("method", heavy_but(METHODS, "dino", "simclr"))
+@pytest.mark.parametrize("method", heavy_but(METHODS, "dino", "simclr", "dinov2-gram"))
 def test_three_steps_give_the_weights_of_one_process(two_ranks, images, method, plan):
     found = tensors(two_ranks(trained_on_ranks, images, case(method, PLANS[plan])))
     assert_same(found, alone(images, case(method), 0 if "tspipe" in plan else 99), 1e-8)

@@ -64,7 +64,9 @@ def test_the_next_batch_is_fetched_before_this_one_trains():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("settings", [*METHODS[:9], "inpaint-mit", "resnet"])
+@pytest.mark.parametrize(
+    "settings", [*METHODS[:9], "inpaint-mit", "dinov2", "dinov2-sinkhorn", "dinov2-gram", "lejepa", "resnet"]
+)
 def test_stages_compile_whole_and_only_in_the_first_step(images, settings):
     """HPM hides more hard patches with each epoch, and stochastic depth drops other rows at each step."""
     resolved = resolved_for(images, tiny("byol", RESNET) if settings == "resnet" else tiny(settings))
@@ -73,7 +75,7 @@ def test_stages_compile_whole_and_only_in_the_first_step(images, settings):
     for stage in (*train_step.plan.student.stages, *train_step.plan.teacher.stages):
         stage.compile_arithmetic(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     counts = []
-    for step, batch in batches_for(resolved, train_step, range(2, 7)):
+    for step, batch in batches_for(resolved, train_step, range(4, 9) if "gram" in settings else range(2, 7)):
         assert not train_step.step(step, batch).skipped
         counts.append(len(graphs))
     assert counts[0] > 0

@@ -46,7 +46,7 @@ _OPTIONS = {
     "ignore": Ignored,
     "method": _option(
         str,
-        "dino (pretrain's default), simclr (adapt's), byol, moco, mae, hpm, inpaint or distill.",
+        "dino (pretrain's default), simclr (adapt's), dinov2, lejepa, byol, moco, mae, hpm, inpaint or distill.",
         _WHAT,
         metavar="NAME",
     ),

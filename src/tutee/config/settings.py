@@ -249,11 +249,15 @@ class Optimizer(Section):
     name: Literal["adamw", "lars", "sgd"] = "adamw"
     """The update rule."""
     lr: NonNegative
-    """Peak learning rate for a batch of 256; scaled linearly to the real batch."""
+    """Peak learning rate for a batch of 256; scaled to the real batch."""
+    scaling: Annotated[Literal["linear", "sqrt"], ADDED] = "linear"
+    """How the rate follows the batch."""
     final_lr: NonNegative = 0.0
     """Where the cosine ends; not scaled."""
     warmup: Share = 0.1
     """Share of the steps spent warming up."""
+    warmup_from_zero: Annotated[bool, ADDED] = False
+    """Give the first step a rate of zero, rather than one part of the peak."""
     cooldown: Annotated[float, Field(gt=0, lt=1)] = 0.3
     """Share of the steps from `train.hold_from` on that is spent cooling down."""
     head_steps: Annotated[int, Field(ge=0), ADDED] = 0
@@ -277,7 +281,9 @@ class Optimizer(Section):
     lr_in_momentum: bool = False
     """For LARS and SGD: multiply by the rate before the momentum adds the step up, rather than after."""
     clip: NonNegative = 0.0
-    """Largest norm of each tensor's gradient; 0 for no limit."""
+    """Largest norm of a gradient; 0 for no limit."""
+    clip_by: Annotated[Literal["tensor", "network"], ADDED] = "tensor"
+    """Whether that is each tensor's, or the whole backbone's and each whole head's."""
 
 
 class Runtime(Section):
@@ -387,6 +393,8 @@ class Settings(Section):
 
     @property
     def peak_lr(self) -> float:
+        if self.optimizer.scaling == "sqrt":
+            return self.optimizer.lr * math.sqrt(self.train.batch_size / 256)
         return self.optimizer.lr * self.train.batch_size / 256
 
     def table(self) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from tutee.config.tables import Table, merge
 from tutee.data.augment.draws import ViewGroup
 from tutee.errors import unknown
 from tutee.evaluation.health import Symptom
-from tutee.methods import byol, dino, distill, hpm, inpaint, mae, moco, simclr
+from tutee.methods import byol, dino, dinov2, distill, hpm, inpaint, lejepa, mae, moco, simclr
 from tutee.methods.assessment import Findings, Panel, Verdict
-from tutee.methods.base import Loss, Method, StoredTargets, Sum, Validation
+from tutee.methods.base import Loss, Method, StoredTargets, Sum, Validation, WholeBatch
 
 __all__ = [
     "Findings",
@@ -23,10 +23,13 @@ __all__ = [
     "Validation",
     "Verdict",
     "ViewGroup",
+    "WholeBatch",
 ]
 
 _REGISTERED: tuple[type[Method[Any]], ...] = (
     dino.Dino,
+    dinov2.Dinov2,
+    lejepa.Lejepa,
     byol.Byol,
     moco.Moco,
     simclr.Simclr,

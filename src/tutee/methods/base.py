@@ -1,9 +1,9 @@
 """What a method is: its defaults, views, networks and loss, what changes once a step, and how its run is judged."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -82,6 +82,14 @@ class Validation:
     """(images, C, H, W) from 0 to 1, shown as one row each."""
 
 
+class WholeBatch(Protocol):
+    """Joins one small tensor from each of the micro-batches at hand with those of the rest of the batch."""
+
+    def sum(self, parts: Sequence[Tensor]) -> Tensor: ...
+
+    def logsumexp(self, parts: Sequence[Tensor]) -> Tensor: ...
+
+
 class Method(ABC, Generic[Own]):
     """A self-supervised method. It knows nothing of devices, ranks, precision, files or logging.
 
@@ -110,6 +118,9 @@ class Method(ABC, Generic[Own]):
     """Teacher outputs that the loss needs for the whole batch; `context.positions` finds its own rows."""
     coupled: ClassVar[tuple[str, ...]] = ()
     """Student outputs that `batch_loss` gets for the whole batch, with a gradient through all of it."""
+
+    summarises_targets: bool = False
+    """Whether `summarise_targets` is called."""
 
     trains_pooled: ClassVar[bool] = True
     """Whether the loss goes through the backbone's pooled feature. If not, that feature may fade without a collapse."""
@@ -225,6 +236,15 @@ class Method(ABC, Generic[Own]):
     def needs_teacher(self, step: int) -> bool:
         return self.teacher is not None
 
+    @property
+    def needs_all_targets(self) -> bool:
+        """Whether the teacher must have seen the whole batch before any loss."""
+        return bool(self.batch_wide) or self.summarises_targets
+
+    def phase(self, step: int) -> Hashable:
+        """A value that changes whenever the names or the shapes of what the networks are given do."""
+        return None
+
     def teacher_input(self, views: Flow, context: Context) -> Flow:
         return {name: x if name.startswith("_") else self.normalise(x) for name, x in views.items()}
 
@@ -232,8 +252,19 @@ class Method(ABC, Generic[Own]):
         return {name: x if name.startswith("_") else self.normalise(x) for name, x in views.items()}
 
     def passes(self, flow: Flow) -> list[Flow]:
-        """Parts of the student's input whose loss terms are independent, and so need not be in memory together."""
+        """Parts of the student's input whose loss terms are independent, and so need not be in memory together.
+
+        The last must use every parameter, and the `coupled` outputs must all come from one.
+        """
         return [flow]
+
+    def coupled_input(self, flow: Flow) -> Flow:
+        """The part of the student's input that its `coupled` outputs depend on."""
+        return flow
+
+    def summarise_targets(self, targets: Sequence[Flow], batch: WholeBatch, step: int) -> Flow:
+        """Entries to add to every target, for targets that are too large to gather. Called once a step."""
+        return {}
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
         """The terms that one micro-batch gives by itself. Floating-point inputs are at least fp32."""
@@ -251,6 +282,18 @@ class Method(ABC, Generic[Own]):
     def frozen_parameters(self, step: int) -> tuple[str, ...]:
         """Prefixes of the parameters that the optimiser passes over at this step."""
         return ()
+
+    def resting_parameters(self, step: int) -> tuple[str, ...]:
+        """Prefixes of the parameters whose rate is zero at this step. Their gradients count, and their moments move."""
+        return ()
+
+    def rate_factor(self, name: str) -> float:
+        """A parameter's learning rate against the schedule's."""
+        return self.block_rates.get(name, self.settings.optimizer.head_lr_factor)
+
+    def teacher_copies(self, step: int) -> Mapping[str, str]:
+        """After this step's EMA update, the teacher's weights under each prefix become those under the other."""
+        return {}
 
     def update(self, statistics: Mapping[str, Tensor]) -> None:
         """Change `state`, once after each optimiser step, from the whole batch's means."""

@@ -83,7 +83,7 @@ def standardise(x: Tensor) -> Tensor:
 class Masked(Method[Own]):
     """What MAE and HPM share: everything but the choice of the mask."""
 
-    families = ("vit",)
+    families = ("vit", "eva")
     trains_pooled = False
     shown_options: ClassVar[tuple[str, ...]] = ("target", "decoder_dim")
     decoders: tuple[str, ...] = ("decoder",)

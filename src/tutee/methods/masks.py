@@ -1,10 +1,15 @@
 """Which patches to hide. Randomness comes in as (images, n) uniform numbers, so each mask depends on its key alone."""
 
+import itertools
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from tutee import keyed
+from tutee.nets.stage import Context
 
 Grid = tuple[int, int]
 _MOVES = np.array([(0, 1), (0, -1), (1, 0), (-1, 0)])
@@ -67,3 +72,49 @@ def row_mask(images: int, grid: Grid, count: int) -> np.ndarray:
     """(images, h, w): the last `count` patches in reading order."""
     patches = math.prod(grid)
     return np.tile(np.arange(patches) >= patches - count, (images, 1)).reshape(images, *grid)
+
+
+def rectangles_mask(key: keyed.Keys, grid: Grid, goal: int) -> np.ndarray:
+    """(h, w): random rectangles, added until they hide `goal` patches or ten in a row do not fit."""
+    mask, failures = np.zeros(grid, bool), 0
+    draws = (
+        row for block in itertools.count() for row in keyed.uniform(keyed.key(key, block), 256).reshape(-1, 4).tolist()
+    )
+    while (most := min(goal - int(mask.sum()), mask.size / 2)) > 0 and failures < 10:
+        size, shape, down, across = next(draws)
+        area, aspect = 4 + (most - 4) * size, 0.3 ** (1 - 2 * shape)
+        height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        top, left = int(down * (grid[0] - height + 1)), int(across * (grid[1] - width + 1))
+        covered = mask[top : top + height, left : left + width]
+        fits = height < grid[0] and width < grid[1] and 0 < covered.size - covered.sum() <= most
+        covered |= fits
+        failures = 0 if fits else failures + 1
+    return mask
+
+
+@dataclass(frozen=True)
+class BatchMasks:
+    """Masks for a share of the whole batch's views. Each takes its ratio from its own part of the range."""
+
+    grid: Grid
+    views: int
+    """Of the whole batch."""
+    share: float
+    ratios: tuple[float, float]
+
+    def _goals(self, within: np.ndarray | float) -> np.ndarray:
+        masked, (low, high) = int(self.views * self.share), self.ratios
+        ratios = low + (high - low) * (np.arange(self.views) + within) / max(masked, 1)
+        return (math.prod(self.grid) * ratios).astype(int) * (np.arange(self.views) < masked)
+
+    def of(self, context: Context) -> np.ndarray:
+        """(2 * images, patches) for the two views of the context's images, true where hidden."""
+        goals = self._goals(context.shared("mask ratios", self.views))[context.shared("masked", self.views).argsort()]
+        keys = context.keys("rectangles", 2)[:, None]
+        own = goals.reshape(2, -1)[:, context.positions].ravel().tolist()
+        return np.stack([rectangles_mask(key, self.grid, goal).ravel() for key, goal in zip(keys, own, strict=True)])
+
+    def room(self, views: int) -> int:
+        """A count of hidden patches that so many views stay within, but for a chance of eight deviations."""
+        goals = np.sort(self._goals(1.0))
+        return max(1, min(int(goals[-views:].sum()), math.ceil(views * goals.mean() + 8 * goals.std() * views**0.5)))

@@ -90,8 +90,8 @@ class Moco(Method[MocoOptions]):
 
     def build(self, backbone: Adaptor) -> None:
         hidden, out = self.options.hidden_dim, self.options.out_dim
-        widths, self._has_patches = [backbone.width, hidden, out], isinstance(backbone, ViTAdaptor)
-        if isinstance(backbone, ViTAdaptor):
+        widths, self._has_patches = [backbone.width, hidden, out], backbone.family == "vit"
+        if self._has_patches and isinstance(backbone, ViTAdaptor):
             widths.insert(1, hidden)
             backbone.fix_positions(sine=not self.settings.backbone.init)
             backbone.model.patch_embed.requires_grad_(not self.options.freeze_patch_projection)

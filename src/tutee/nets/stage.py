@@ -19,6 +19,9 @@ Flow = dict[str, Tensor]
 """What passes between stages. Each entry is a stream that the stages transform, such as the crops of one size,
 unless its name starts with an underscore: those are carried along for a later stage or the loss."""
 
+PACKED = "_packed."
+"""Begins the name of a carried entry whose rows are not images, such as the masked patches of a micro-batch."""
+
 Tap = Callable[[str, Tensor, "Context"], Tensor]
 """Sees each named result, and returns the value to go on with."""
 
@@ -36,7 +39,7 @@ class Context:
         """Each image's place in the step's whole batch."""
         self.device = device
         self.tap = tap
-        self._keys = keyed.key(seed, "step", step, positions)
+        self._seed, self._keys = seed, keyed.key(seed, "step", step, positions)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -49,8 +52,16 @@ class Context:
         """(images, count) random numbers in [0, 1), the same under every plan."""
         return keyed.uniform(self.keys(purpose), count)
 
+    def shared(self, purpose: str, count: int) -> np.ndarray:
+        """(count,) random numbers in [0, 1) that belong to the step, and so are the same for all its images."""
+        return keyed.uniform(keyed.key(self._seed, "shared", self.step, purpose), count)[0]
+
     def tapped(self, prefix: str, flow: Flow) -> Flow:
-        return {name: self.tap(f"{prefix}/{name}", x, self) for name, x in flow.items()} if self.tap else flow
+        if self.tap is None:
+            return flow
+        return {
+            name: x if name.startswith(PACKED) else self.tap(f"{prefix}/{name}", x, self) for name, x in flow.items()
+        }
 
     def tensor(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
         """Host values on the device, without waiting for it."""
@@ -67,7 +78,9 @@ class Stage(nn.Module):
         super().__init__()
         self.name = name
         self.only = only
-        """The one stream that this stage works on; all of them if None."""
+        """The one stream that this stage works on, where that is present; all of them if None."""
+        self.beside: str | None = None
+        """The stage whose rank a pipeline must give this one too."""
         self.is_frozen = False
         """Part of a teacher that was trained elsewhere: never updated, and not stored in checkpoints."""
         self.unused = False
@@ -115,7 +128,7 @@ class Stage(nn.Module):
         return ()
 
     def forward(self, flow: Flow, context: Context) -> Flow:
-        streams = [self.only] if self.only else [name for name in flow if not name.startswith("_")]
+        streams = [name for name in flow if (name == self.only if self.only else not name.startswith("_"))]
         self.written = []
         for stream in streams:
             if self.recompute and torch.is_grad_enabled():

@@ -45,7 +45,7 @@ class Layout:
             teach=taught and not ahead,
             ahead=taught and ahead,
             guided=bool(method.guides),
-            batch_wide=bool(method.batch_wide),
+            batch_wide=method.needs_all_targets,
             previews=bool(method.coupled) and micro_batches > 1,
         )
 

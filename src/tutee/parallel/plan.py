@@ -1,9 +1,9 @@
 """The plan of one process, and the passes that every other plan is made of."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -46,6 +46,21 @@ def micro_batches(batch: int, size: int, replica: int = 0, replicas: int = 1) ->
             MicroBatch(np.split(np.arange(start, stop), replicas)[replica], slice(start // replicas, stop // replicas))
         )
     return found
+
+
+@dataclass(frozen=True)
+class _WholeBatch:
+    """What `Method.summarise_targets` joins its tensors with."""
+
+    over_replicas: Callable[[Tensor, Literal["sum", "max"]], Tensor]
+
+    def sum(self, parts: Sequence[Tensor]) -> Tensor:
+        return self.over_replicas(torch.stack(list(parts)).sum(0), "sum")
+
+    def logsumexp(self, parts: Sequence[Tensor]) -> Tensor:
+        stacked = torch.stack(list(parts))
+        top = self.over_replicas(stacked.amax(0), "max").nan_to_num(neginf=0)
+        return self.sum([(stacked - top).exp().sum(0)]).log() + top
 
 
 class Plan:
@@ -131,7 +146,7 @@ class Plan:
         with self.spans("loss"):
             output = self.precision.widen(output)
             own = losses.add(self.method.loss(output, self.precision.widen(target), context), len(context))
-            shares = [(output[name] * gradient).sum() for name, gradient in (pull or {}).items()]
+            shares = [(output[name] * gradient).sum() for name, gradient in (pull or {}).items() if name in output]
             if own is None and not shares:
                 raise InputError(f"the loss of {self.method.name} has no terms")
             return sum(shares[1:], shares[0]) + (0 if own is None else own) if shares else cast(Tensor, own)
@@ -162,9 +177,13 @@ class Plan:
         rows = (context.tensor(micro.positions) for micro in self.micro_batches)
         return [{name: x[:, own].flatten(0, 1) for name, x in by_view.items()} for own in rows]
 
-    def whole_batch(self, targets: Sequence[Flow]) -> Flow:
-        """The method's batch-wide targets, from each micro-batch's."""
-        return {name: self.join_rows([target[name] for target in targets]) for name in self.method.batch_wide}
+    def whole_batch(self, targets: Sequence[Flow], step: int) -> Flow:
+        """The method's batch-wide targets and its summary of them, from each micro-batch's."""
+        wide = {name: self.join_rows([target[name] for target in targets]) for name in self.method.batch_wide}
+        if not self.method.summarises_targets:
+            return wide
+        with self.spans("loss"):
+            return wide | self.method.summarise_targets(targets, _WholeBatch(self.over_replicas), step)
 
     def join_rows(self, parts: Sequence[Tensor]) -> Tensor:
         """One stream's rows for the whole batch, as one micro-batch would hold them: view by view, in batch order."""
@@ -182,7 +201,7 @@ class Plan:
                 target = self.teach(method.teacher_input(views, context), context) if self.teaches(step) else {}
             return method.student_input(views, self.guide(target), context), target
 
-        if not (method.batch_wide or previews):
+        if not (method.needs_all_targets or previews):
             for micro in self.micro_batches:
                 yield *taught(micro), None
             return
@@ -191,9 +210,9 @@ class Plan:
             flow, target = taught(micro)
             targets.append(target)
             if previews:
-                output = self.preview(flow, self.context(step, micro))
+                output = self.preview(method.coupled_input(flow), self.context(step, micro))
                 outputs.append({name: output[name] for name in method.coupled})
-        wide = self.whole_batch(targets)
+        wide = self.whole_batch(targets, step)
         pulls = self.couple(step, outputs, wide, losses) if previews else [None] * len(targets)
         for micro, target, pull in zip(self.micro_batches, targets, pulls, strict=True):
             # Views are finished twice rather than kept: a whole batch of floats is what micro-batches avoid.
@@ -220,11 +239,14 @@ class Plan:
         with self.teacher_of(step):
             for micro, (flow, target, pull) in zip(self.micro_batches, self._inputs(step, batch, losses), strict=True):
                 context = self.context(step, micro)
-                passes = self.method.passes(flow) if self.settings.runtime.fast and not self.method.coupled else [flow]
+                # Coupled outputs might lie in several passes, unless the method says what they depend on.
+                apart = not self.method.coupled or type(self.method).coupled_input is not Method.coupled_input
+                passes = self.method.passes(flow) if self.settings.runtime.fast and apart else [flow]
                 for part in passes:
                     with self.accumulating(last=micro is self.micro_batches[-1] and part is passes[-1]):
                         output = self.learn(part, context)
-                        if self.method.coupled and pull is None:  # The only micro-batch needs no preview.
+                        # The only micro-batch needs no preview.
+                        if pull is None and self.method.coupled and self.method.coupled[0] in output:
                             wide = {name: target[name] for name in self.method.batch_wide}
                             (pull,) = self.couple(step, [output], wide, losses)
                         loss = self.score(output, target, context, losses, pull)
@@ -249,6 +271,9 @@ class Plan:
     def gather_images(self, part: Tensor) -> Tensor:
         """All replicas' (views, images, ...) parts of one micro-batch, joined along the images."""
         return part
+
+    def over_replicas(self, tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
+        return tensor
 
     def local(self, tensor: Tensor) -> Tensor:
         """The part of a weight or gradient that this process updates, sharing its memory."""

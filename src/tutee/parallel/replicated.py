@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -35,6 +35,11 @@ class Replicated(Plan):
         with self.spans("communication"):
             dist.all_gather(parts, part.contiguous(), group=self.replica_group)
         return torch.cat(parts, 1)
+
+    def over_replicas(self, tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
+        with self.spans("communication"):
+            dist.all_reduce(tensor, dist.ReduceOp.SUM if how == "sum" else dist.ReduceOp.MAX, self.replica_group)
+        return tensor
 
     def all_reduce(self, losses: LossAccumulator) -> None:
         with self.spans("communication"):

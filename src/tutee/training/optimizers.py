@@ -45,8 +45,13 @@ class Optimizer:
         else:  # LARS is SGD with momentum on rescaled gradients.
             self._torch = torch.optim.SGD(groups, momentum=spec.momentum, foreach=fast)
 
-    def step(self, gradients: Mapping[str, Tensor], lr: float, weight_decay: float) -> None:
-        """Update the tensors that have a gradient, which is used up. Others keep their moments and step counts."""
+    def step(
+        self, gradients: Mapping[str, Tensor], lr: float, weight_decay: float, resting: tuple[str, ...] = ()
+    ) -> None:
+        """Update the tensors that have a gradient, which is used up. Others keep their moments and step counts.
+
+        Those under the `resting` prefixes update their moments alone.
+        """
         if self._torch is None or not gradients:
             return
         if self.spec.name == "lars":
@@ -63,7 +68,10 @@ class Optimizer:
             weight = self.weights[name]
             # Fused kernels walk memory in order, and pair up the wrong elements if the layouts differ.
             weight.grad = gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
+        before = {name: self.weights[name].clone() for name in gradients if name.startswith(resting)}
         self._torch.step()
+        for name, weight in before.items():
+            self.weights[name].copy_(weight)
         self._torch.zero_grad()
 
     def _trust(self, gradients: Mapping[str, Tensor], weight_decay: float) -> None:

@@ -26,15 +26,15 @@ def _cosine(start: float, end: float, progress: float) -> float:
 def rates_at(step: int, settings: Settings, timeline: Timeline, length: Length | None = None) -> Rates:
     optimizer, teacher, length = settings.optimizer, settings.teacher, length or Length.of(settings, timeline)
     peak, warmup = settings.peak_lr, round(optimizer.warmup * timeline.steps)
-    final = min(optimizer.final_lr, peak)
+    final, lag = min(optimizer.final_lr, peak), int(optimizer.warmup_from_zero)
     if length.hold_from is None or step < length.hold_from:
         progress = step / timeline.steps
         falling = (step - warmup) / max(timeline.steps - warmup, 1)
-        lr = peak * (step + 1) / warmup if step < warmup else _cosine(peak, final, falling)
+        lr = peak * (step + 1 - lag) / max(warmup - lag, 1) if step < warmup else _cosine(peak, final, falling)
     else:
         start, end = length.cooldown_from, length.end
         progress = 0.0 if start is None or end is None else max(0.0, (step - start) / (end - start))
-        lr = min(1.0, (step - length.hold_from + 1) / max(warmup, 1)) * (peak + (final - peak) * progress)
+        lr = min(1.0, (step - length.hold_from + 1 - lag) / max(warmup - lag, 1)) * (peak + (final - peak) * progress)
     final_decay = optimizer.weight_decay if optimizer.final_weight_decay is None else optimizer.final_weight_decay
     ramp = min(1.0, step / (teacher.ramp_epochs * timeline.steps_per_epoch) if teacher.ramp_epochs else progress)
     if teacher.ramp == "cosine":

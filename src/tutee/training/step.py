@@ -61,7 +61,13 @@ class TrainStep:
         self._statistics_before = [buffer.clone() for buffer in self._statistics]
         local = {name: plan.local(weight) for name, weight in self.trained.items()}
         spec = self.settings.optimizer
-        factors = {name: self.method.block_rates.get(name, spec.head_lr_factor) for name in local}
+        factors = {name: self.method.rate_factor(name) for name in local}
+        self._teacher = {name: plan.local(weight) for name, weight in teacher.items()}
+        self._networks = {
+            name: "backbone" if stage.name.startswith("backbone") else name.partition(".")[0]
+            for stage in self.method.student.stages
+            for name, _ in stage.named_parameters()
+        }
         self.optimizer = optimizers.Optimizer(spec, local, plan.norms, self.settings.runtime.fast, factors)
         self.length = Length.of(self.settings, self.method.timeline)
 
@@ -109,17 +115,31 @@ class TrainStep:
         with plan.spans("optimiser"):
             factors = correction.expand_as(norms)
             if clip := self.settings.optimizer.clip:
-                factors = factors * (clip / (norms + 1e-6)).clamp_max(1)
+                factors = factors * (clip / (self._clipped_norms(list(gradients), norms) + 1e-6)).clamp_max(1)
             optimizers.scale(list(gradients.values()), factors, fast)
-            self.optimizer.step(gradients, rates.lr, rates.weight_decay)
+            self.optimizer.step(gradients, rates.lr, rates.weight_decay, self.method.resting_parameters(step))
         with plan.spans("ema"):
             if plan.older:
                 plan.older.remember()
             optimizers.ema_update(self._ema_teachers, self._ema_students, rates.momentum, fast)
+            for copy, original in self.method.teacher_copies(step).items():
+                for name in (name for name in self._teacher if name.startswith(copy)):
+                    self._teacher[name].copy_(self._teacher[original + name.removeprefix(copy)])
             self.method.update(means)
         if self.loss_scale:
             self.loss_scale.succeeded()
         return Outcome(rates, terms, means, grad_norm, False, False, raised)
+
+    def _clipped_norms(self, names: Sequence[str], norms: Tensor) -> Tensor:
+        """For each tensor, the norm that its clipping looks at."""
+        if self.settings.optimizer.clip_by == "tensor":
+            return norms
+        found = torch.zeros_like(norms)
+        for network in sorted(set(self._networks.values())):
+            inside = torch.tensor([self._networks[name] == network for name in names], dtype=norms.dtype)
+            inside = inside.to(norms.device, non_blocking=True)
+            found += inside * self.plan.total_norm(inside * norms)
+        return found
 
     def _undo_passes(self) -> None:
         if self._statistics:

@@ -28,9 +28,14 @@ class ViewGroup:
 
     name: str
     roles: tuple[Role, ...]
+    crops_of: str | None = None
+    """Show the same crops as the group of this name, without any colour change or blur."""
+    zoom: int = 1
+    """How many times larger each side is."""
 
     def size(self, views: Views) -> tuple[int, int]:
-        return views.local_size if self.roles[0] == "local" else views.size
+        height, width = views.local_size if self.roles[0] == "local" else views.size
+        return self.zoom * height, self.zoom * width
 
 
 class Geometry(NamedTuple):
@@ -56,7 +61,7 @@ class Draws:
     def __init__(self, group: ViewGroup, views: Views, keys: keyed.Keys) -> None:
         self.views = views
         self.size = group.size(views)
-        view_keys = keyed.key(keys[:, None], group.name, np.arange(len(group.roles)))
+        view_keys = keyed.key(keys[:, None], group.crops_of or group.name, np.arange(len(group.roles)))
         numbers = keyed.uniform(view_keys, 2 * _TRIES + 15)
         low, high = views.local_area if group.roles[0] == "local" else views.area
         areas = low + (high - low) * numbers[..., :_TRIES]
@@ -64,6 +69,8 @@ class Draws:
         aspects = np.exp(narrow + (wide - narrow) * numbers[..., _TRIES : 2 * _TRIES])
         self._shapes = np.sqrt(np.stack([areas / aspects, areas * aspects], -1))
         self._placing = numbers[..., 2 * _TRIES : 2 * _TRIES + 5].tolist()
+        if group.crops_of:
+            views = views.model_copy(update={"jitter": 0, "grey": 0, "blur": (0, 0, 0), "solarise": (0, 0, 0)})
         self.colour = _colour(group, views, numbers[..., 2 * _TRIES + 5 :])
         """(images, views, 8)"""
 

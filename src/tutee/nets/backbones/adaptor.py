@@ -91,7 +91,7 @@ class Adaptor:
     def size_step(cls, model: Any) -> int:
         """The pixels that one more row of features takes: a patch, or the stride of a convolutional network."""
         patch = max(cls.multiple(model))
-        return patch if patch >= 8 or cls.family == "vit" else 32
+        return patch if patch >= 8 or cls.family in ("vit", "eva") else 32
 
     @property
     def width(self) -> int:

@@ -32,6 +32,7 @@ _INPUT_ARGS = ("img_size", "dynamic_img_size", "strict_img_size", "in_chans")
 ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet_mini": ("resnet18", _MINI_RESNET),
     "vit_mini": ("vit_tiny_patch16_224", {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4}),
+    "vit_mini_patch8": ("vit_tiny_patch16_224", {"patch_size": 8, "embed_dim": 128, "depth": 4, "num_heads": 4}),
     **{
         f"mit_b{n}": (f"pvt_v2_b{n}", {"depths": depths, "mlp_ratios": [4] * 4}) for n, depths in enumerate(_MIT_DEPTHS)
     },

@@ -8,13 +8,26 @@ from tutee.errors import InputError
 from tutee.nets.backbones.adaptor import Adaptor, Size
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.convnext import ConvNeXtAdaptor
+from tutee.nets.backbones.eva import EvaAdaptor
 from tutee.nets.backbones.mit import MiTAdaptor
 from tutee.nets.backbones.resnet import ResNetAdaptor
 from tutee.nets.backbones.swin import SwinAdaptor
 from tutee.nets.backbones.vit import ViTAdaptor
 
-ADAPTORS: tuple[type[Adaptor], ...] = (ViTAdaptor, ResNetAdaptor, SwinAdaptor, MiTAdaptor, ConvNeXtAdaptor, Adaptor)
-EXAMPLES = {"vit": "plain ViTs (vit_mini, vit_small_patch16_224, ...)", "mit": "MiT (mit_b0 to mit_b5)"}
+ADAPTORS: tuple[type[Adaptor], ...] = (
+    ViTAdaptor,
+    EvaAdaptor,
+    ResNetAdaptor,
+    SwinAdaptor,
+    MiTAdaptor,
+    ConvNeXtAdaptor,
+    Adaptor,
+)
+EXAMPLES = {
+    "vit": "plain ViTs (vit_mini, vit_small_patch16_224, ...)",
+    "eva": "ViTs with rotary positions (vit_small_patch16_dinov3, ...)",
+    "mit": "MiT (mit_b0 to mit_b5)",
+}
 
 
 def adaptor_for(model: Any) -> type[Adaptor]:

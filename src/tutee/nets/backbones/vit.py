@@ -1,7 +1,7 @@
 """timm's ViT: the embedding, one stage for each block, and the pooling."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,12 +12,17 @@ from torch.nn import functional as F
 
 from tutee.nets.backbones.adaptor import Adaptor, Size, grid_of
 from tutee.nets.layers.dropping import KeyedDropout, KeyedDropPath
-from tutee.nets.layers.linear import linear
+from tutee.nets.layers.linear import is_bare, linear
 from tutee.nets.layers.positions import resize_positions, sine_cosine
 from tutee.nets.stage import Flow, Stage
 
 VISIBLE = "_visible"
 """(rows, kept) numbers of the patches that the encoder sees. Without this entry it sees all."""
+
+
+def hidden_in(stream: str) -> str:
+    """The entry with the (rows, patches) flags of those patches that the mask token stands in for."""
+    return f"_hidden.{stream}"
 
 
 def take(tokens: Tensor, index: Tensor) -> Tensor:
@@ -28,38 +33,51 @@ def take(tokens: Tensor, index: Tensor) -> Tensor:
 class Embed(Stage):
     """Images to tokens: the class and register tokens, then the patches."""
 
-    def __init__(self, vit: "ViTAdaptor") -> None:
+    def __init__(self, vit: "ViTAdaptor", mask_token: nn.Parameter | None = None) -> None:
         model, self.prefix = vit.model, vit.prefix
         tensors = {f"{vit.prefix}.{name}": getattr(model, name) for name in ("cls_token", "reg_token", "pos_embed")}
-        super().__init__(f"{vit.prefix}.embed", tensors | vit.parts("patch_embed", "pos_drop", "norm_pre"))
-        self.fast = vit.fast
+        parts = tensors | {"mask_token": mask_token} | vit.parts("patch_embed", "pos_drop", "norm_pre")
+        super().__init__(f"{vit.prefix}.embed", parts | self.further_parts(vit))
+        self.fast, self.fixed_rows = vit.fast, vit.fixed_position_rows
+
+    def further_parts(self, vit: "ViTAdaptor") -> dict[str, nn.Module]:
+        return {}
+
+    def grid(self, images: Tensor) -> Size:
+        patch: Any = self.chain[0].patch_size
+        return images.shape[2] // patch[0], images.shape[3] // patch[1]
 
     def run(self, stream: str, flow: Flow) -> Flow:
-        images, embed = flow[stream], self.chain[0]
-        patch: Any = embed.patch_size
-        table = self.tensor(f"{self.prefix}.pos_embed")
-        assert table is not None
-        grid = images.shape[2] // patch[0], images.shape[3] // patch[1]
-        table = resize_positions(table, embed.grid_size, grid)  # type: ignore[arg-type]
-        return {stream: self.compute(images, table, flow.get(VISIBLE))}
+        images, table = flow[stream], self.tensor(f"{self.prefix}.pos_embed")
+        if table is not None:
+            if rows := self.fixed_rows:
+                table = torch.cat([table[:, : rows.start], table[:, rows].detach(), table[:, rows.stop :]], 1)
+            table = resize_positions(table, self.chain[0].grid_size, self.grid(images))  # type: ignore[arg-type]
+        return {stream: self.compute(images, table, flow.get(VISIBLE), flow.get(hidden_in(stream)))}
+
+    def spent(self, stream: str) -> tuple[str, ...]:
+        return (hidden_in(stream),)
 
     def compute(self, x: Tensor, /, *args: Any) -> Any:
-        table, visible = args
+        table, visible, hidden = args
         embed: Any = self.chain[0]
         (height, width), rows = embed.patch_size, x.shape[0]
         patches = x.shape[2] // height * (x.shape[3] // width)
-        extra, positions = table[:, :-patches], table[:, -patches:]
-        if visible is not None and self.fast:  # Hidden patches are not embedded at all.
+        if visible is not None and self.fast and is_bare(embed.proj):  # The others are not embedded at all.
             pixels = x.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
             pixels = take(pixels.reshape(rows, patches, -1), visible)
             x = embed.norm(linear(pixels, embed.proj.weight.flatten(1), embed.proj.bias))
-            x = x + take(positions.expand(rows, -1, -1), visible)
+            x = x if table is None else x + take(table[:, -patches:].expand(rows, -1, -1), visible)
         else:
-            x = embed.norm(embed.proj(x).flatten(2).transpose(1, 2)) + positions
+            x = embed.norm(embed.proj(x).flatten(2).transpose(1, 2))
+            if hidden is not None and (token := self.tensor("mask_token")) is not None:
+                x = torch.where(hidden[..., None], token.to(x.dtype), x)
+            x = x if table is None else x + table[:, -patches:]
             x = x if visible is None else take(x, visible)
         tokens = [t for name in ("cls_token", "reg_token") if (t := self.tensor(f"{self.prefix}.{name}")) is not None]
         if tokens:
-            leading = torch.cat(tokens, 1) + extra if extra.shape[1] else torch.cat(tokens, 1)
+            placed = table is not None and table.shape[1] > patches
+            leading = torch.cat(tokens, 1) + table[:, :-patches] if placed else torch.cat(tokens, 1)
             x = torch.cat([leading.expand(rows, -1, -1), x], 1)
         return self.chain[2](self.chain[1](x))
 
@@ -77,10 +95,13 @@ def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], drop: nn.Module) 
 
 def _attend(attention: Any, x: Tensor, wanted: Callable[[Tensor], Tensor]) -> Tensor:
     """Attention's output for the wanted tokens alone. They still look at all the others."""
-    width = attention.qkv.out_features // 3
-    weight, bias = attention.qkv.weight, attention.qkv.bias
-    query = linear(wanted(x), weight[:width], None if bias is None else bias[:width])
-    key, value = linear(x, weight[width:], None if bias is None else bias[width:]).chunk(2, -1)
+    if is_bare(attention.qkv):
+        width, weight, bias = attention.qkv.out_features // 3, attention.qkv.weight, attention.qkv.bias
+        query = linear(wanted(x), weight[:width], None if bias is None else bias[:width])
+        key, value = linear(x, weight[width:], None if bias is None else bias[width:]).chunk(2, -1)
+    else:
+        query, key, value = attention.qkv(x).chunk(3, -1)
+        query = wanted(query)
     query, key, value = (t.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for t in (query, key, value))
     mixed = F.scaled_dot_product_attention(attention.q_norm(query), attention.k_norm(key), value)
     return attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))
@@ -95,12 +116,17 @@ class BlockStage(Stage):
     ) -> None:
         super().__init__(path, {path: block}, only)
         self.keep = keep
+        self.whole: str | None = None
+        """A stream of which all outputs are used nevertheless."""
         # The short cuts rewrite the standard block, and element-wise dropout is keyed to whole rows.
         standard = type(block) is Block and type(block.attn) is Attention and getattr(block.attn, "gate", None) is None
         self.fast = fast and standard and not any(isinstance(drop, KeyedDropout) for _, drop in self.drops)
 
     def run(self, stream: str, flow: Flow) -> Flow:
-        return {stream: self.compute(flow[stream], flow.get(self.keep) if isinstance(self.keep, str) else self.keep)}
+        return {stream: self.compute(flow[stream], self.kept(stream, flow))}
+
+    def kept(self, stream: str, flow: Flow) -> Tensor | int | None:
+        return None if stream == self.whole else flow.get(self.keep) if isinstance(self.keep, str) else self.keep
 
     def compute(self, x: Tensor, /, *args: Any) -> Any:
         block: Any = self.chain[0]
@@ -121,17 +147,18 @@ class BlockStage(Stage):
 class TokenPool(Stage):
     """A ViT's last norm, and its pooling by the class token or the mean."""
 
-    def __init__(self, vit: "ViTAdaptor", grid: bool) -> None:
+    def __init__(self, vit: "ViTAdaptor", grid: bool, stream: str | None = None) -> None:
+        """With a `stream`, only that one gets a grid, since the others may have another size."""
         super().__init__(f"{vit.prefix}.pool", vit.parts("norm", "fc_norm", "head_drop"))
         self.extra = vit.model.num_prefix_tokens
         self.by_token = vit.model.global_pool == "token"
-        self.grid = vit.grid if grid else None
+        self.grid, self.stream = vit.grid if grid else None, stream
 
     def run(self, stream: str, flow: Flow) -> Flow:
         norm, pooled_norm, drop = self.chain
         tokens = norm(flow[stream])
         pooled = drop(pooled_norm(tokens[:, 0] if self.by_token else tokens[:, self.extra :].mean(1)))
-        if not self.grid:
+        if not self.grid or self.stream not in (None, stream):
             return {stream: pooled}
         return {stream: pooled, grid_of(stream): pooled_norm(tokens[:, self.extra :]).unflatten(1, self.grid)}
 
@@ -140,6 +167,9 @@ class ViTAdaptor(Adaptor):
     """Cuts a plain ViT into stages, and tells methods about its patch grid."""
 
     family = "vit"
+    embedding: ClassVar[type[Embed]] = Embed
+    block: ClassVar[type[BlockStage]] = BlockStage
+    fixed_position_rows: slice | None = None
 
     @classmethod
     def accepts(cls, model: Any) -> bool:
@@ -170,21 +200,45 @@ class ViTAdaptor(Adaptor):
 
     def fix_positions(self, sine: bool) -> None:
         """Stop learning the position table; with `sine`, after filling it with the 2-D sine-cosine code."""
+        if self.model.pos_embed is None:
+            return
         table = self.model.pos_embed.requires_grad_(False)
         if sine:
             table.copy_(sine_cosine(self.grid, table.shape[2], table.shape[1] - self.grid[0] * self.grid[1]))
 
-    def encoder(self, keep: int | None = None) -> list[Stage]:
-        """Images to tokens, before the last norm; only the first `keep` of them, if given."""
-        last = len(self.model.blocks) - 1
-        return [
-            Embed(self),
-            *(
-                BlockStage(f"{self.prefix}.blocks.{number}", block, self.fast, keep if number == last else None)
-                for number, block in enumerate(self.model.blocks)
-            ),
+    def fix_register_positions(self, zero: bool) -> None:
+        """timm may give the registers rows in the position table. They stop learning; with `zero`, at zero."""
+        model = self.model
+        if model.reg_token is not None and model.pos_embed is not None and not model.no_embed_class:
+            self.fixed_position_rows = slice(int(model.cls_token is not None), model.num_prefix_tokens)
+            if zero:
+                model.pos_embed.data[:, self.fixed_position_rows] = 0
+
+    def level_drop_path(self, rate: float) -> None:
+        """One rate of stochastic depth for all blocks, where timm lets it rise with the depth."""
+        for block in self.model.blocks if rate else ():
+            block.drop_path1, block.drop_path2 = KeyedDropPath(rate), KeyedDropPath(rate)
+
+    def encoder(
+        self, keep: int | None = None, whole: str | None = None, mask_token: nn.Parameter | None = None
+    ) -> list[Stage]:
+        """Images to tokens, before the last norm; with `keep`, only so many of them, but for the `whole` stream."""
+        blocks = [
+            self.block(f"{self.prefix}.blocks.{n}", block, self.fast) for n, block in enumerate(self.model.blocks)
         ]
+        blocks[-1].keep, blocks[-1].whole = keep, whole
+        return [self.embedding(self, mask_token), *blocks]
 
     def stages(self, grid: bool = False) -> list[Stage]:
         class_token_only = self.model.global_pool == "token" and not grid
         return [*self.encoder(keep=1 if class_token_only else None), TokenPool(self, grid)]
+
+    def masked_stages(self, stream: str) -> list[Stage]:
+        """As `stages`, where one stream gets a grid, and a learnt token in place of the patches in `hidden_in`.
+
+        Behind a frozen embedding the token stays zero, since it would need a backward pass through the whole trunk.
+        """
+        learns = any(weight.requires_grad for weight in self.model.patch_embed.parameters())
+        token = nn.Parameter(torch.zeros(1, self.model.embed_dim), requires_grad=learns)
+        keep = 1 if self.model.global_pool == "token" else None
+        return [*self.encoder(keep, stream, token), TokenPool(self, True, stream)]

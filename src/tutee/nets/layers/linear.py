@@ -62,6 +62,12 @@ class _Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+def is_bare(layer: nn.Module) -> bool:
+    """Whether a layer is no more than its weight and bias, so that a short cut may use those in its place."""
+    hooked = getattr(layer, "_forward_hooks", None) or getattr(layer, "_forward_pre_hooks", None)
+    return type(layer) in (nn.Linear, _Linear, nn.Conv2d) and not hooked
+
+
 def use_fast_products(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and onednn_is_faster():

@@ -90,6 +90,8 @@ def partition_stages(method: Method[Any], parts: int) -> Partition:
     placed = _by_hand(list(totals), runtime.cut, parts) if runtime.cut else balanced(list(totals.values()), parts)
     ranks = dict(zip(totals, placed, strict=True))
 
+    ranks |= {stage.name: ranks[stage.beside] for stage in teacher.stages if stage.beside}
+
     def on_each(costs: dict[str, float]) -> tuple[float, ...]:
         return tuple(float(sum(cost for name, cost in costs.items() if ranks[name] == rank)) for rank in range(parts))
 

@@ -111,7 +111,7 @@ class Pipeline(Replicated):
             about = self._next if task.kind == "ahead" and self._next else current
             micro = self.micro_batches[task.micro]
             if action != "run":
-                key = task.kind, len(micro.positions), about.taught
+                key = task.kind, len(micro.positions), about.taught, self.method.phase(about.step)
                 with self.spans("communication"):
                     if action == "send":
                         self._p2p.send(key, outbox.pop(task), peer)
@@ -139,14 +139,16 @@ class Pipeline(Replicated):
                 else:
                     inputs = arrived(task)
                 if task.kind == "preview":
-                    made = self.preview(inputs, context)
+                    made = self.preview(self.method.coupled_input(inputs) if self.is_first else inputs, context)
                     if self.is_last:
                         previewed.append({name: made[name] for name in self.method.coupled})
                 else:
                     made = self.learn(inputs, context)
                     if self.is_last:
-                        if self.method.batch_wide and not wide:
-                            wide = self.whole_batch([about.targets[n] for n in range(len(self.micro_batches))])
+                        if self.method.needs_all_targets and not wide:
+                            wide = self.whole_batch(
+                                [about.targets[n] for n in range(len(self.micro_batches))], about.step
+                            )
                         if self.method.coupled and not pulls:
                             pulls = self.couple(about.step, previewed or [made], wide, losses)
                         target, pull = about.targets.pop(task.micro, {}) | wide, pulls[task.micro] if pulls else None
