@@ -47,11 +47,11 @@ def worker_memory(root, epochs=3):
     from tutee.data.images.pixels import PixelFormat
     from tutee.data.layout.split import open_split
     from tutee.data.loader import Loader
+    from tutee.data.order import GlobalOrder
 
     source, views = open_split({"train": [root]}).train, Views(size=16, jitter=0, blur=0)
-    loader = Loader(
-        ViewMaker(source, [ViewGroup("image", ("first",))], views, PixelFormat(), 0, "device"), 1000, np.arange(1000)
-    )
+    maker = ViewMaker(source, [ViewGroup("image", ("first",))], views, PixelFormat(), 0, "device")
+    loader = Loader(maker, GlobalOrder(source, 1000, 0), np.arange(1000))
     steps = len(source) // 1000
     for step, _ in enumerate(loader.batches(range(epochs * steps), 2, torch.device("cpu")), 1):
         if step % steps == 0:

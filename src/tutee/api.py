@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tutee.commands.loaded_model import precision_of
 from tutee.errors import InputError
 from tutee.request import Request
 from tutee.runs.folder import RunFolder
@@ -80,10 +81,19 @@ def _train(
         raise InputError("give the run's folder with --out")
     from tutee.commands import pretrain as command
 
+    _join_slurm_tasks(request)
+
     folder, loggers = Path(out).expanduser() if out else None, [Callback(callback)] if callback else []
     if adapting:
         request = request.for_adapting(resuming=folder is not None and RunFolder(folder).started)
     return command.pretrain(request, folder, quiet, dry_run, loggers)
+
+
+def _join_slurm_tasks(request: Request) -> None:
+    from tutee.parallel.cluster import adopt_slurm_tasks
+
+    if request.asked("runtime.devices") != 1:
+        adopt_slurm_tasks()
 
 
 def align(
@@ -114,7 +124,7 @@ def align(
 
     folders = (Path(folder) if folder else None for folder in (record, against))
     patterns = [only] if isinstance(only, str) else only
-    request = Request.of(data, **options)
+    _join_slurm_tasks(request := Request.of(data, **options))
     if options.get("batch_size") is None and "train.batch_size" not in (options.get("settings") or {}):
         request.given.get("train", {}).pop("batch_size", None)  # A recipe's would take the reference hours.
     return command.align(request, steps, next(folders), next(folders), patterns, tolerances)
@@ -145,7 +155,8 @@ def check(
     layout: dict[str, Any] = {"val": val, "labels": labels, "masks": masks, "exclude": exclude}
     request = Request.of(data, image_size=image_size, device=device, workers=workers, settings=settings, **layout)
     page = Path(report).expanduser() if report else None
-    return command.check(request, os.fspath(model) if model else None, page, Terminal(quiet, stderr=True))
+    with precision_of(request):
+        return command.check(request, os.fspath(model) if model else None, page, Terminal(quiet, stderr=True))
 
 
 def fit(
@@ -164,8 +175,8 @@ def fit(
     Args:
         task: "classification" or "segmentation"; by default whichever the data has labels for.
         finetune: Train the backbone too.
-        **options: `val`, `labels`, `masks`, `ignore`, `exclude`, `image_size`, `seed`, `device` and `workers`. With
-            `finetune`, also those of `pretrain`, such as `time`, `epochs`, `lr` and `devices`.
+        **options: `val`, `labels`, `masks`, `ignore`, `exclude`, `image_size`, `seed`, `device`, `precision` and
+            `workers`. With `finetune`, also those of `pretrain`, such as `time`, `epochs`, `lr` and `devices`.
 
     Returns:
         The content of fit.json, with the held-out "scores", and the "verdict".
@@ -186,7 +197,12 @@ def _fit(
     from tutee.commands.fit import run as command
 
     request = replace(Request.of(data, labelled=True, **options), began=began)
-    return command.fit(os.fspath(model), request, Path(out).expanduser(), task, finetune, Terminal(quiet, stderr=True))
+    if finetune:
+        _join_slurm_tasks(request)
+    with precision_of(request, training=finetune):
+        return command.fit(
+            os.fspath(model), request, Path(out).expanduser(), task, finetune, Terminal(quiet, stderr=True)
+        )
 
 
 def predict(
@@ -198,6 +214,7 @@ def predict(
     masks: Paths = None,
     exclude: Paths = None,
     device: str | None = None,
+    precision: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
@@ -210,8 +227,9 @@ def predict(
     from tutee.commands import predict as command
 
     layout: dict[str, Any] = {"labels": labels, "masks": masks, "exclude": exclude}
-    request = Request.of(data, device=device, workers=workers, settings=settings, **layout)
-    return command.predict(os.fspath(run), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
+    request = Request.of(data, device=device, precision=precision, workers=workers, settings=settings, **layout)
+    with precision_of(request):
+        return command.predict(os.fspath(run), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
 
 
 def evaluate(
@@ -234,6 +252,7 @@ def evaluate(
     layer_decay: float | None = None,
     seed: int | None = None,
     device: str | None = None,
+    precision: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
@@ -267,18 +286,19 @@ def evaluate(
         from tutee.commands.fit.finetune import finetune_probe
 
         tuner = finetune_probe
-    return command.evaluate(
-        [os.fspath(model)] if isinstance(model, str | os.PathLike) else [os.fspath(name) for name in model],
-        Request.of(
-            train, image_size=image_size, seed=seed, device=device, workers=workers, settings=settings, **layout
-        ),
-        probes,
-        baselines,
-        {name: value for name, value in tuning.items() if value is not None},
-        tuner,
-        Path(report).expanduser() if report else None,
-        Terminal(quiet, stderr=True),
-    )
+    layout |= {"device": device, "precision": precision, "workers": workers}
+    request = Request.of(train, image_size=image_size, seed=seed, settings=settings, **layout)
+    with precision_of(request):
+        return command.evaluate(
+            [os.fspath(model)] if isinstance(model, str | os.PathLike) else [os.fspath(name) for name in model],
+            request,
+            probes,
+            baselines,
+            {name: value for name, value in tuning.items() if value is not None},
+            tuner,
+            Path(report).expanduser() if report else None,
+            Terminal(quiet, stderr=True),
+        )
 
 
 def embed(
@@ -293,6 +313,7 @@ def embed(
     backbone: str | None = None,
     image_size: int | str | tuple[int, int] | None = None,
     device: str | None = None,
+    precision: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
@@ -306,9 +327,11 @@ def embed(
     from tutee.commands import embed as command
 
     layout: dict[str, Any] = {"backbone": backbone, "labels": labels, "masks": masks, "exclude": exclude}
-    request = Request.of(data, image_size=image_size, device=device, workers=workers, settings=settings, **layout)
+    layout |= {"device": device, "precision": precision, "workers": workers}
+    request = Request.of(data, image_size=image_size, settings=settings, **layout)
     file = Path(out).expanduser() if out else None
-    return command.embed(os.fspath(model), request, file, patches, Terminal(quiet, stderr=True))
+    with precision_of(request):
+        return command.embed(os.fspath(model), request, file, patches, Terminal(quiet, stderr=True))
 
 
 def export(model: PathLike, out: PathLike, *, format: str | None = None, backbone: str | None = None) -> dict[str, Any]:

@@ -1,10 +1,22 @@
-"""The machine's devices and cores."""
+"""The machine's devices and cores, and the precision that they compute in."""
 
+import contextlib
+import math
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tutee.errors import InputError, unknown
+
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+inference_precision = ContextVar("inference_precision", default="fp32")
+"""What the running command asked for, for backbones that are not being trained."""
+_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def choose_device(name: str, precision: str = "fp32") -> torch.device:
@@ -24,17 +36,70 @@ def choose_device(name: str, precision: str = "fp32") -> torch.device:
     return torch.device(name if kind == "cuda" else kind)
 
 
-def exact_convolutions(device: torch.device) -> None:
-    """cuDNN would otherwise round fp32 convolutions to 10 bits, and vary between runs."""
+def quickest_precision(device: torch.device) -> str:
+    """What `auto` stands for: bf16 where the hardware multiplies in it."""
     if device.type == "cuda":
-        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
+    has = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return "bf16" if has.get("avx512_bf16") or has.get("amx_bf16") else "fp32"
+
+
+def configure_cuda(device: torch.device, precision: str, deterministic: bool = True) -> None:
+    """By default cuDNN rounds fp32 convolutions to 10 bits, and may vary between runs."""
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = deterministic, not deterministic
+
+
+def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device.type, HALF_TYPES[precision]) if precision in HALF_TYPES else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def inferring_in(precision: str) -> Iterator[None]:
+    token = inference_precision.set(precision)
+    try:
+        yield
+    finally:
+        inference_precision.reset(token)
+
+
+def inferring(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Around the pass of a backbone that is not being trained."""
+    return autocast(device, inference_precision.get())
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """On the device, without waiting where that is safe. MPS would read the host's memory after it is freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def _cpu_quota() -> float:
+    """The cores' worth of time that a container or a scheduler allows, by either version of cgroups."""
+    own = _OWN_CGROUP.read_text().rpartition("0::/")[2].strip() if _OWN_CGROUP.is_file() else ""
+    files = [(folder / "cpu.max",) for folder in (_CGROUPS / own, *(_CGROUPS / up for up in Path(own).parents))]
+    quotas = [math.inf]
+    for group in (*files, (_CGROUPS / "cpu/cpu.cfs_quota_us", _CGROUPS / "cpu/cpu.cfs_period_us")):
+        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+            allowed, period = map(int, " ".join(file.read_text() for file in group).split())
+            quotas.append(allowed / period if allowed > 0 else math.inf)
+    return min(quotas)
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(visible, _cpu_quota()))
+
+
+def cores_of_a_rank(ranks: int) -> int:
+    """Of this machine's `ranks`. Slurm may bind each task to its own cores, which are then not shared."""
+    if per_task := os.environ.get("SLURM_CPUS_PER_TASK"):
+        sharing = ranks if "TORCHELASTIC_RUN_ID" in os.environ or not os.environ.get("RANK") else 1
+        return min(cores(), int(per_task)) // sharing
+    return cores() // ranks
 
 
 def default_workers(device: torch.device, ranks: int = 1, pipeline_depth: int = 1) -> int:
     """For each rank that loads, of this machine's `ranks`. On the CPU, workers take their cores from the networks."""
-    share = cores() // ranks
+    share = cores_of_a_rank(ranks)
     return min(8, share // 4) if device.type == "cpu" else min(16, max(share * pipeline_depth - 1, 0))

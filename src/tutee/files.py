@@ -1,18 +1,24 @@
 """Storing files: format versions, the cache, and writes that a kill or a full disk cannot leave half done."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import math
 import os
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tutee.errors import InputError
+
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK}
+"""How network file systems refuse to lock a file or to sync a folder."""
+_VISIBLE_SECONDS = 90  # NFS keeps what it knows of a folder for up to a minute.
 
 
 def check_format(stored: object, version: int, readable: int) -> None:
@@ -35,8 +41,21 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in UNSUPPORTED):
+            raise
     finally:
         os.close(descriptor)
+
+
+def wait_until_visible(*paths: Path) -> None:
+    """For what another machine has just written. Listing a folder makes NFS look at it again."""
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    for path in paths:
+        while not path.exists() and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                os.listdir(path.parent)
+            time.sleep(0.2)
 
 
 def check_writable(target: Path) -> None:
@@ -61,11 +80,13 @@ def replacing_file(target: Path) -> Iterator[Path]:
 
 
 def remove_folder(folder: Path) -> None:
-    """Take the folder out of sight first, so that nobody finds half of it."""
-    doomed = _draft_of(folder.with_name(f"{folder.name}.old"))
-    shutil.rmtree(doomed, ignore_errors=True)
-    folder.rename(doomed)
-    shutil.rmtree(doomed)
+    """Take the folder out of sight first, so that nobody finds half of it.
+
+    NFS keeps a file that is still open somewhere, and with it the folder. The next removal beside it tries again.
+    """
+    folder.rename(_draft_of(folder.with_name(f"{folder.name}.{uuid.uuid4().hex[:8]}.old")))
+    for doomed in folder.parent.glob(".*.old.partial"):
+        shutil.rmtree(doomed, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -127,7 +148,7 @@ def cache_file(kind: str, identity: bytes, suffix: str) -> Path:
     return Path(root) / kind / (hashlib.sha256(identity).hexdigest()[:32] + suffix)
 
 
-def store(target: Path, write: Callable[[Path], None]) -> None:
+def store(target: Path, write: Callable[[Path], object]) -> None:
     """Write an entry of the cache. Several ranks may store the same one at once, so each writes its own draft."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_stem(f".{uuid.uuid4().hex}")

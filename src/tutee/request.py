@@ -2,6 +2,7 @@
 
 import os
 import time
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -57,6 +58,7 @@ class Request:
         **options: Any,
     ) -> Self:
         """Layer, from weakest to strongest: a recipe, a file, options by name, and {"section.key": value} settings."""
+        _check_main_guard()
         named, own = dict(options, data=data), _own_method(options.get("method"))
         # Reading a dataset's labels may decode every image, so it is done only where they score or choose weights.
         labelled = labelled or adapting or any(options.get(key) is not None for key in ("val", "init"))
@@ -92,6 +94,16 @@ class Request:
     @property
     def method_type(self) -> type[Method[Any]]:
         return self.own_method or methods.named(str(self.given.get("method", {}).get("name", methods.DEFAULT.name)))
+
+
+def _check_main_guard() -> None:
+    """A spawned worker or rank imports the user's script, under this name, and must not start the same work again."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    if any(frame.f_globals.get("__name__") == "__mp_main__" and frame.f_code.co_name == "<module>" for frame in frames):
+        raise SystemExit(
+            "error: a new process has imported this script and run it again; "
+            "put its calls of tutee under `if __name__ == '__main__':`"
+        )
 
 
 def _own_method(method: Any) -> type[Method[Any]] | None:

@@ -19,10 +19,13 @@ def test_an_offline_run_holds_the_metrics_and_keeps_its_id_on_resume(images, tmp
         if row["step"] == 5:
             raise KeyboardInterrupt
 
+    codes, finish = [], wandb.Run.finish
+    monkeypatch.setattr(wandb.Run, "finish", lambda self, code=0: codes.append(code) or finish(self, code))
     run, settings = tmp_path / "run", tiny("byol", {"checkpoint.every": 4})
     with pytest.raises(KeyboardInterrupt):
         pretrain(images, run, settings, wandb="trial", callback=interrupt)
     pretrain(images, run, settings, wandb="trial")
+    assert codes == [1, 0]
     wandb.teardown()
     files = list(run.glob("wandb/offline-run-*/run-*.wandb"))
     assert len({file.name for file in files}) == 1

@@ -22,7 +22,6 @@ from tutee.parallel.plan import Plan
 from tutee.runs import checkpoints
 from tutee.runs import folder as run_folder
 from tutee.runs.loggers import read_metrics
-from tutee.training import memory
 
 SETTINGS = tiny("byol", {"checkpoint.every": 2})
 
@@ -176,7 +175,7 @@ def test_running_out_of_memory_names_a_micro_batch_size(images, tmp_path, monkey
 
 
 def test_too_little_shared_memory_is_caught_at_the_start(images, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(tutee.InputError, match="--shm-size"):
         pretrain(images, tmp_path / "run", SETTINGS | {"runtime.workers": 2})
     assert not (tmp_path / "run").exists()

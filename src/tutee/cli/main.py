@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and usage errors answer at once."""
 
+import io
 import os
 import sys
 import time
@@ -43,6 +44,9 @@ Architecture = Annotated[
     typer.Option(help="The timm architecture of a checkpoint file, if its shapes do not settle it.", metavar="NAME"),
 ]
 Device = Annotated[str | None, typer.Option(help="auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME")]
+
+
+Precision = Annotated[str | None, typer.Option(help="fp32 (default), auto, tf32, bf16 or fp16.", metavar="NAME")]
 
 
 @app.callback(invoke_without_command=True)
@@ -150,13 +154,16 @@ def predict(
     *,
     out: Annotated[Path, typer.Option(help="A .csv or .parquet file; for masks, a new folder.", metavar="PATH")],
     device: Device = None,
+    precision: Precision = None,
     json: Json = False,
     options: dict[str, Any],
 ) -> None:
     """Write each image's class and confidence, or its mask."""
     from tutee import api
 
-    _show(api.predict(folder, data or None, out, device=device, **options), json, display.predicted)
+    _show(
+        api.predict(folder, data or None, out, device=device, precision=precision, **options), json, display.predicted
+    )
 
 
 def _tuning(text: str) -> Any:
@@ -199,6 +206,7 @@ def evaluate(
     layer_decay: Annotated[float | None, _tuning("Each layer's rate against the next one's. Default: 0.75.")] = None,
     seed: Annotated[int | None, typer.Option(help="Of the probes' draws. Default: 0.")] = None,
     device: Device = None,
+    precision: Precision = None,
     json: Json = False,
     *,
     options: dict[str, Any],
@@ -207,7 +215,7 @@ def evaluate(
     from tutee import api
 
     options |= {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
-    options |= {"seed": seed, "device": device, "backbone": backbone, "ignore": ignore or None}
+    options |= {"seed": seed, "device": device, "precision": precision, "backbone": backbone, "ignore": ignore or None}
     options |= {"image_size": image_size, "report": report} | ({"probe": probe} if probe else {})
     _show(api.evaluate(models, train or None, val or None, baselines=baselines, **options), json, display.evaluation)
 
@@ -225,13 +233,20 @@ def embed(
     backbone: Architecture = None,
     image_size: ImageSize = None,
     device: Device = None,
+    precision: Precision = None,
     json: Json = False,
     options: dict[str, Any],
 ) -> None:
     """Write each image's path and feature vector to a file."""
     from tutee import api
 
-    options |= {"backbone": backbone, "image_size": image_size, "device": device, "patches": patches}
+    options |= {
+        "backbone": backbone,
+        "image_size": image_size,
+        "device": device,
+        "precision": precision,
+        "patches": patches,
+    }
     _show(api.embed(model, data or None, out, **options), json, display.embedding)
 
 
@@ -314,11 +329,13 @@ def bench(
     options: dict[str, Any],
 ) -> None:
     """Time the input path, the step, and both, and say which is the limit. --steps is how many to time."""
+    from tutee import api
     from tutee.commands.bench import bench
     from tutee.request import Request
 
     steps = options.pop("steps")
-    _show(bench(Request.of(data or None, **options), steps, trace), json, display.timings)
+    api._join_slurm_tasks(request := Request.of(data or None, **options))
+    _show(bench(request, steps, trace), json, display.timings)
 
 
 def _show(result: dict[str, Any], json: bool, for_people: Callable[[dict[str, Any]], None]) -> None:
@@ -349,4 +366,6 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A console's encoding may lack the letters of a file's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

@@ -82,15 +82,15 @@ _OPTIONS = {
     "schedule": _option(str, "tspipe, 1f1b or gpipe.", _WHERE, metavar="NAME"),
     "workers": _option(int, "Loading processes for each device.", _WHERE),
     "device": _option(str, "auto (default), cpu, cuda, cuda:N or mps.", _WHERE, metavar="NAME"),
-    "precision": _option(str, "fp32 (default), bf16, fp16 or fp64.", _WHERE, metavar="NAME"),
+    "precision": _option(
+        str, "auto (a new run's default on CUDA), fp32, tf32, bf16, fp16 or fp64.", _WHERE, metavar="NAME"
+    ),
     "compile": _option(bool, "Compile the networks.", _WHERE, "--compile/--no-compile"),
     "fast": _option(bool, "--no-fast runs the plain twin of every fast path.", _WHERE, "--fast/--no-fast"),
 }
 
 
-_TUNING = (
-    "time epochs steps batch_size lr checkpoint_every micro_batch_size devices plan stages schedule precision compile"
-)
+_TUNING = "time epochs steps batch_size lr checkpoint_every micro_batch_size devices plan stages schedule compile"
 
 Command = Callable[..., None]
 
@@ -128,7 +128,7 @@ def with_fitting_options(command: Command) -> Command:
         "image_size": _option(
             str, "The network's input: 224, or height x width. Default: sized to the data.", _WHAT, metavar="SIZE"
         ),
-        **{name: _OPTIONS[name] for name in ("seed", "settings", "device", "workers")},
+        **{name: _OPTIONS[name] for name in ("seed", "settings", "device", "precision", "workers")},
     }
     tuning = {
         name: Annotated[get_args(_OPTIONS[name])[0], _in_panel(get_args(_OPTIONS[name])[1], "With --finetune")]

@@ -94,7 +94,7 @@ def _advice(built: BuiltRun, result: dict[str, Any]) -> tuple[str, str]:
         return ("input" if result["input_images_per_s"] < result["step_images_per_s"] else "both"), remedy
     applies = {
         "leaving out --no-fast": not runtime.fast,
-        "--precision bf16": runtime.precision in ("fp32", "fp64"),
+        "--precision bf16": runtime.precision in ("fp32", "tf32", "fp64"),
         "--compile": not runtime.compile,
         "runtime.recompute=false": runtime.recompute,
     }

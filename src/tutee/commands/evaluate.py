@@ -19,6 +19,7 @@ from tutee.data.layout.split import Split, open_split
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey, leak_notices
+from tutee.devices import inference_precision
 from tutee.errors import InputError, TrainingError, some, unknown
 from tutee.evaluation import probes
 from tutee.evaluation.accuracy import accuracy
@@ -114,7 +115,7 @@ class Probed:
         data, train, own = self.data, self.train, self.loaded.settings
         views = own.views.model_dump(include={"flip", "vertical_flip", "quarter_turns"}) if own else {}
         views["fit"] = "squash" if self.preprocessing.crop_mode == "squash" else "crop"
-        runtime = {"device": str(data.device), "workers": data.workers}
+        runtime = {"device": str(data.device), "workers": data.workers, "precision": inference_precision.get()}
         settings = {"views": views, "runtime": runtime, "train": {"seed": data.seed}}
         state = {name: x.cpu() for name, x in self.model.state_dict().items()}
         start = Pretrained(self.name, self.loaded.architecture, state, self.preprocessing)

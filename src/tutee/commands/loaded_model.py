@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
 from tutee.data.windows import Windows
-from tutee.devices import choose_device, default_workers, exact_convolutions
+from tutee.devices import choose_device, configure_cuda, default_workers, inferring_in, quickest_precision
 from tutee.errors import InputError, some
 from tutee.evaluation.features import CropSet, fit_batch_norm
 from tutee.model_io.fitted_folder import read_head
@@ -31,6 +32,7 @@ _SETTINGS = [f"data.{name}" for name in (*_READING, "tile", "splits", "group", "
 _OPTIONS = {
     *(f"data.{name}" for name in Layout.model_fields),
     "runtime.device",
+    "runtime.precision",
     "runtime.workers",
     "train.seed",
     "views.size",
@@ -163,5 +165,14 @@ def place_of(request: Request) -> tuple[torch.device, int]:
     """The request's device and its number of loading workers."""
     runtime = request.given.get("runtime", {})
     device = choose_device(runtime.get("device", "auto"))
-    exact_convolutions(device)
     return device, runtime.get("workers", default_workers(device))
+
+
+def precision_of(request: Request, training: bool = False) -> AbstractContextManager[None]:
+    """Around a command that runs backbones. One that is also `training` may do that part in fp64."""
+    (device, _), name = place_of(request), request.asked("runtime.precision") or "fp32"
+    if name == "fp64" and not training:
+        raise InputError("--precision fp64 is for training; give auto, fp32, tf32, bf16 or fp16")
+    name = quickest_precision(device) if name == "auto" else "fp32" if name == "fp64" else name
+    configure_cuda(device, name)
+    return inferring_in(name)

@@ -11,8 +11,10 @@ from typing import Any
 
 from tutee.config.settings import Length
 from tutee.config.tables import Table
+from tutee.data.order import order_concerns
 from tutee.data.sources.manifest import manifest_bytes
 from tutee.errors import Collapsed, InputError, Stopped, TrainingError, require, some
+from tutee.files import wait_until_visible
 from tutee.model_io.kept_copy import keep_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.timm_folder import loading_snippet
@@ -95,6 +97,7 @@ def pretrain(
         for notice in () if inner else (*inputs.notices, *evaluator.notices):
             terminal.say(notice)
         concerns = inputs.survey.concerns(inputs.train, inputs.val)
+        concerns += order_concerns(inputs.train, built.resolved.settings.data.shuffle)
         concerns += rate_concerns(built.resolved.settings.optimizer)
         if idle := sorted(built.resolved.copied & built.method.ignored_settings()):
             concerns.append(f"{built.method.name} with these settings does not use {some(idle)}.")
@@ -110,7 +113,7 @@ def pretrain(
                 _say_estimate(built, cost, budget, summary.steps if summary else 0, terminal)
             return built.resolved.settings.table()
 
-        _claim(run, world, held, (resuming, len(inputs.train), built.resolved.timeline.steps))
+        _claim(run, world, held, (resuming, run.path.name, len(inputs.train), built.resolved.timeline.steps))
         evaluator.spread_over(world)
         with terminal.waiting("Preparing the run"), keeping_freed_memory(built.device):
             if not resuming:
@@ -159,11 +162,12 @@ def _say_estimate(built: BuiltRun, cost: Estimate | None, budget: float | None, 
     )
 
 
-def _claim(run: RunFolder, world: World, held: contextlib.ExitStack, seen: tuple[bool, int, int]) -> None:
-    """Lock the run, once all ranks are known to see the same (resuming, images, steps)."""
+def _claim(run: RunFolder, world: World, held: contextlib.ExitStack, seen: tuple[bool, str, int, int]) -> None:
+    """Lock the run, once all ranks are known to see the same (resuming, name, images, steps)."""
     if len(set(world.gather(seen))) > 1:
         raise InputError(
-            "the ranks see different runs, data or settings; every machine needs the same command and files"
+            "the ranks see different runs, data or settings; every machine needs the same command and files. "
+            "For a separate run in each task of srun, give --devices 1"
         )
 
     def lock() -> None:
@@ -198,6 +202,7 @@ def _start(request: Request, built: BuiltRun, run: RunFolder, evaluator: Evaluat
     reporter = Reporter(run, train_step, evaluator, progress, terminal)
     reporter.measure_baselines()
     if path:
+        wait_until_visible(path)
         train_step.load_state(checkpoints.load_tensors(path))
         if train_step.loss_scale and progress.loss_scale:
             train_step.loss_scale = LossScale(**progress.loss_scale)
@@ -241,6 +246,8 @@ def _train(built: BuiltRun, reporter: Reporter, budget: Budget, loggers: Sequenc
             reporter.evaluate()
         reporter.summarise("finished")
     except BaseException as error:
+        for logger in reporter.loggers:
+            logger.failed()
         with contextlib.suppress(OSError):
             interrupted = isinstance(error, Stopped | KeyboardInterrupt)
             reporter.summarise(

@@ -163,6 +163,12 @@ class Data(Layout):
     """Cut each image into tiles of this size, and train on those."""
     shrink: Count | None = None
     """Train on copies whose shorter side is at most this, kept decoded in the cache. It changes the pixels."""
+    shuffle: Annotated[Literal["global", "shards"], ADDED] = "global"
+    """Shuffle all images, or read shards in sequence, which suits remote and Parquet data larger than the cache."""
+    lanes: Annotated[Count, ADDED] = 256
+    """With `shuffle = "shards"`: the places in the data that one batch reads from, at most one for each image."""
+    window: Annotated[Count, ADDED] = 64
+    """With `shuffle = "shards"`: the consecutive images of a lane that are shuffled among themselves."""
     max_pixels: Count = 200_000_000
     """Images with more pixels are refused from their header."""
     max_unreadable: Share = 0.2
@@ -295,8 +301,10 @@ class Runtime(Section):
     """Loading processes for each device; chosen from the cores if absent."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
-    precision: Literal["fp32", "bf16", "fp16", "fp64"] = "fp32"
-    """bf16 and fp16 keep fp32 weights; fp16 scales the loss."""
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp64"] = "fp32"
+    """auto, a new run's default on CUDA, is bf16 where the hardware has it. bf16 and fp16 keep fp32 weights."""
+    deterministic: Annotated[bool, ADDED] = True
+    """False lets cuDNN time its convolutions and take the quickest, so that runs repeat only up to rounding."""
     compile: bool = False
     """Compile each stage with torch.compile."""
     recompute: bool = False

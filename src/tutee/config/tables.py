@@ -14,6 +14,7 @@ from tutee.config.presets import PRESETS
 from tutee.config.settings import ADDED, FORMAT, Section, Settings
 from tutee.errors import InputError, unknown
 from tutee.text import read_text
+from tutee.urls import without_secrets
 
 Table = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -174,6 +175,8 @@ def checked(layer: Mapping[str, Any]) -> Table:
             raise unknown("setting", section, known)
         typed[section] = {}
         for name, value in values.items():
+            if section == "data" and name in ("train", "val", "masks"):
+                value = list(map(without_secrets, value)) if isinstance(value, list | tuple) else without_secrets(value)
             if section != "method":
                 if f"{section}.{name}" not in known:
                     raise unknown("setting", f"{section}.{name}", known)

@@ -3,11 +3,13 @@
 import contextlib
 import math
 import os
+import shutil
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import cv2
@@ -15,13 +17,43 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from tutee import keyed
 from tutee.data.augment.views import Batch, ViewMaker
-from tutee.errors import TrainingError
+from tutee.data.order import GlobalOrder
+from tutee.data.sources.blocks import fits_in_cache
+from tutee.devices import sent
+from tutee.errors import InputError, TrainingError
 
 # Workers hand over pieces of a batch, so that the memory in flight does not grow with the batch.
 PIECE_BYTES = 16 * 2**20
 PREFETCH = 2
+_FETCH_STEPS_AHEAD = 16
+
+
+class _Guarded(Dataset[Any]):
+    """Hands a failure over as a value. Raised in a worker, it would come back wrapped in a traceback."""
+
+    def __init__(self, items: Dataset[Any]) -> None:
+        self.items = items
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self.items[key]
+        except (InputError, TrainingError) as error:
+            return _Failure(error)
+
+
+@dataclass
+class _Failure:
+    """What stopped a worker."""
+
+    error: Exception
+
+
+def _raising(items: Iterator[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, _Failure):
+            raise item.error
+        yield item
 
 
 def _as_is(item: Any) -> Any:
@@ -59,6 +91,20 @@ def _start_worker(_: int) -> None:
     threading.Thread(target=await_parent, daemon=True).start()
 
 
+def check_shared_memory(needed: int) -> None:
+    """Workers hand their views over through /dev/shm, and die of a bus error when it is full."""
+    try:
+        free = shutil.disk_usage("/dev/shm").free
+    except OSError:  # Other systems have no such limit.
+        return
+    if needed > free:
+        raise InputError(
+            f"the loading workers need {needed / 2**20:,.0f} MB of shared memory "
+            f"and /dev/shm has {free / 2**20:,.0f} MB; "
+            "enlarge it (docker run --shm-size=8g), or use fewer --workers (0 needs none)"
+        )
+
+
 def in_workers(
     items: Dataset[Any], order: Iterable[Any], workers: int, *, pin: bool = False, ahead: int = PREFETCH
 ) -> Iterator[Any]:
@@ -66,7 +112,7 @@ def in_workers(
     with warnings.catch_warnings(), _without_opencv_threads():
         warnings.filterwarnings("ignore", message="This DataLoader will create")  # The count was asked for.
         torch_loader = DataLoader(
-            items,
+            _Guarded(items),
             batch_size=None,
             sampler=order,
             num_workers=workers,
@@ -79,7 +125,7 @@ def in_workers(
             generator=torch.Generator(),  # Otherwise starting a loader draws from the global generator.
         )
         made = iter(torch_loader)
-    return made if workers else _in_this_process(made)
+    return _raising(made if workers else _in_this_process(made))
 
 
 def _in_this_process(items: Iterator[Any]) -> Iterator[Any]:
@@ -91,27 +137,23 @@ def _in_this_process(items: Iterator[Any]) -> Iterator[Any]:
         yield item
 
 
-class Loader(Dataset[Batch | TrainingError]):
+class Loader(Dataset[Batch]):
     """The images at `positions` of every step's batch."""
 
-    def __init__(self, maker: ViewMaker, batch_size: int, positions: np.ndarray) -> None:
-        self.maker = maker
-        self.batch_size = batch_size
+    def __init__(self, maker: ViewMaker, order: GlobalOrder, positions: np.ndarray) -> None:
+        self.maker, self.order = maker, order
+        # In a global shuffle, a block that the cache cannot keep would be fetched again for each of its images.
+        self._prefetches = maker.source.is_remote and (order.sequential or fits_in_cache(maker.source))
         self.image_bytes = sum(map(math.prod, maker.shapes(1).values())) * np.dtype(maker.dtype).itemsize
         pieces = min(len(positions), math.ceil(len(positions) * self.image_bytes / PIECE_BYTES))
         self.pieces = np.array_split(positions, pieces)
-        self._order = (-1, np.empty(0, np.intp))
 
-    def __getitem__(self, item: tuple[int, int]) -> Batch | TrainingError:
-        step, piece = item
-        images = len(self.maker.source)
-        epoch, batch = divmod(step, images // self.batch_size)
-        if self._order[0] != epoch:
-            self._order = (epoch, keyed.permutation(images, self.maker.seed, "order", epoch))
-        try:
-            return self.maker.make(self._order[1][batch * self.batch_size + self.pieces[piece]], epoch)
-        except TrainingError as error:  # Raised in a worker, it would come back wrapped in a traceback.
-            return error
+    def __getitem__(self, item: tuple[int, int]) -> Batch:
+        step, positions = item[0], self.pieces[item[1]]
+        numbers = self.order.numbers(step, positions)
+        if self._prefetches:
+            self.maker.source.prefetch([*numbers, *self.order.numbers(step + _FETCH_STEPS_AHEAD, positions)])
+        return self.maker.make(numbers, step // self.order.steps_per_epoch)
 
     def _ahead(self, workers: int) -> int:
         """Pieces that each worker makes in advance: enough for a whole batch to be ready in time."""
@@ -157,14 +199,10 @@ def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]
         yield batch
 
 
-def _join(pieces: list[Batch | TrainingError], device: torch.device) -> Batch:
-    made = []
-    for piece in pieces:
-        if isinstance(piece, TrainingError):
-            raise piece
-        piece.pixels = {name: pixels.to(device, non_blocking=True) for name, pixels in piece.pixels.items()}
+def _join(made: list[Batch], device: torch.device) -> Batch:
+    for piece in made:
+        piece.pixels = {name: sent(pixels, device) for name, pixels in piece.pixels.items()}
         piece.carried = {name: values.to(device) for name, values in piece.carried.items()}
-        made.append(piece)
     if len(made) == 1:
         return made[0]
     return Batch(

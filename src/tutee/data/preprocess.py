@@ -15,8 +15,10 @@ from tutee.config.settings import Settings
 from tutee.data.augment import render_host
 from tutee.data.images.picture import Picture, Pixels, full_scale
 from tutee.data.images.pixels import PixelFormat, to_unit
-from tutee.data.loader import in_workers
+from tutee.data.loader import PREFETCH, check_shared_memory, in_workers
+from tutee.data.sources.blocks import fits_in_cache
 from tutee.data.sources.source import Source
+from tutee.devices import sent
 from tutee.errors import UnreadableImage
 
 
@@ -72,12 +74,12 @@ class Preprocessing:
 
     def normalise(self, images: Tensor) -> Tensor:
         """(N, C, H, W) from 0..1 to the network's input."""
-        moments = torch.tensor([self.mean, self.std], dtype=images.dtype).to(images.device, non_blocking=True)
+        moments = sent(torch.tensor([self.mean, self.std], dtype=images.dtype), images.device)
         return (images - moments[0, :, None, None]).div_(moments[1, :, None, None])
 
     def inputs(self, crops: Tensor, like: Tensor) -> Tensor:
         """(N, H, W, C) crops as the network's input, in the type and on the device of `like`."""
-        return self.normalise(to_unit(crops.to(like.device, non_blocking=True), like.dtype))
+        return self.normalise(to_unit(sent(crops, like.device), like.dtype))
 
     def folded(self) -> tuple[list[float], list[float]]:
         """Mean and deviation for samples that were only divided by their type's full scale."""
@@ -100,11 +102,13 @@ class Crops(NamedTuple):
 class _CropReader(Dataset[Crops]):
     """Makes one batch of crops, in a worker."""
 
-    def __init__(self, source: Source, preprocessing: Preprocessing) -> None:
-        self.source, self.preprocessing = source, preprocessing
+    def __init__(self, source: Source, preprocessing: Preprocessing, prefetches: bool) -> None:
+        self.source, self.preprocessing, self.prefetches = source, preprocessing, prefetches
 
     def __getitem__(self, numbers: Any) -> Crops:
         kept, crops, unreadable = [], [], {}
+        if self.prefetches:
+            self.source.prefetch(numbers)
         for number in numbers.tolist():
             try:
                 picture = self.source.read(number, self.preprocessing.pixel_format.max_pixels)
@@ -121,4 +125,9 @@ def read_crops(source: Source, numbers: np.ndarray, preprocessing: Preprocessing
     """Evaluation crops of the images `numbers`, in order, in batches sized to the images."""
     batch_size = min(256, max(2, 32 * 224**2 // math.prod(preprocessing.size)))
     batches = [numbers[start : start + batch_size] for start in range(0, len(numbers), batch_size)]
-    return in_workers(_CropReader(source, preprocessing), batches, min(workers, max(len(batches) - 1, 0)))
+    workers, reading = min(workers, max(len(batches) - 1, 0)), preprocessing.pixel_format
+    image_bytes = math.prod(preprocessing.size) * reading.channels * (1 if reading.dtype == "uint8" else 4)
+    check_shared_memory(min(len(batches), workers * PREFETCH + 1) * batch_size * image_bytes if workers else 0)
+    in_sequence = bool((np.diff(numbers) > 0).all())
+    prefetches = source.is_remote and 4 * len(numbers) > len(source) and (in_sequence or fits_in_cache(source))
+    return in_workers(_CropReader(source, preprocessing, prefetches), batches, workers)

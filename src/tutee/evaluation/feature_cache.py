@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tutee.data.preprocess import Preprocessing, read_crops
 from tutee.data.sources.source import Source
+from tutee.devices import inference_precision
 from tutee.errors import TrainingError
 from tutee.evaluation.features import Encoder, staged_encoder
 from tutee.files import cache_file
@@ -25,7 +26,14 @@ class CachedFeatures:
     def __init__(self, model: Pretrained, preprocessing: Preprocessing, device: torch.device) -> None:
         self.model, self.preprocessing, self.device = model, preprocessing, device
         self.unreadable: dict[str, str] = {}
-        identity = model.checksum(), model.architecture, model.antialias, preprocessing, device.type
+        identity = (
+            model.checksum(),
+            model.architecture,
+            model.antialias,
+            preprocessing,
+            device.type,
+            inference_precision.get(),
+        )
         self._file = cache_file("features-1", ascii(identity).encode(), ".sqlite")
         self._encoder: Encoder | None = None
 

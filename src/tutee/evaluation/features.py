@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from tutee.data.images.pixels import to_unit
 from tutee.data.preprocess import Crops, Preprocessing, read_crops
 from tutee.data.sources.source import Source
+from tutee.devices import inferring
 from tutee.errors import InputError
 from tutee.nets.backbones.adaptor import grid_of
 from tutee.nets.backbones.families import adaptor_for
@@ -83,7 +84,8 @@ def model_encoder(model: nn.Module, preprocessing: Preprocessing) -> Encoder:
 
     @torch.no_grad()
     def encode(crops: Tensor) -> Tensor:
-        return model(preprocessing.inputs(crops, next(model.parameters()))).float().cpu()
+        with inferring((like := next(model.parameters())).device):
+            return model(preprocessing.inputs(crops, like)).float().cpu()
 
     return encode
 
@@ -97,7 +99,8 @@ def backbone_stages(model: nn.Module, size: tuple[int, int]) -> list[Stage]:
 
 @torch.no_grad()
 def run_stages(stages: Sequence[Stage], x: Tensor) -> Tensor:
-    return Network(stages)({"x": x}, Context(0, 0, np.arange(len(x)), x.device))["x"]
+    with inferring(x.device):
+        return Network(stages)({"x": x}, Context(0, 0, np.arange(len(x)), x.device))["x"]
 
 
 def staged_encoder(model: nn.Module, preprocessing: Preprocessing) -> Encoder:
@@ -116,7 +119,8 @@ def patch_encoder(model: nn.Module, preprocessing: Preprocessing) -> Callable[[T
 
     @torch.no_grad()
     def encode(crops: Tensor) -> tuple[Tensor, Tensor]:
-        flow = network({"x": preprocessing.inputs(crops, like)}, Context(0, 0, np.arange(len(crops)), like.device))
+        with inferring(like.device):
+            flow = network({"x": preprocessing.inputs(crops, like)}, Context(0, 0, np.arange(len(crops)), like.device))
         if not isinstance(grid := flow[grid_of("x")], Tensor) or grid.ndim != 4:
             raise InputError(f"{type(model).__name__} gives no grid of patch features")
         return flow["x"].float().cpu(), grid.float().cpu()

@@ -14,6 +14,7 @@ from tutee.data.mask_code import MaskCode, value_name
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.windows import Windows
+from tutee.devices import inferring
 from tutee.errors import InputError, TrainingError, UnreadableImage, some
 from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.backbones.levels import dense_levels, levels_in
@@ -123,7 +124,8 @@ class Segmenter(nn.Module):
 
     @torch.no_grad()
     def features(self, crops: Tensor) -> list[Tensor]:
-        found = self._features(self.preprocessing.inputs(crops, next(self.network.parameters())))
+        with inferring((like := next(self.network.parameters())).device):
+            found = [level.to(like.dtype) for level in self._features(self.preprocessing.inputs(crops, like))]
         if not all(level.sum().isfinite() for level in found):
             raise TrainingError("the model gives features that are not finite")
         return found

@@ -14,6 +14,7 @@ from tutee.data.augment.draws import ViewGroup
 from tutee.methods.base import STORED_TARGET, Loss, Method, StoredTargets, Sum
 from tutee.methods.frozen_teacher import FROZEN, FROZEN_GRID, FrozenTeacher
 from tutee.nets.backbones.adaptor import Adaptor, grid_of
+from tutee.nets.layers.pooling import average_pool
 from tutee.nets.stage import Context, Flow, Network, Stage
 
 _GRID = grid_of("image")
@@ -99,8 +100,6 @@ class Distill(Method[DistillOptions]):
         terms = {"pooled_loss": _distance(output["image"], target[FROZEN] if target else output[STORED_TARGET])}
         if _GRID in output:
             patches = output[_GRID]
-            wanted = F.adaptive_avg_pool2d(
-                target[FROZEN_GRID].permute(0, 3, 1, 2), (patches.shape[1], patches.shape[2])
-            )
+            wanted = average_pool(target[FROZEN_GRID].permute(0, 3, 1, 2), (patches.shape[1], patches.shape[2]))
             terms["patch_loss"] = _distance(patches, wanted.permute(0, 2, 3, 1), self.options.patch_weight)
         return Loss(terms)

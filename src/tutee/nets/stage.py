@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tutee import keyed
+from tutee.devices import sent
 from tutee.errors import unknown
 from tutee.nets.layers.dropping import KeyedDrop
 
@@ -65,7 +66,7 @@ class Context:
 
     def tensor(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
         """Host values on the device, without waiting for it."""
-        return torch.as_tensor(np.ascontiguousarray(values), dtype=dtype).to(self.device, non_blocking=True)
+        return sent(torch.as_tensor(np.ascontiguousarray(values), dtype=dtype), self.device)
 
 
 class Stage(nn.Module):

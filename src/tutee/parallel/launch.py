@@ -21,12 +21,16 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from tutee.errors import Collapsed, InputError, Stopped, TrainingError, first_line
 from tutee.parallel.stopping import stop_signals
+from tutee.urls import SECRETS
 
 Result = TypeVar("Result")
 _OURS = {kind.__name__: kind for kind in (InputError, Stopped, Collapsed, TrainingError)}
 
 
-def _rank_main(reports: Path, work: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+def _rank_main(
+    reports: Path, secrets: dict[str, Any], work: Callable[..., Result], arguments: tuple[Any, ...]
+) -> Result:
+    SECRETS.update(secrets)
     rank = int(os.environ["RANK"])
     try:
         return work(*arguments)
@@ -107,6 +111,6 @@ def launch(ranks: int, work: Callable[..., Result], *arguments: Any) -> Result:
         )
         config.signals_to_handle = ",".join(number.name for number in stop_signals())
         try:
-            return elastic_launch(config, _rank_main)(Path(folder), work, arguments)[0]
+            return elastic_launch(config, _rank_main)(Path(folder), SECRETS, work, arguments)[0]
         except (ChildFailedError, SignalException) as failure:
             raise _explain(Path(folder), failure) from None

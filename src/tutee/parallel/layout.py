@@ -10,7 +10,7 @@ from tutee.errors import InputError
 from tutee.methods.base import Method
 from tutee.parallel.pipeline.partition import Partition, partition_stages
 from tutee.parallel.pipeline.schedule import ScheduleName, Workload, make_schedule
-from tutee.parallel.world import launched
+from tutee.parallel.world import has_its_own_gpu, launched
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def plan_layout(method: Method[Any], device: torch.device) -> Layout:
         return Layout()
     if device.type == "mps" or device.index is not None:
         raise InputError(f"several ranks need --device cpu or cuda, not {device}; CUDA_VISIBLE_DEVICES picks the GPUs")
-    if device.type == "cuda" and local > torch.cuda.device_count():
+    if device.type == "cuda" and local > torch.cuda.device_count() and not has_its_own_gpu():
         raise InputError(f"{local} ranks need as many GPUs, and torch sees {torch.cuda.device_count()}")
     layout = Layout(plan, devices, (runtime.stages or devices) if plan == "pipeline" else 1)
     if plan == "pipeline" and (layout.depth < 2 or devices % layout.depth):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tutee.data.augment.views import Batch
+from tutee.devices import configure_cuda
 from tutee.errors import InputError
 from tutee.methods.base import Method
 from tutee.nets.layers.channels_last import use_channels_last
@@ -78,6 +79,7 @@ class Plan:
         self.layout = layout or Layout()
         self.replica = world.rank // self.layout.depth
         self.precision = Precision(self.settings.runtime.precision, self.device)
+        configure_cuda(self.device, self.precision.name, self.settings.runtime.deterministic)
         self.micro_batches = micro_batches(
             self.settings.train.batch_size, self.settings.micro_batch_size, self.replica, self.layout.replicas
         )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from tutee.devices import autocast
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,7 @@ class Precision:
         return torch.float64 if self.name == "fp64" else torch.float32
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.name not in _AUTOCAST:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, _AUTOCAST[self.name])
+        return autocast(self.device, self.name)
 
     def widen(self, flow: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: x.to(self.dtype) if x.is_floating_point() else x for name, x in flow.items()}

@@ -1,19 +1,23 @@
 """Data parallelism: every rank takes its part of each micro-batch through the whole networks."""
 
 import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from timm.layers import LayerNorm, LayerScale
+from torch import Tensor, nn
 from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
+from tutee.devices import HALF_TYPES
 from tutee.nets.stage import Network
 from tutee.parallel.loss_accumulator import LossAccumulator
 from tutee.parallel.plan import Part, Plan
@@ -51,13 +55,34 @@ class Ddp(Replicated):
 
     def arrange(self) -> None:
         super().arrange()
-        # Buffers are already equal on all ranks. The argument that says so was renamed after torch 2.9.
+        # Buffers are already equal on all ranks. The argument that says so was renamed after torch 2.11.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self.forward = self._ddp = DistributedDataParallel(self.student, **options)
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if last else self._ddp.no_sync()
+
+
+def _wide_layer_norm(norm: Any, x: Tensor) -> Tensor:
+    """In fp32 whatever the weights' type, as CUDA's autocast does it and the CPU's does not."""
+    weight, bias = (None if values is None else values.float() for values in (norm.weight, norm.bias))
+    return F.layer_norm(x.float(), norm.normalized_shape, weight, bias, norm.eps)
+
+
+def _gathering_policy(stage: nn.Module, precision: str) -> MixedPrecisionPolicy:
+    """Gather a transformer block's weights in the type that it multiplies in. Shards and gradients stay in fp32.
+
+    Other stages hold few of the weights, and BatchNorm, embeddings or normalised prototypes that need the precision.
+    """
+    weighted = [module for module in stage.modules() if list(module.parameters(recurse=False))]
+    norms = [module for module in weighted if type(module) in (nn.LayerNorm, LayerNorm)]
+    plain = all(module in norms or isinstance(module, nn.Linear | LayerScale) for module in weighted)
+    if not (precision in HALF_TYPES and norms and plain):
+        return MixedPrecisionPolicy()
+    for norm in norms:
+        norm.forward = functools.partial(_wide_layer_norm, norm)
+    return MixedPrecisionPolicy(HALF_TYPES[precision], torch.float32, cast_forward_inputs=False)
 
 
 class Fsdp(Replicated):
@@ -74,7 +99,8 @@ class Fsdp(Replicated):
             stage.to(self.device)
             if any(True for _ in stage.parameters()):
                 # Resharding matters for the teacher too: an EMA into a gathered copy would be lost.
-                fully_shard(stage, mesh=self._mesh, reshard_after_forward=True)
+                policy = _gathering_policy(stage, self.precision.name)
+                fully_shard(stage, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy)
         if network.stages:
             fully_shard(network, mesh=self._mesh)
 

@@ -1,4 +1,4 @@
-"""BatchNorm over all replicas' parts of a micro-batch. torch's own SyncBatchNorm refuses the CPU."""
+"""BatchNorm over all replicas' parts of a micro-batch: torch's own on CUDA, and one for the CPU, which that refuses."""
 
 import functools
 from typing import Any
@@ -29,10 +29,15 @@ class _Gather(torch.autograd.Function):
         return total[dist.get_rank(context.group)], None
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _forward(norm: Any, group: Any, x: Tensor) -> Tensor:
-    if not norm.training:
-        return type(norm).forward(norm, x)
+def _by_torch(norm: Any, group: Any, x: Tensor) -> Tensor:
+    """The layer lends its tensors to a SyncBatchNorm, and so keeps its own class, names and activation."""
+    twin = nn.SyncBatchNorm(
+        norm.num_features, norm.eps, norm.momentum, norm.affine, norm.track_running_stats, group, device="meta"
+    )
+    return torch.func.functional_call(twin, {name: getattr(norm, name) for name in twin.state_dict()}, x)
+
+
+def _by_hand(norm: Any, group: Any, x: Tensor) -> Tensor:
     wide, shape = x.to(torch.promote_types(x.dtype, torch.float32)), (1, -1, *[1] * (x.ndim - 2))
     # Every replica has as many rows. Combining variances avoids the cancellation in a sum of squares.
     variances, means = _Gather.apply(
@@ -49,7 +54,14 @@ def _forward(norm: Any, group: Any, x: Tensor) -> Tensor:
             norm.running_var.lerp_(variance * count / (count - 1), momentum)
     scale = (variance + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
     y = (wide - mean.view(shape)) * scale.view(shape)
-    y = (y + norm.bias.view(shape) if norm.affine else y).to(x.dtype)
+    return (y + norm.bias.view(shape) if norm.affine else y).to(x.dtype)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _forward(norm: Any, group: Any, x: Tensor) -> Tensor:
+    if not norm.training:
+        return type(norm).forward(norm, x)
+    y = (_by_torch if x.is_cuda else _by_hand)(norm, group, x)
     return norm.act(norm.drop(y)) if isinstance(norm, BatchNormAct2d) else y
 
 

@@ -3,16 +3,21 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from tutee.devices import cores, exact_convolutions
+from tutee.devices import cores_of_a_rank
 from tutee.errors import InputError, TrainingError
+from tutee.parallel.cluster import choose_gloo_interface
 
 Value = TypeVar("Value")
+PATIENCE = timedelta(hours=2)
+"""For collectives in a step. Ranks may reach the first one far apart, after indexing or compiling."""
+_HOST_PATIENCE = timedelta(days=2)  # Here ranks wait for the first one's own work. A dead rank is noticed at once.
 
 
 def launched() -> tuple[int, int] | None:
@@ -20,7 +25,14 @@ def launched() -> tuple[int, int] | None:
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
     size = int(os.environ["WORLD_SIZE"])
-    return size, int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    # Only torchrun says how many ranks are on this machine.
+    return size, int(os.environ.get("LOCAL_WORLD_SIZE", min(size, torch.cuda.device_count() or size)))
+
+
+def has_its_own_gpu() -> bool:
+    """Whether Slurm shows this task only the one GPU that is meant for it, as --gpus-per-task=1 does."""
+    by_srun = "SLURM_STEP_ID" in os.environ and "RANK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    return by_srun and torch.cuda.device_count() == 1
 
 
 class World:
@@ -69,20 +81,21 @@ class World:
 def joined(device: torch.device) -> Iterator[World]:
     """The job that this process was launched into, each rank on its own device."""
     size, local_size = launched() or (1, 1)
-    exact_convolutions(device)
+    if "OMP_NUM_THREADS" not in os.environ:  # torch counts the machine's cores, whatever the quota.
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores_of_a_rank(local_size))))
     if size == 1:
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)
         yield World(device)
         return
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        device = torch.device("cuda", 0 if has_its_own_gpu() else int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, cores() // local_size))
+    if size > local_size:
+        choose_gloo_interface()
     ours = not dist.is_initialized()
     if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield World(device, dist.new_group(backend="gloo"))
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    yield World(device, dist.new_group(backend="gloo", timeout=_HOST_PATIENCE))
     if ours:  # Not after a failure: it would wait for ranks that are gone.
         dist.destroy_process_group()

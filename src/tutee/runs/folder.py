@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -15,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from tutee.config.settings import Layout, Section, Settings
 from tutee.config.tables import Table, checked, merge, read_toml, validate, with_added
 from tutee.errors import InputError
-from tutee.files import check_format, is_draft, strict_json, write_bytes, write_json
+from tutee.files import UNSUPPORTED, check_format, is_draft, strict_json, write_bytes, write_json
 from tutee.methods import METHODS
 from tutee.runs.assessment import Assessment
 from tutee.runs.summary import Summary
@@ -82,8 +83,10 @@ class RunFolder:
             lock.acquire(timeout=_LOCK_WAIT)
         except filelock.Timeout:
             raise InputError(f"another process is already training in {self.path}") from None
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
+        except (OSError, NotImplementedError) as error:
+            if isinstance(error, OSError) and error.errno not in UNSUPPORTED:
+                raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
+            warnings.warn(f"{self.path} cannot be locked; start only one job in it at a time.", stacklevel=1)
         try:
             for draft in filter(is_draft, [*self.checkpoints.glob(".*")]):
                 shutil.rmtree(draft, ignore_errors=True)

@@ -26,6 +26,9 @@ class Logger:
     def picture(self, name: str, image: Tensor, step: int) -> None:
         """`image` is (3, H, W) from 0 to 1."""
 
+    def failed(self) -> None:
+        """Called before `close` if the run has not finished."""
+
     def close(self) -> None:
         pass
 
@@ -100,7 +103,7 @@ class WeightsAndBiases(Logger):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Its telemetry was not asked for.
         import wandb
 
-        self._image = wandb.Image
+        self._image, self._exit_code = wandb.Image, 0
         entity, _, project = str(settings.monitor.wandb).rpartition("/")
         try:
             self.run = wandb.init(
@@ -112,7 +115,7 @@ class WeightsAndBiases(Logger):
                 dir=folder,
                 config=settings.table(),
                 reinit="create_new",
-                settings=wandb.Settings(console="off", quiet=True),
+                settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),  # It has the command line.
             )
         except (wandb.Error, ValueError) as error:
             raise InputError(
@@ -127,8 +130,11 @@ class WeightsAndBiases(Logger):
     def picture(self, name: str, image: Tensor, step: int) -> None:
         self.run.log({"step": step, name: self._image(to_pil_image(image))})
 
+    def failed(self) -> None:
+        self._exit_code = 1
+
     def close(self) -> None:
-        self.run.finish()
+        self.run.finish(self._exit_code)
 
 
 class Callback(Logger):

@@ -38,7 +38,8 @@ class Terminal(Logger):
 
     def say(self, text: str, style: str = "") -> None:
         self._last_said = time.monotonic()
-        self.console.print(printable(text), style=style)
+        encoding = self.console.encoding
+        self.console.print(printable(text).encode(encoding, "backslashreplace").decode(encoding), style=style)
 
     @contextlib.contextmanager
     def waiting(self, what: str | Callable[[], str | None]) -> Iterator[None]:

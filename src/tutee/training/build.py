@@ -10,15 +10,15 @@ import torch
 from tutee import keyed
 from tutee.data.augment.views import Batch, ViewMaker, input_path
 from tutee.data.images.pixels import PixelFormat
-from tutee.data.loader import Loader
+from tutee.data.loader import Loader, check_shared_memory
 from tutee.data.mask_code import MaskCode
-from tutee.devices import choose_device, default_workers
+from tutee.data.order import GlobalOrder, ShardOrder
+from tutee.devices import choose_device, configure_cuda, default_workers
 from tutee.methods.base import LABEL, STORED_TARGET, Method
 from tutee.parallel.layout import Layout, plan_layout
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import launched
 from tutee.runs.messages import recipe_lines
-from tutee.training.memory import check_shared_memory
 from tutee.training.networks import build_method, check_settings_apply, dry_run_networks
 from tutee.training.resolve import ResolvedRun
 
@@ -53,7 +53,7 @@ class BuiltRun:
         modes = {"compiled": runtime.compile, "recomputing": runtime.recompute, "plain paths": not runtime.fast}
         running += [name for name, on in modes.items() if on]
         slow = self.device.type == "cuda" and runtime.precision == "fp32"
-        hint = "; --precision bf16 is usually much faster" if slow else ""
+        hint = "; --precision auto is usually much faster" if slow else ""
         return {
             "Data": f"{len(inputs.train):,} images of about {height}x{width}, "
             f"{settings.data.channels} x {settings.data.dtype}"
@@ -68,6 +68,7 @@ class BuiltRun:
 def build_run(resolved: ResolvedRun) -> BuiltRun:
     runtime = resolved.settings.runtime
     device = choose_device(runtime.device, runtime.precision)
+    configure_cuda(device, runtime.precision, runtime.deterministic)
     method = build_method(resolved)
     check_settings_apply(resolved, method)
     dry_run_networks(method)
@@ -109,7 +110,10 @@ def _loader(resolved: ResolvedRun, method: Method[Any], device: torch.device, po
         carried,
         supervision if isinstance(supervision, MaskCode) else None,
     )
-    return Loader(maker, settings.train.batch_size, positions)
+    data, batch_size = settings.data, settings.train.batch_size
+    if data.shuffle == "global":
+        return Loader(maker, GlobalOrder(maker.source, batch_size, maker.seed), positions)
+    return Loader(maker, ShardOrder(maker.source, batch_size, maker.seed, data.lanes, data.window), positions)
 
 
 def step_inputs(resolved: ResolvedRun, plan: Plan, steps: range, workers: int) -> Iterator[tuple[Batch, Batch | None]]:

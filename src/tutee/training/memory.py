@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import platform
-import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 
 from tutee.config.settings import Settings
-from tutee.errors import InputError, TrainingError
+from tutee.errors import TrainingError
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 
@@ -42,20 +41,6 @@ def peak_resident_mb() -> float | None:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
-def check_shared_memory(needed: int) -> None:
-    """Workers hand their views over through /dev/shm, and die of a bus error when it is full."""
-    try:
-        free = shutil.disk_usage("/dev/shm").free
-    except OSError:  # Other systems have no such limit.
-        return
-    if needed > free:
-        raise InputError(
-            f"the loading workers need {needed / 2**20:,.0f} MB of shared memory "
-            f"and /dev/shm has {free / 2**20:,.0f} MB; "
-            "enlarge it (docker run --shm-size=8g), or use fewer --workers (0 needs none)"
-        )
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from tutee.config.settings import Section, Settings, Timeline, Train
 from tutee.config.tables import SECTIONS, Table, flatten, merge, validate
 from tutee.data.sources.derived import Subset
 from tutee.data.sources.source import Source
+from tutee.devices import choose_device, quickest_precision
 from tutee.errors import InputError
 from tutee.evaluation.cost import cost_of
 from tutee.evaluation.labelled import shuffled
@@ -178,6 +179,10 @@ def resolve(
     table = merge(sized, chosen, length, given, inputs.paths)
     options = method_type.options_from(table.get("method", {}))
     table["method"] = {"name": method_type.name} | options.model_dump(mode="json", exclude_none=True)
+    if (precision := asked("runtime", "precision")) in (None, "auto"):
+        device = choose_device(asked("runtime", "device") or "auto")
+        if precision or device.type == "cuda":
+            table = merge(table, {"runtime": {"precision": quickest_precision(device)}})
     settings = validate(Settings, table)
     if settings.data.shrink and settings.data.shrink < min(size):
         raise InputError(

@@ -78,6 +78,8 @@ def resolve_resumed(request: Request, inputs: OpenedInputs, run: RunFolder) -> t
         "monitor": {name: stored["monitor"][name] for name in ("select", "select_every")}
     }  # Decides what is kept.
     given = merge(beneath(merge(chosen, selecting, recipe), request), {"train": length or {}})
+    if request.asked("runtime.precision") in (None, "auto"):
+        given = merge(given, {"runtime": {"precision": stored["runtime"]["precision"]}})
     # The recipe is the stored one, which an earlier release may have accepted with settings that have no effect.
     resolved = resolve(replace(request, spelt_out=frozenset(), copied=frozenset()), inputs, given)
     before, now = stored.get("runtime", {}), resolved.settings.table()["runtime"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from tutee.data.preprocess import Preprocessing
 from tutee.evaluation.comparison import Features
 from tutee.evaluation.iou import MaskPredictions
-from tutee.files import check_format, remove_folder, replacing_folder, write_json
+from tutee.files import check_format, remove_folder, replacing_folder, wait_until_visible, write_json
 from tutee.nets.backbones.architecture import Architecture
 from tutee.runs import checkpoints
 from tutee.runs.checkpoints import Progress
@@ -110,6 +110,7 @@ class Selector:
                 entry.model_copy(update={"role": "model", "name": "this run"}) for entry in baselines.masks[:1]
             ]
         elif best_step < step:
+            wait_until_visible(self._folder(best_step))
             kept = self._trained(load_file(self._folder(best_step) / "model.safetensors"))
         else:
             kept = last

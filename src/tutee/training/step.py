@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tutee.config.settings import Length
 from tutee.data.augment.views import Batch
+from tutee.devices import sent
 from tutee.errors import InputError, TrainingError, some
 from tutee.parallel.loss_accumulator import LossAccumulator
 from tutee.parallel.plan import Part, Plan
@@ -93,7 +94,7 @@ class TrainStep:
                 grad_norm = plan.total_norm(norms)
                 total = torch.stack([mean.sum() for mean in means.values()]).sum()
                 faults = torch.stack([~total.isfinite(), ~grad_norm.isfinite(), losses.miscounted()]).int()
-                votes = torch.cat([faults, torch.tensor(flags(), dtype=torch.int).to(plan.device, non_blocking=True)])
+                votes = torch.cat([faults, sent(torch.tensor(flags(), dtype=torch.int), plan.device)])
             with plan.spans("communication"):
                 plan.world.add(votes)
                 bad_loss, bad_gradient, miscounted, *raised = map(bool, votes.tolist())  # The one read from the device.
@@ -137,7 +138,7 @@ class TrainStep:
         found = torch.zeros_like(norms)
         for network in sorted(set(self._networks.values())):
             inside = torch.tensor([self._networks[name] == network for name in names], dtype=norms.dtype)
-            inside = inside.to(norms.device, non_blocking=True)
+            inside = sent(inside, norms.device)
             found += inside * self.plan.total_norm(inside * norms)
         return found
 

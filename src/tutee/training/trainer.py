@@ -98,6 +98,7 @@ class Trainer:
                     reporter.log(row | reporter.evaluate())
                     if not (last or collapsed):  # The last one waits for the final status.
                         reporter.report()
+                        plan.world.gather(None)  # The others wait here, and not in the next step's collective.
                     evaluating.reset()
                 if stopping and not last:
                     raise Stopped(f"Stopped at step {done:,} of {steps:,}. The same command resumes from here.")

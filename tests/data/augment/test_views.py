@@ -18,6 +18,7 @@ from tutee.data.augment.views import ViewMaker
 from tutee.data.images.picture import Picture
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.loader import Loader
+from tutee.data.order import GlobalOrder
 from tutee.data.preprocess import Preprocessing
 
 ALL_ROLES = [ViewGroup("global", ("first", "second")), ViewGroup("local", ("local",))]
@@ -115,9 +116,8 @@ def test_a_large_jpeg_is_decoded_small_and_gives_the_same_view(tmp_path, monkeyp
 
 def test_an_epoch_visits_each_image_once_and_drops_the_short_batch(images, monkeypatch):
     monkeypatch.setattr(ViewMaker, "make", lambda _, numbers, epoch: numbers.tolist())
-    loader = Loader(
-        ViewMaker(open_source([str(images)]), ALL_ROLES, Views(size=8), PixelFormat(), 0, "host"), 7, np.arange(7)
-    )
+    maker = ViewMaker(open_source([str(images)]), ALL_ROLES, Views(size=8), PixelFormat(), 0, "host")
+    loader = Loader(maker, GlobalOrder(maker.source, 7, 0), np.arange(7))
     first, second = ([number for step in steps for number in loader[step, 0]] for steps in (range(3), range(3, 6)))
     assert len(set(first)) == len(set(second)) == 21
     assert first != second

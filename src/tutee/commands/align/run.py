@@ -37,7 +37,10 @@ def record_steps(request: Request, record: Record, count: int) -> bool:
     """Run the set-up as given, through its real plan. True on the rank that wrote the record."""
     runtime = request.given.get("runtime", {})
     ranks = (launched() or (runtime.get("devices", 1),))[0]
-    small = {"train": {"batch_size": max(math.lcm(_BATCH, ranks), 2 * runtime.get("micro_batch_size", 0))}}
+    small: dict[str, Any] = {
+        "train": {"batch_size": max(math.lcm(_BATCH, ranks), 2 * runtime.get("micro_batch_size", 0))}
+    }
+    small["runtime"] = {"precision": "fp32"}  # On CUDA too, since it reveals the most.
     resolved = resolve_trial(replace(request, given=merge(small, request.given)))
     source, contents = resolved.inputs.train, []
     for number in source.spread(count * resolved.settings.train.batch_size):

@@ -40,7 +40,12 @@ _FP32 = Tolerances(
 _BY_PRECISION = {
     "fp64": Tolerances(1e-12, 1e-10, 1e-11, 1e-9, 1e-9, 1e-11, 1e-9, 1e-15),
     "fp32": _FP32,
-    "fp16": replace(_FP32, stage=4e-3, rough_stage=5e-2, gradient=2e-2, kinked_gradient=0.2, gradient_noise=2e-4),
+    "tf32": (
+        _TEN_BITS := replace(
+            _FP32, stage=4e-3, rough_stage=5e-2, gradient=2e-2, kinked_gradient=0.2, gradient_noise=2e-4
+        )
+    ),
+    "fp16": _TEN_BITS,
     "bf16": replace(_FP32, stage=3e-2, rough_stage=0.2, gradient=0.1, kinked_gradient=0.4, gradient_noise=1e-3),
 }
 BLIND_SPOTS = {
@@ -48,7 +53,7 @@ BLIND_SPOTS = {
     "fp32": "fp32 cannot reveal a fault that moves a stage's output by less than about 3e-6.",
     **{
         name: f"{name} cannot reveal small faults, such as another GELU or epsilon; align in fp32 for those."
-        for name in ("bf16", "fp16")
+        for name in ("tf32", "bf16", "fp16")
     },
 }
 

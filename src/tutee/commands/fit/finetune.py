@@ -19,6 +19,7 @@ from tutee.data.sources.derived import Subset
 from tutee.data.sources.source import Source
 from tutee.evaluation.cost import cost_of
 from tutee.evaluation.linear_head import class_weights
+from tutee.files import wait_until_visible
 from tutee.methods.base import Method
 from tutee.methods.supervised import Classify
 from tutee.model_io.kept_copy import keep_copy
@@ -45,6 +46,7 @@ def class_options(images: Source, numbers: np.ndarray, classes: Sequence[str]) -
 
 def _trained(request: Request, folder: Path, quiet: bool) -> Tuned:
     pretrain(request, folder, quiet, inner=True)
+    wait_until_visible(RunFolder(folder).decoder, RunFolder(folder).backbone)
     head = {name.removeprefix("head."): x.float() for name, x in load_file(RunFolder(folder).decoder).items()}
     return open_pretrained(folder), head
 

@@ -19,6 +19,7 @@ from tutee.data.augment.draws import (
     SOLARISE,
     blur_radius,
 )
+from tutee.devices import sent
 
 
 def luminance(images: Tensor) -> Tensor:
@@ -30,7 +31,7 @@ def luminance(images: Tensor) -> Tensor:
 
 
 def _column(values: NDArray[np.generic], like: Tensor) -> Tensor:
-    return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=True).view(-1, 1, 1, 1)
+    return sent(torch.as_tensor(values, dtype=like.dtype), like.device).view(-1, 1, 1, 1)
 
 
 def _blend(images: Tensor, change: NDArray[np.int64], factor: NDArray[np.float64]) -> Tensor:

@@ -60,7 +60,7 @@ class Batch:
             if name in self.colour:
                 draws = self.colour[name][rows].swapaxes(0, 1).reshape(len(images), -1)
                 images = colour_batch(images.clamp(0, 1), draws, self.largest_sigma)
-            finished[name] = images
+            finished[name] = images.contiguous() if images.is_mps else images  # See `use_channels_last`.
         return finished
 
 

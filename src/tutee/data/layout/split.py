@@ -22,6 +22,7 @@ from tutee.data.sources.source import Source
 from tutee.data.sources.table import TABLE_SUFFIXES, NamesNothing
 from tutee.data.words import Role, split_of
 from tutee.errors import InputError, some
+from tutee.urls import is_url
 
 _WORDS = (("names",), ("none",))
 
@@ -53,7 +54,11 @@ def layout_of(given: Mapping[str, Any]) -> Layout:
 
 def _lasting(layout: Layout) -> Layout:
     def absolute(paths: Sequence[str]) -> tuple[str, ...]:
-        return tuple(paths) if paths in _WORDS else tuple(map(os.path.abspath, paths))
+        return (
+            tuple(paths)
+            if paths in _WORDS
+            else tuple(path if is_url(path) else os.path.abspath(path) for path in paths)
+        )
 
     roots = tuple(os.path.normpath(path) + os.sep for path in (*layout.train, *layout.val))
     exclude = tuple(
@@ -88,8 +93,9 @@ def _by_ids(file: str, layout: Layout, refusal: InputError) -> Source:
 def _roots(paths: Sequence[str], role: Role, opener: Opener, layout: Layout) -> list[Root]:
     roots = []
     for path in paths:
-        found = []
-        for each in expand(path):
+        remote = opener.open_remote(expand(path)) if is_url(path) else []
+        found = [Root(source, role, source.location.lower().endswith(".parquet")) for source in remote]
+        for each in () if remote else expand(path):
             try:
                 source = opener.open(each)
             except NamesNothing as refusal:

@@ -1,23 +1,31 @@
 """Images in tar and zip files, read where they lie. No member is ever written to disk."""
 
+import copy
 import itertools
 import os
 import posixpath
 import tarfile
+import time
 import zipfile
 from abc import ABC, abstractmethod
-from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tutee.data.images.formats import HEAD, IMAGE_SUFFIXES, sniff
+from tutee.data.sources.blocks import one_at_a_time
 from tutee.data.sources.folder import OTHER_SUFFIXES, extension, is_clutter
-from tutee.data.sources.index import Column, Listed
-from tutee.data.sources.source import Source, file_stamp
+from tutee.data.sources.index import Column, Index, Listed, Numbers, Part
+from tutee.data.sources.source import Source
+from tutee.data.sources.storage import file_at
 from tutee.errors import InputError, UnreadableImage, first_line
+from tutee.files import cache_file
 
 _LARGEST_MEMBER = 2**32
+_SETTLED_SECONDS = 2  # A file's times may be too coarse to show a change that follows sooner.
 
 
 class Member(NamedTuple):
@@ -30,12 +38,11 @@ class Member(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """What one scan of an archive found."""
+    """What one scan of an archive found. The labels are those of WebDataset's `.cls` members."""
 
     file: "ArchiveFile"
-    images: list[Member]
-    labels: dict[str, str]
-    """From WebDataset's `.cls` members, by sample."""
+    images: Listed
+    places: Numbers
     passed_over: Counter[str]
 
 
@@ -43,44 +50,75 @@ class Archive(Source):
     """The images in an archive, or in its folder `inside`. A `.cls` member labels the image of the same name."""
 
     def __init__(self, contents: Contents, inside: str = "") -> None:
-        self._file, prefix = contents.file, inside and f"{inside}/"
-        members = [member for member in contents.images if member.name.startswith(prefix)]
-        index = Listed((name[len(prefix) :].lstrip("/"), size) for name, size, _ in members)
-        if contents.labels:
-            index.columns["label"] = Column.of(contents.labels.get(_sample(member.name)) for member in members)
+        self._file, self._places = contents.file, contents.places
+        index: Index = copy.copy(contents.images)
+        index.columns = dict(index.columns)
+        if inside:
+            within = np.flatnonzero([name.startswith(f"{inside}/") for name in index.names()])
+            index, self._places = Part(index, within, len(inside) + 1), self._places[within]
         super().__init__(f"{self._file.path}/{inside}".rstrip("/"), index)
-        self._places = array("q", (member.place for member in members))
         self.passed_over = Counter() if inside else contents.passed_over
+        self.is_remote = self.reads_blocks = self._file.storage.is_remote
 
     def stamp(self, number: int) -> str | None:
-        stamp = self._file.stamp
-        return f"{stamp} {self._places[number]}" if stamp and file_stamp(self._file.path) == stamp else None
+        return f"{self._file.storage.stamp} {self._places[number]}" if self._file.storage.unchanged else None
+
+    def prefetch(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._file.storage.prefetch(int(self._places[number]), int(self.index.sizes[number]))
 
     def content(self, number: int) -> bytes:
         if (size := self.index.sizes[number]) > _LARGEST_MEMBER:
             raise UnreadableImage(f"unpacks to {size:,} bytes")
-        return self._file.fetch(self._places[number], size)
+        return self._file.fetch(int(self._places[number]), int(size))
 
 
 class ArchiveFile(ABC):
     """Lists and reads the members of one kind of archive."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.stamp = path, file_stamp(path)
+        self.path, self.storage = path, file_at(path)
+
+    def contents(self) -> Contents:
+        """From the cache, where the first process that needs them puts them."""
+        kept = cache_file("archives-1", os.fsencode(str(self.storage.stamp)), ".npz")
+        with one_at_a_time(kept.parent / "locks" / kept.name[:3]):
+            if found := self._recall(kept):
+                return found
+            settled = self.storage.is_remote or os.stat(self.path).st_ctime < time.time() - _SETTLED_SECONDS
+            found = self.scan()
+            if settled and self.storage.unchanged:
+                self.keep(kept, found)
+            return found
+
+    @staticmethod
+    def keep(kept: Path, found: Contents) -> None:
+        labels = found.images.column("label")
+        found.images.store(kept, [labels.names, found.passed_over], places=found.places, labels=labels.codes)
+
+    def _recall(self, kept: Path) -> Contents | None:
+        if (stored := Listed.recall(kept)) is None:
+            return None
+        images, (names, passed_over), arrays = stored
+        images.columns = {"label": Column(arrays["labels"], names)} if names else {}
+        return Contents(self, images, arrays["places"], Counter(passed_over))
 
     def scan(self) -> Contents:
-        found = Contents(self, [], {}, Counter())
+        images, labels, passed_over = list[Member](), dict[str, str](), Counter[str]()
         for name, size, place in self.members():
             name = posixpath.normpath(name.replace("\\", "/"))
             if any(is_clutter(part) for part in name.split("/") if part != ".."):
                 continue
             if name.endswith(".cls"):
-                found.labels[_sample(name)] = self.fetch(place, min(size, 256)).decode(errors="replace").strip()
+                labels[_sample(name)] = self.fetch(place, min(size, 256)).decode(errors="replace").strip()
             elif self._is_image(name, size, place):
-                found.images.append(Member(name, size, place))
+                images.append(Member(name, size, place))
             else:
-                found.passed_over[extension(name)] += 1
-        return found
+                passed_over[extension(name)] += 1
+        index = Listed((member.name.lstrip("/"), member.size) for member in images)
+        if labels:
+            index.columns["label"] = Column.of(labels.get(_sample(member.name)) for member in images)
+        return Contents(self, index, np.array([member.place for member in images], np.int64), passed_over)
 
     def _is_image(self, name: str, size: int, place: int) -> bool:
         if name.lower().endswith(IMAGE_SUFFIXES + OTHER_SUFFIXES):
@@ -110,7 +148,7 @@ class Tar(ArchiveFile):
 
     def members(self) -> Iterator[Member]:
         try:
-            with tarfile.open(self.path, "r:") as tar:
+            with self.storage.open(whole=True) as file, tarfile.open(fileobj=file, mode="r:") as tar:
                 files: dict[str, tarfile.TarInfo] = {}
                 for member in tar:
                     data = files.get(member.linkname) if member.islnk() else member  # tar stores a hard link once.
@@ -130,7 +168,7 @@ class Tar(ArchiveFile):
             ) from None
 
     def _inner_members(self, name: str, start: int, size: int) -> Iterator[Member]:
-        with open(self.path, "rb") as file:
+        with self.storage.open(whole=True) as file:
             file.seek(start)
             with tarfile.open(fileobj=file, mode="r:") as inner:
                 for member in itertools.takewhile(lambda member: member.offset < start + size, inner):
@@ -140,9 +178,7 @@ class Tar(ArchiveFile):
                         )
 
     def fetch(self, place: int, size: int) -> bytes:
-        with open(self.path, "rb") as file:
-            file.seek(place)
-            return file.read(size)
+        return self.storage.read(place, size)
 
 
 class Zip(ArchiveFile):

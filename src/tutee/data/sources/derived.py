@@ -5,7 +5,7 @@ import itertools
 import os
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -50,6 +50,10 @@ class _View(Source):
         source, number = self.origin(number)
         return source.region(number)
 
+    def prefetch(self, numbers: Iterable[int]) -> None:
+        for source, number in map(self.origin, numbers):
+            source.prefetch([number])
+
 
 class Joined(_View):
     """Several sources, one after another. Their names begin with `prefixes`, or with the sources' own."""
@@ -61,6 +65,8 @@ class Joined(_View):
         location = location or parts[0].location + (f" and {len(parts) - 1} more" if parts[1:] else "")
         super().__init__(location, Chain([part.index for part in parts], prefixes))
         self.parts = parts
+        self.is_remote = any(part.is_remote for part in parts)
+        self.reads_blocks = any(part.reads_blocks for part in parts)
         self.notices = [notice for part in parts for notice in part.notices]
         self.passed_over = sum((part.passed_over for part in parts), Counter())
         self.tables = [table for part in parts for table in part.tables]
@@ -72,6 +78,11 @@ class Joined(_View):
     def has_mask(self) -> np.ndarray:
         return np.concatenate([part.has_mask() for part in self.parts])
 
+    def shard_starts(self) -> np.ndarray:
+        return np.concatenate(
+            [start + part.shard_starts() for start, part in zip(self.index.starts, self.parts, strict=False)]
+        )
+
 
 class Subset(_View):
     """Some of another source's images, less the first `skip` characters of their names."""
@@ -79,6 +90,7 @@ class Subset(_View):
     def __init__(self, whole: Source, numbers: Sequence[int] | Numbers, skip: int = 0) -> None:
         self.whole, self.numbers = whole, np.asarray(numbers, np.int32)
         super().__init__(whole.location, Part(whole.index, self.numbers, skip))
+        self.is_remote, self.reads_blocks = whole.is_remote, whole.reads_blocks
         self.masks: Numbers | None = None
         """Each image's mask as a number in `whole`, or -1."""
 
@@ -92,6 +104,10 @@ class Subset(_View):
 
     def has_mask(self) -> np.ndarray:
         return self.whole.has_mask()[self.numbers] | (self.masks is not None and self.masks >= 0)
+
+    def shard_starts(self) -> np.ndarray:
+        shards = np.searchsorted(self.whole.shard_starts(), self.numbers, "right")
+        return np.flatnonzero(np.diff(shards, prepend=-1))
 
 
 def _corners(side: int, tile: int) -> list[int]:

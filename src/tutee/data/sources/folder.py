@@ -1,20 +1,15 @@
 """Every image file in a folder, at any depth."""
 
-import contextlib
-import json
 import os
-import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-
-import numpy as np
 
 from tutee.data.images.formats import HEAD, IMAGE_SUFFIXES, sniff
 from tutee.data.sources.index import Listed
 from tutee.data.sources.source import Source, file_stamp
 from tutee.errors import InputError
-from tutee.files import cache_file, store
+from tutee.files import cache_file
 
 # Never worth opening to look for an image, and often as many as the images.
 OTHER_SUFFIXES = (".txt", ".json", ".jsonl", ".xml", ".csv", ".md", ".yaml", ".yml", ".cls", ".db", ".ini")
@@ -128,7 +123,7 @@ class Folder(Files):
             stamps: dict[str, int] = {}
             self.index = Listed(self._images(stamps))
             if len(self) >= REMEMBER_FROM:
-                self._remember(remembered, stamps)
+                self.index.store(remembered, [stamps, self.shards, self._tables, self.passed_over])
         self.tables = [os.path.join(root, name) for name in self._tables]
 
     def _images(self, stamps: dict[str, int]) -> Iterator[tuple[str, int]]:
@@ -143,27 +138,15 @@ class Folder(Files):
                 if name.lower().endswith(_TABLE_SUFFIXES):
                     self._tables.append(name)
 
-    def _remember(self, remembered: Path, stamps: dict[str, int]) -> None:
-        about = json.dumps([stamps, self.shards, self._tables, self.passed_over]).encode()
-        parts = {"about": about, "text": self.index.text, "ends": self.index.ends, "sizes": self.index.sizes}
-        buffers = {name: np.frombuffer(part, np.uint8) for name, part in parts.items()}  # type: ignore[call-overload]
-        with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
-            store(remembered, lambda draft: np.savez(draft, allow_pickle=False, **buffers))
-
     def _recall(self, remembered: Path) -> bool:
         """Take the stored index if no folder has gained, lost or renamed an entry since."""
-        index = Listed()
+        if (stored := Listed.recall(remembered)) is None:
+            return False
+        index, (stamps, shards, tables, passed_over), _ = stored
         try:
-            with np.load(remembered, allow_pickle=False) as stored:
-                stamps, shards, tables, passed_over = json.loads(stored["about"].tobytes())
-                if any(
-                    os.stat(os.path.join(self.location, name)).st_mtime_ns != stamp for name, stamp in stamps.items()
-                ):
-                    return False
-                index.text = bytearray(stored["text"])
-                index.ends.frombytes(stored["ends"].data)
-                index.sizes = stored["sizes"].view(np.int64)
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            if any(os.stat(os.path.join(self.location, name)).st_mtime_ns != stamp for name, stamp in stamps.items()):
+                return False
+        except OSError:
             return False
         self.index, self.shards, self._tables, self.passed_over = index, shards, tables, Counter(passed_over)
         return True

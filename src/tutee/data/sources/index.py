@@ -4,15 +4,22 @@ A list of a million strings would be copied page by page into every worker, as r
 """
 
 import bisect
+import contextlib
 import itertools
+import json
 import os
+import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tutee.files import store
 
 Numbers = NDArray[np.integer]
 
@@ -116,6 +123,26 @@ class Listed(Index):
 
     def name(self, number: int) -> str:
         return os.fsdecode(bytes(self.text[self.ends[number - 1] if number else 0 : self.ends[number]]))
+
+    def store(self, file: Path, about: Any, **arrays: np.ndarray) -> None:
+        """Put it in the cache, with some JSON and further arrays. A cache that cannot be written only costs time."""
+        parts = {"about": json.dumps(about).encode(), "text": self.text, "ends": self.ends, "sizes": self.sizes}
+        buffers = {name: np.frombuffer(part, np.uint8) for name, part in parts.items()}  # type: ignore[call-overload]
+        with contextlib.suppress(OSError):
+            store(file, lambda draft: np.savez(draft, allow_pickle=False, **buffers, **arrays))
+
+    @classmethod
+    def recall(cls, file: Path) -> "tuple[Listed, Any, dict[str, np.ndarray]] | None":
+        index = cls()
+        try:
+            with np.load(file, allow_pickle=False) as stored:
+                index.text = bytearray(stored["text"])
+                index.ends.frombytes(stored["ends"].data)
+                index.sizes = stored["sizes"].view(np.int64)
+                arrays = {name: stored[name] for name in stored if name not in ("about", "text", "ends", "sizes")}
+                return index, json.loads(stored["about"].tobytes()), arrays
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return None
 
 
 class Part(Index):

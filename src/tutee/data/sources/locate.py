@@ -5,6 +5,7 @@ import glob
 import os
 import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tutee.data.images.formats import IMAGE_SUFFIXES
@@ -15,10 +16,13 @@ from tutee.data.sources.index import Listed
 from tutee.data.sources.listing import Listing
 from tutee.data.sources.parquet import Parquet
 from tutee.data.sources.source import Source
+from tutee.data.sources.storage import CONNECTIONS, listed
 from tutee.data.sources.table import SPREADSHEETS, TABLE_SUFFIXES, Wanted
 from tutee.errors import InputError, some
+from tutee.urls import is_url
 
 ARCHIVES: dict[str, type[ArchiveFile]] = {".tar": Tar, ".zip": Zip}
+_REMOTE = (".tar", ".parquet")
 DECOMPRESS = "compressed, so it cannot be read in shuffled order; decompress it to a .tar"
 
 
@@ -29,11 +33,24 @@ def expand(path: str) -> list[str]:
     if span := re.search(r"\{(\d+)\.\.(\d+)\}", path):
         numbers = (str(number).zfill(len(span[1])) for number in range(int(span[1]), int(span[2]) + 1))
         return [found for number in numbers for found in expand(path.replace(span[0], number, 1))] or [path]
+    if is_url(path):
+        return _in_bucket(path) if _lists(path) else [path]
     return sorted(glob.glob(path)) or [path]
 
 
+def _lists(url: str) -> bool:
+    return not url.startswith("http") and ("*" in url or not os.path.splitext(url)[1])
+
+
+def _in_bucket(url: str) -> list[str]:
+    found = listed(url if "*" in url else f"{url.rstrip('/')}/*")
+    if not (shards := [name for name in found if name.lower().endswith(_REMOTE)]):
+        raise InputError(f"{url} has no .tar or .parquet shards")
+    return shards
+
+
 def _scan(file: Path) -> Contents:
-    return ARCHIVES[file.suffix.lower()](str(file)).scan()
+    return ARCHIVES[file.suffix.lower()](str(file)).contents()
 
 
 class Opener:
@@ -41,6 +58,21 @@ class Opener:
 
     def __init__(self, wanted: Wanted) -> None:
         self.wanted, self._scan = wanted, functools.cache(_scan)
+
+    def open_remote(self, urls: list[str]) -> list[Source]:
+        """Several at a time, as each takes a few round trips."""
+        if strange := [url for url in urls if not url.lower().endswith(_REMOTE)]:
+            raise InputError(
+                f"remote data is uncompressed .tar or .parquet shards, such as shard-{{000..127}}.tar; not {strange[0]}"
+            )
+        threads = ThreadPoolExecutor(CONNECTIONS)
+        try:
+            return list(threads.map(self._shard, urls))
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def _shard(self, url: str) -> Source:
+        return Archive(Tar(url).contents()) if url.lower().endswith(".tar") else Parquet(url, self.wanted)
 
     def open(self, path: str) -> Source:
         if os.path.isdir(path):

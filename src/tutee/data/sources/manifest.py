@@ -18,7 +18,7 @@ _CHECKED_FILES = 50_000
 
 def _lines(source: Source) -> Iterator[str]:
     affordable = len(source) * _CHECKED_BYTES // max(int(source.index.sizes.sum()), 1)
-    checked = set(source.spread(max(16, min(affordable, _CHECKED_FILES))))
+    checked = set(source.spread(16 if source.is_remote else max(16, min(affordable, _CHECKED_FILES))))
     for number in range(len(source)):
         try:
             checksum = zlib.crc32(source.read_content(number)) if number in checked else None
@@ -34,10 +34,18 @@ def manifest_bytes(source: Source) -> bytes:
     )
 
 
+def _agree(old: str | None, new: str | None) -> bool:
+    """Fewer files have checksums when the data is remote."""
+    if old == new or not (old and new):
+        return old == new
+    (*before, earlier), (*now, later) = json.loads(old), json.loads(new)
+    return before == now and None in (earlier, later)
+
+
 def manifest_difference(path: Path, source: Source) -> str | None:
     """How `source` differs from the stored manifest, in words; None if it does not."""
     with gzip.open(path, "rt") as file:
-        if all(old == new for old, new in itertools.zip_longest(itertools.islice(file, 1, None), _lines(source))):
+        if all(itertools.starmap(_agree, itertools.zip_longest(itertools.islice(file, 1, None), _lines(source)))):
             return None
     with gzip.open(path, "rt") as file:
         before = {name: rest for name, *rest in map(json.loads, itertools.islice(file, 1, None))}
@@ -45,6 +53,9 @@ def manifest_difference(path: Path, source: Source) -> str | None:
     changes = {"added": now.keys() - before.keys(), "removed": before.keys() - now.keys()}
     if not any(changes.values()):
         resized = {name for name in now if now[name][0] != before[name][0]}
-        changes = {"changed": resized or {name for name in now if now[name] != before[name]}}
+        changes = {
+            "changed": resized
+            or {name for name in now if now[name] != before[name] and None not in (*now[name], *before[name])}
+        }
     found = [f"{len(names)} {verb} (first: {min(names)})" for verb, names in changes.items() if names]
     return ", ".join(found) or "the images are in another order"

@@ -2,20 +2,25 @@
 
 import bisect
 import copy
+import functools
 import itertools
 import json
 import os
-from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
+import numpy as np
+
+from tutee.data.sources.blocks import Block
 from tutee.data.sources.index import Column, Listed
-from tutee.data.sources.source import Source, file_stamp
+from tutee.data.sources.source import Source
+from tutee.data.sources.storage import file_at, in_background
 from tutee.data.sources.table import Wanted, label_column
 from tutee.data.words import says_mask
 from tutee.errors import InputError, UnreadableImage, first_line
 
-_KEPT_BYTES = 256 * 2**20
+_ELSEWHERE = b"\0path:"  # datasets may store only where an image is.
 
 
 def _arrow() -> Any:
@@ -28,15 +33,18 @@ def _arrow() -> Any:
 
 
 class Parquet(Source):
-    """The image column of one Parquet file, with its labels."""
+    """The image column of one Parquet file, with its labels.
 
-    # Parquet is read a row group at a time. Each process keeps the latest groups, of all files together.
-    _groups: ClassVar[OrderedDict[tuple[str, str, int, int], Any]] = OrderedDict()
+    A row group can only be read whole. So it is unpacked once into the cache, from where any process reads one image.
+    """
+
+    reads_blocks = True
 
     def __init__(self, file: str, wanted: Wanted) -> None:
-        arrow, self._stamp = _arrow(), file_stamp(file)
+        arrow, self._file = _arrow(), file_at(file)
+        self.is_remote, self._self_contained = self._file.is_remote, True
         try:
-            with arrow.parquet.ParquetFile(file) as table:
+            with self._file.open(whole=False) as opened, arrow.parquet.ParquetFile(opened, pre_buffer=False) as table:
                 schema, groups = table.schema_arrow, [table.metadata.row_group(n) for n in range(table.num_row_groups)]
                 holders = [
                     f.name for f in schema if arrow.types.is_struct(f.type) and f.type.get_field_index("bytes") >= 0
@@ -56,7 +64,6 @@ class Parquet(Source):
         except (arrow.ArrowException, OSError) as error:
             raise InputError(f"cannot read {file}: {first_line(error)}") from None
         self._starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
-        self._version = os.stat(file).st_mtime_ns
         sizes = (group.total_byte_size // group.num_rows for group in groups for _ in range(group.num_rows))
         super().__init__(file, Listed((f"row {row}", size) for row, size in enumerate(sizes)))
         self.index.columns = columns
@@ -71,27 +78,42 @@ class Parquet(Source):
         return (self._masks, number) if self._masks else None
 
     def stamp(self, number: int) -> str | None:
-        return f"{self._stamp} {number}" if self._stamp and file_stamp(self.location) == self._stamp else None
+        return f"{self._file.stamp} {number}" if self._self_contained and self._file.unchanged else None
+
+    def _group_of(self, number: int) -> tuple[int, Block]:
+        group = bisect.bisect_right(self._starts, number) - 1
+        return group, Block(f"{self._file.stamp} {self.column} {group}")
+
+    def _unpack(self, group: int) -> bytes:
+        """Where each cell starts and the last one ends, and then the cells."""
+        arrow = _arrow()
+        try:
+            with self._file.open(whole=False) as opened, arrow.parquet.ParquetFile(opened, pre_buffer=False) as table:
+                column = table.read_row_group(group, [self.column], use_threads=False).column(0)
+        except arrow.ArrowException as error:
+            raise UnreadableImage(first_line(error)) from None
+        cells = list(map(_stored_cell, column.to_pylist()))
+        borders = np.cumsum([8 * (len(cells) + 1), *map(len, cells)], dtype=np.int64)
+        return b"".join([borders.tobytes(), *cells])
+
+    def prefetch(self, numbers: Iterable[int]) -> None:
+        for group, block in map(self._group_of, numbers):
+            in_background(block, functools.partial(self._unpack, group))
 
     def content(self, number: int) -> bytes:
-        group, groups = bisect.bisect_right(self._starts, number) - 1, self._groups
-        key = self.location, self.column, self._version, group
-        if key not in groups:
-            while sum(column.nbytes for column in groups.values()) > _KEPT_BYTES:
-                groups.popitem(last=False)
-            arrow = _arrow()
-            try:
-                with arrow.parquet.ParquetFile(self.location, pre_buffer=False) as table:
-                    groups[key] = table.read_row_group(group, [self.column], use_threads=False).column(0)
-            except arrow.ArrowException as error:
-                raise UnreadableImage(first_line(error)) from None
-        groups.move_to_end(key)
-        cell = groups[key][number - self._starts[group]].as_py()
-        if isinstance(cell, dict):  # datasets may store only where the image is.
-            in_file = not cell["bytes"] and cell.get("path")
-            self._stamp = None if in_file else self._stamp  # It says nothing of images that are elsewhere.
-            cell = (Path(self.location).parent / cell["path"]).read_bytes() if in_file else cell["bytes"]
+        group, block = self._group_of(number)
+        unpack = functools.partial(self._unpack, group)
+        start, stop = np.frombuffer(block.read(8 * (number - self._starts[group]), 16, unpack), np.int64).tolist()
+        if not (cell := block.read(start, stop - start, unpack)).startswith(_ELSEWHERE):
+            return cell
+        self._self_contained = False
+        return (Path(self.location).parent / os.fsdecode(cell.removeprefix(_ELSEWHERE))).read_bytes()
+
+
+def _stored_cell(cell: bytes | dict[str, Any] | None) -> bytes:
+    if not isinstance(cell, dict):
         return cell or b""
+    return cell["bytes"] or (_ELSEWHERE + os.fsencode(cell["path"]) if cell.get("path") else b"")
 
 
 def _texts(table: Any, column: str) -> Column:

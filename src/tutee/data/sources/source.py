@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,10 @@ from tutee.errors import UnreadableImage
 
 class Source(ABC):
     """Images in a fixed order, with optional labels."""
+
+    is_remote = False
+    reads_blocks = False
+    """Whether an image is had by way of a larger block in the cache."""
 
     def __init__(self, location: str, index: Index) -> None:
         self.location = location
@@ -43,6 +47,13 @@ class Source(ABC):
     def stamp(self, number: int) -> str | None:
         """Text that changes when the image does, found without reading it. None where there is no such thing."""
         return None
+
+    def prefetch(self, numbers: Iterable[int]) -> None:  # noqa: B027
+        """Start to fetch the blocks that hold these images, if they are remote."""
+
+    def shard_starts(self) -> NDArray[np.int64]:
+        """The first image of each stretch that is stored in sequence."""
+        return np.zeros(1, np.int64)
 
     def read_content(self, number: int) -> bytes:
         try:

@@ -87,9 +87,10 @@ def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], drop: nn.Module) 
     if not (isinstance(drop, KeyedDropPath) and drop.training):
         return x + branch(x)
     # With every row kept there is nothing to save, and with none the weights would get no gradient at all.
-    if drop.kept.all() or not drop.kept.any():
+    # On a GPU, shapes that vary from step to step cost more than the rows do.
+    if drop.kept.all() or not drop.kept.any() or not x.is_cpu:
         return x + drop(branch(x))
-    rows = torch.from_numpy(np.flatnonzero(drop.kept)).to(x.device, non_blocking=True)
+    rows = torch.from_numpy(np.flatnonzero(drop.kept))
     return x.index_add(0, rows, branch(x.index_select(0, rows)).to(x.dtype), alpha=drop.factor)
 
 

@@ -26,7 +26,7 @@ def guard_fragile_convolutions(model: nn.Module) -> None:
 
 
 def use_channels_last(model: nn.Module) -> None:
-    """Let convolutions take images in the layout that they arrive in."""
+    """Let convolutions take images in the layout that they arrive in. On MPS, BatchNorm's backward pass fails in it."""
     for module in model.modules():
-        if isinstance(module, nn.Conv2d) and not _crashes_channels_last(module):
+        if isinstance(module, nn.Conv2d) and not (module.weight.is_mps or _crashes_channels_last(module)):
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)

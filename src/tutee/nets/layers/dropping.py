@@ -8,6 +8,7 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 
 from tutee import keyed
+from tutee.devices import sent
 
 
 class KeyedDrop(nn.Module):
@@ -31,7 +32,7 @@ class KeyedDropPath(KeyedDrop):
 
     def draw(self, keys: keyed.Keys, device: torch.device) -> None:
         self.kept = keyed.uniform(keys, 1)[:, 0] >= self.rate
-        self.factors = torch.from_numpy(self.kept * self.factor).float().to(device, non_blocking=True)
+        self.factors = sent(torch.from_numpy(self.kept * self.factor).float(), device)
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.factors.to(x.dtype).view(-1, *[1] * (x.ndim - 1)) if self.training else x
@@ -49,7 +50,7 @@ class KeyedDropout(KeyedDrop):
         self.channels = channels
 
     def draw(self, keys: keyed.Keys, device: torch.device) -> None:
-        self.keys = torch.from_numpy(keys.view(np.int64)).to(device, non_blocking=True)
+        self.keys = sent(torch.from_numpy(keys.view(np.int64)), device)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:

@@ -18,6 +18,7 @@ from tutee.parallel.pipeline.p2p import PointToPoint
 from tutee.parallel.pipeline.schedule import Task, Workload, make_schedule
 from tutee.parallel.plan import Part
 from tutee.parallel.replicated import Replicated
+from tutee.parallel.world import PATIENCE
 
 
 @dataclass
@@ -42,8 +43,8 @@ class Pipeline(Replicated):
         self.is_first, self.is_last = self.position == 0, self.position == depth - 1
         self.loads, self.looks_ahead = self.is_first, self.layout.schedule == "tspipe"
         ranks = torch.arange(self.world.size).view(replicas, depth)
-        self._pipe = cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(ranks.tolist())[0])
-        self.replica_group = dist.new_subgroups_by_enumeration(ranks.T.tolist())[0]
+        self._pipe = cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(ranks.tolist(), PATIENCE)[0])
+        self.replica_group = dist.new_subgroups_by_enumeration(ranks.T.tolist(), PATIENCE)[0]
         dist.all_reduce(torch.zeros(1, device=self.device), group=self._pipe)  # NCCL sets a group up on a collective.
         self._p2p = PointToPoint(self._pipe, self.device, self.settings.runtime.strict, in_flight=2 * depth)
         self._next: _TaughtBatch | None = None
