@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-heavy quick lint format bench bench-gpu
+.PHONY: demo test test-heavy quick lint format bench bench-gpu gpu-check
 
 # The demo needs no development tools, so it does not wait for them.
 .venv/.installed: pyproject.toml
@@ -46,3 +46,7 @@ bench: .venv/.installed-dev
 
 bench-gpu: .venv/.installed-dev
 	$(BENCH) --device cuda --precision bf16 --compile --json build/bench-gpu.json $(ARGS)
+
+# It installs nothing, so it works offline: with .venv if there is one, and otherwise with PYTHON's own packages.
+gpu-check:
+	PYTHONPATH="src:.$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)

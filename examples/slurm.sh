@@ -13,4 +13,4 @@ set -euo pipefail
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 8 --max-restarts 0 \
     --rdzv-backend c10d --rdzv-endpoint "$head:29500" --rdzv-id "$SLURM_JOB_ID" \
-    -m tutee pretrain data/imagenet --out runs/dino --recipe dino-vit-small --precision bf16
+    -m tutee pretrain data/imagenet --out runs/dino --recipe dino-vit-small

@@ -38,6 +38,9 @@ CASES = {
     "hpm": _step("HPM ViT-B/16 step", "plain", "hpm-vit-base", 1.2),
     "mae": _step("MAE ViT-B/16 step", "lightly", "mae-vit-base", 1.1),
     "inpaint": _step("MiT-B3 inpainting step", "plain", "inpaint-mit-b3", 1.7),
+    "dino-run": Case(
+        "whole DINO ViT-S/16 run", "lightly dino_run made", "tutee dino_run made", "images_per_s", "images/s", 2, "made"
+    ),
     "byol": Case("whole BYOL run", "lightly run byol", "tutee run byol", "images_per_s", "images/s", 1.5, "cifar10"),
     "knn": Case("kNN after ten minutes", "lightly race moco", "tutee race moco", "knn", "", 0.57, "cifar10"),
 }
@@ -55,6 +58,11 @@ SMALLER = {"dinov2-short": {"backbone.name": "vit_small_patch14_dinov2", "views.
 """What a case changes in its recipe."""
 
 RUN_EPOCHS, RACE_SECONDS = 4, 600
+
+
+def dino_steps(device):
+    """The steps that start the workers and are not timed, and those that are. They must outlast the loaders' queues."""
+    return (1, 2) if device == "cpu" else (10, 100)
 
 
 def batch_size(recipe, device):

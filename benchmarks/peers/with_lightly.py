@@ -76,7 +76,7 @@ def _dino(given, images):
     optimizer = _adamw(student, lr=1e-5, weight_decay=0.2)
     large, small = (torch.randn(n * images, 3, side, side, device=given.device) for n, side in ((2, 224), (8, 96)))
 
-    def one():
+    def one(large=large, small=small):
         with _autocast(given):
             with torch.no_grad():
                 target = teacher(large).chunk(2)
@@ -90,6 +90,21 @@ def _dino(given, images):
         parts.update_momentum(student, teacher, 0.998)
 
     return one
+
+
+def dino_run(given, folder):
+    images, (skipped, timed) = cases.batch_size("dino", given.device), cases.dino_steps(given.device)
+    dataset = LightlyDataset(getattr(given, folder), transform=transforms.DINOTransform(n_local_views=8))
+    on_gpu, one = given.device != "cpu", _dino(given, images)
+    loader = DataLoader(dataset, images, shuffle=True, num_workers=min(16, cores() - 1) * on_gpu, pin_memory=on_gpu)
+    for number, (crops, *_) in enumerate(itertools.islice(loader, skipped + timed), 1):
+        crops = [x.to(given.device, non_blocking=True) for x in crops]
+        one(torch.cat(crops[:2]), torch.cat(crops[2:]))
+        if number == skipped:
+            measure.wait(given.device)
+            start = time.perf_counter()
+    measure.wait(given.device)
+    return {"images_per_s": timed * images / (time.perf_counter() - start)}
 
 
 class _Dinov2(nn.Module):

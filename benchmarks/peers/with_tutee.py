@@ -1,5 +1,6 @@
 """tutee's side of each case."""
 
+import contextlib
 import itertools
 import os
 import tempfile
@@ -98,6 +99,25 @@ def run(given, method):
             * tutee.pretrain(config=f"{folder}/config.toml", dry_run=True, quiet=True)["train"]["batch_size"]
         )
     return {"images_per_s": images / seconds, "seconds": seconds, "health_share": summary["health_seconds"] / seconds}
+
+
+def dino_run(given, folder):
+    """Loading, steps and logging, between two of the run's own reports. Starting and finishing are left out."""
+    images, (skipped, timed), reported = cases.batch_size("dino", given.device), cases.dino_steps(given.device), {}
+
+    class Timed(Exception):
+        pass
+
+    def note(row):
+        reported[row["step"]] = time.perf_counter()
+        if row["step"] == skipped + timed:
+            raise Timed
+
+    settings = {"monitor.log_every": skipped} | ({"monitor.health_images": 0} if given.device == "cpu" else {})
+    options = {"recipe": "dino-vit-small", "batch_size": images, "callback": note, "settings": settings}
+    with tempfile.TemporaryDirectory() as run, contextlib.suppress(Timed):
+        tutee.pretrain(getattr(given, folder), run, quiet=True, **options, **_runtime(given))
+    return {"images_per_s": timed * images / (reported[skipped + timed] - reported[skipped])}
 
 
 def race(given, method):

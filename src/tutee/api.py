@@ -214,6 +214,7 @@ def predict(
     masks: Paths = None,
     exclude: Paths = None,
     device: str | None = None,
+    devices: int | None = None,
     precision: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
@@ -227,7 +228,8 @@ def predict(
     from tutee.commands import predict as command
 
     layout: dict[str, Any] = {"labels": labels, "masks": masks, "exclude": exclude}
-    request = Request.of(data, device=device, precision=precision, workers=workers, settings=settings, **layout)
+    layout |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
+    request = Request.of(data, settings=settings, **layout)
     with precision_of(request):
         return command.predict(os.fspath(run), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
 
@@ -252,6 +254,7 @@ def evaluate(
     layer_decay: float | None = None,
     seed: int | None = None,
     device: str | None = None,
+    devices: int | None = None,
     precision: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
@@ -286,7 +289,7 @@ def evaluate(
         from tutee.commands.fit.finetune import finetune_probe
 
         tuner = finetune_probe
-    layout |= {"device": device, "precision": precision, "workers": workers}
+    layout |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
     request = Request.of(train, image_size=image_size, seed=seed, settings=settings, **layout)
     with precision_of(request):
         return command.evaluate(
@@ -313,6 +316,7 @@ def embed(
     backbone: str | None = None,
     image_size: int | str | tuple[int, int] | None = None,
     device: str | None = None,
+    devices: int | None = None,
     precision: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
@@ -327,7 +331,7 @@ def embed(
     from tutee.commands import embed as command
 
     layout: dict[str, Any] = {"backbone": backbone, "labels": labels, "masks": masks, "exclude": exclude}
-    layout |= {"device": device, "precision": precision, "workers": workers}
+    layout |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
     request = Request.of(data, image_size=image_size, settings=settings, **layout)
     file = Path(out).expanduser() if out else None
     with precision_of(request):

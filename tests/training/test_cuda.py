@@ -18,13 +18,15 @@ from tests.support import (
 from tutee.training.build import make_loader
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-CUDA = {"runtime.device": "cuda"}
+CUDA = {"runtime.device": "cuda", "runtime.precision": "fp32"}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16"])
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_aligns(method, precision):
-    assert tutee.align(settings=tiny(method, CUDA), precision=precision)["first_divergence"] is None
+def test_every_method_aligns(images, method, precision):
+    assert (
+        tutee.align(images, settings=tiny(method, CUDA, {"runtime.precision": precision}))["first_divergence"] is None
+    )
 
 
 def test_workers_leave_the_bits_alone(split, tmp_path):
@@ -43,7 +45,10 @@ def test_every_plan_aligns_over_nccl(plan):
 
 @pytest.mark.parametrize("method", ["dino", "hpm", "inpaint-mit"])
 def test_compiled_bf16_aligns(method):
-    assert tutee.align(settings=tiny(method, CUDA), precision="bf16", compile=True)["first_divergence"] is None
+    assert (
+        tutee.align(settings=tiny(method, CUDA, {"runtime.precision": "bf16"}), compile=True)["first_divergence"]
+        is None
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)

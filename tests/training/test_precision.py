@@ -60,6 +60,10 @@ def test_eval_fit_and_predict_take_a_precision(run, split, scenes, tmp_path):
         tutee.embed(run, split, precision="fp64")
 
 
+def test_a_loss_on_packed_patches_aligns_in_bf16(images):
+    assert tutee.align(images, settings=tiny("dinov2"), precision="bf16", steps=1)["first_divergence"] is None
+
+
 @pytest.mark.heavy
 def test_fsdp_aligns_with_weights_gathered_in_bf16():
     assert tutee.align(settings=tiny("dinov2"), devices=2, plan="fsdp", precision="bf16")["first_divergence"] is None

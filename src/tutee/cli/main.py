@@ -46,6 +46,7 @@ Architecture = Annotated[
 Device = Annotated[str | None, typer.Option(help="auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME")]
 
 
+Devices = Annotated[int | None, typer.Option(help="How many of this machine's GPUs share the images.", metavar="N")]
 Precision = Annotated[str | None, typer.Option(help="fp32 (default), auto, tf32, bf16 or fp16.", metavar="NAME")]
 
 
@@ -154,6 +155,7 @@ def predict(
     *,
     out: Annotated[Path, typer.Option(help="A .csv or .parquet file; for masks, a new folder.", metavar="PATH")],
     device: Device = None,
+    devices: Devices = None,
     precision: Precision = None,
     json: Json = False,
     options: dict[str, Any],
@@ -162,7 +164,9 @@ def predict(
     from tutee import api
 
     _show(
-        api.predict(folder, data or None, out, device=device, precision=precision, **options), json, display.predicted
+        api.predict(folder, data or None, out, device=device, devices=devices, precision=precision, **options),
+        json,
+        display.predicted,
     )
 
 
@@ -206,6 +210,7 @@ def evaluate(
     layer_decay: Annotated[float | None, _tuning("Each layer's rate against the next one's. Default: 0.75.")] = None,
     seed: Annotated[int | None, typer.Option(help="Of the probes' draws. Default: 0.")] = None,
     device: Device = None,
+    devices: Devices = None,
     precision: Precision = None,
     json: Json = False,
     *,
@@ -215,7 +220,14 @@ def evaluate(
     from tutee import api
 
     options |= {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
-    options |= {"seed": seed, "device": device, "precision": precision, "backbone": backbone, "ignore": ignore or None}
+    options |= {
+        "seed": seed,
+        "device": device,
+        "devices": devices,
+        "precision": precision,
+        "backbone": backbone,
+        "ignore": ignore or None,
+    }
     options |= {"image_size": image_size, "report": report} | ({"probe": probe} if probe else {})
     _show(api.evaluate(models, train or None, val or None, baselines=baselines, **options), json, display.evaluation)
 
@@ -233,6 +245,7 @@ def embed(
     backbone: Architecture = None,
     image_size: ImageSize = None,
     device: Device = None,
+    devices: Devices = None,
     precision: Precision = None,
     json: Json = False,
     options: dict[str, Any],
@@ -244,6 +257,7 @@ def embed(
         "backbone": backbone,
         "image_size": image_size,
         "device": device,
+        "devices": devices,
         "precision": precision,
         "patches": patches,
     }

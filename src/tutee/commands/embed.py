@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from tutee.commands.csv_cells import check_replaceable
 from tutee.commands.embedding_files import Piece, writer_for
-from tutee.commands.loaded_model import LoadedModel, place_of
+from tutee.commands.loaded_model import LoadedModel, devices_of, place_of
 from tutee.data.layout.split import open_images
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, TrainingError
@@ -38,7 +38,7 @@ def check_not_input(out: Path, named: Sequence[str], source: Source) -> None:
 
 
 def embed(model: str, request: Request, out: Path | None, patches: bool, terminal: Terminal) -> dict[str, Any]:
-    write, (device, workers) = writer_for(out, patches) if out else None, place_of(request)
+    write, (_, workers), devices = writer_for(out, patches) if out else None, place_of(request), devices_of(request)
     loaded = LoadedModel(model, request.asked("views.size"), request.given.get("backbone"))
     given = loaded.data_settings(request)
     if request.train is None and not given.get("train"):
@@ -52,14 +52,13 @@ def embed(model: str, request: Request, out: Path | None, patches: bool, termina
         notices.append(f"Each row is a tile of {tile[0]}x{tile[1]}, and its path ends in #top,left.")
     preprocessing = loaded.preprocessing(source, given)
     crops = CropSet(source, np.arange(len(source)), preprocessing, workers, keep=False)
-    encode = (patch_encoder if patches else model_encoder)(loaded.create().to(device), preprocessing)
+    encoder_of: Callable[..., Any] = patch_encoder if patches else model_encoder
     rows, shapes = 0, dict[str, list[int]]()
 
     def pieces() -> Iterator[Piece]:
         nonlocal rows
         with terminal.counting("Embedding", len(source)) as advance:
-            for batch in crops:
-                found = encode(batch.pixels)
+            for batch, found in crops.through(loaded.create(), devices, encoder_of):
                 named = zip(("embeddings", "patches"), found if isinstance(found, tuple) else (found,), strict=False)
                 arrays = {name: values.numpy() for name, values in named}
                 if not np.isfinite(arrays["embeddings"]).all():

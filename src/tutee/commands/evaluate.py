@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tutee.commands.evaluate_masks import by_masks, result_key
-from tutee.commands.loaded_model import LoadedModel, place_of
+from tutee.commands.loaded_model import LoadedModel, devices_of, place_of
 from tutee.config.tables import Table, merge
 from tutee.config.tuning import Tuning
 from tutee.data.layout.split import Split, open_split
@@ -77,7 +77,8 @@ class Probed:
 
     def _encode(self, crops: CropSet, labels: np.ndarray) -> _Encoded:
         with self.data.terminal.counting(f"Embedding with {self.name}", len(crops.numbers)) as advance:
-            numbers, (features,) = crops.encode(model_encoder(self.model, self.preprocessing), advance=advance)
+            batches = crops.through(self.model, self.data.devices, model_encoder)
+            numbers, (features,) = crops.joined(((batch, [found]) for batch, found in batches), 1, advance)
         if not len(numbers):
             raise crops.none_readable()
         if self.role != "untrained" and not features.sum().isfinite():
@@ -143,7 +144,7 @@ class Evaluation:
 
     def __init__(self, models: Sequence[LoadedModel], split: Split, request: Request, terminal: Terminal) -> None:
         self.request, self.terminal, self.seed = request, terminal, request.asked("train.seed") or 0
-        self.device, self.workers = place_of(request)
+        (self.device, self.workers), self.devices = place_of(request), devices_of(request)
         first = next((model for model in models if model.settings), models[0])
         assert split.val
         self.split, self.held_out = split, split.val

@@ -16,7 +16,7 @@ from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
 from tutee.data.windows import Windows
-from tutee.devices import choose_device, configure_cuda, default_workers, inferring_in, quickest_precision
+from tutee.devices import choose_device, configure_cuda, cores, default_workers, inferring_in, quickest_precision
 from tutee.errors import InputError, some
 from tutee.evaluation.features import CropSet, fit_batch_norm
 from tutee.model_io.fitted_folder import read_head
@@ -32,6 +32,7 @@ _SETTINGS = [f"data.{name}" for name in (*_READING, "tile", "splits", "group", "
 _OPTIONS = {
     *(f"data.{name}" for name in Layout.model_fields),
     "runtime.device",
+    "runtime.devices",
     "runtime.precision",
     "runtime.workers",
     "train.seed",
@@ -166,6 +167,16 @@ def place_of(request: Request) -> tuple[torch.device, int]:
     runtime = request.given.get("runtime", {})
     device = choose_device(runtime.get("device", "auto"))
     return device, runtime.get("workers", default_workers(device))
+
+
+def devices_of(request: Request) -> list[torch.device]:
+    """Those that `--devices` spreads a model's passes over."""
+    (device, _), count = place_of(request), request.asked("runtime.devices") or 1
+    if count == 1 or (device.type == "cpu" and count <= max(2, cores())):
+        return [device] * count
+    if device != torch.device("cuda") or count > torch.cuda.device_count():
+        raise InputError(f"--devices {count} needs as many GPUs, or cores; CUDA_VISIBLE_DEVICES picks the GPUs")
+    return [torch.device("cuda", number) for number in range(count)]
 
 
 def precision_of(request: Request, training: bool = False) -> AbstractContextManager[None]:

@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from tutee.commands.csv_cells import check_replaceable, csv_writer, label_cell, path_cell, valid_text
 from tutee.commands.embed import check_not_input
-from tutee.commands.loaded_model import LoadedModel, place_of
+from tutee.commands.loaded_model import LoadedModel, devices_of, place_of
 from tutee.data.images.formats import IMAGE_SUFFIXES
 from tutee.data.layout.split import open_images
+from tutee.data.preprocess import Crops
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, require
-from tutee.evaluation.features import CropSet, Encoder, model_encoder
+from tutee.evaluation.features import CropSet, model_encoder
 from tutee.evaluation.predictors import classifier, segmenter
-from tutee.evaluation.segmenter import Segmenter, WindowedImages
+from tutee.evaluation.replicas import on_devices
+from tutee.evaluation.segmenter import Windowed, WindowedImages
 from tutee.files import check_writable, filling_folder, replacing_file
 from tutee.model_io.fitted_folder import Head, no_head
 from tutee.request import Request
@@ -30,11 +34,11 @@ Row = tuple[str, str | None, float | None]
 Advance = Callable[[int], None]
 
 
-def _rows(crops: CropSet, logits_of: Encoder, head: Head, advance: Advance) -> Iterator[Row]:
+def _rows(crops: CropSet, batches: Iterable[tuple[Crops, Tensor]], head: Head, advance: Advance) -> Iterator[Row]:
     """One for every image. An unreadable one has no prediction."""
     source, following = crops.source, 0
-    for batch in crops:
-        confidence, classes = logits_of(batch.pixels).softmax(1).max(1)
+    for batch, logits in batches:
+        confidence, classes = logits.softmax(1).max(1)
         for number, sure, said in zip(batch.numbers.tolist(), confidence.tolist(), classes.tolist(), strict=True):
             yield from ((source.path(skipped), None, None) for skipped in range(following, number))
             yield source.path(number), head.task.classes[said], round(sure, 6)
@@ -70,12 +74,18 @@ def _mask_names(source: Source) -> list[str]:
     return [(stem if uses[(stem := os.path.splitext(name)[0]).casefold()] == 1 else name) + ".png" for name in names]
 
 
-def _write_masks(folder: Path, images: WindowedImages, model: Segmenter, head: Head, advance: Advance) -> None:
+def _write_masks(
+    folder: Path, images: WindowedImages, backbone: nn.Module, devices: list[torch.device], head: Head, advance: Advance
+) -> None:
+    def prepare(own: nn.Module) -> Callable[[Windowed], np.ndarray]:
+        model = segmenter(own, images.preprocessing, head)
+        return lambda image: model.segment(image.crops, image.shape)[0]
+
     assert head.task.code
     names = _mask_names(images.source)
-    for image in images:
+    for image, classes in on_devices(backbone, devices, prepare, images):
         (file := folder / names[image.number]).parent.mkdir(parents=True, exist_ok=True)
-        head.task.code.image_of(model.segment(image.crops, image.shape)[0]).save(file)
+        head.task.code.image_of(classes).save(file)
         advance(1)
 
 
@@ -93,7 +103,7 @@ def _check_out(out: Path, head: Head) -> None:
 
 
 def predict(model: str, request: Request, out: Path, terminal: Terminal) -> dict[str, Any]:
-    loaded, (device, workers) = LoadedModel(model), place_of(request)
+    loaded, (_, workers), devices = LoadedModel(model), place_of(request), devices_of(request)
     if (head := loaded.head) is None:
         raise no_head(model)
     _check_out(out, head)
@@ -104,18 +114,18 @@ def predict(model: str, request: Request, out: Path, terminal: Terminal) -> dict
         raise InputError("a segmenter covers large images with windows by itself; leave out data.tile")
     source = open_images(given, request.train)
     preprocessing, numbers = loaded.preprocessing(source, given), np.arange(len(source))
-    backbone, notices = loaded.create().to(device), [*loaded.notices, *source.notices]
+    backbone, notices = loaded.create(), [*loaded.notices, *source.notices]
     check_writable(out / "mask" if out.is_dir() else out)
     with terminal.counting("Predicting", len(source)) as advance:
         if head.task.windows:
             images = WindowedImages(source, numbers, preprocessing, head.task.windows, workers=workers)
             with filling_folder(out) as draft:
-                _write_masks(draft, images, segmenter(backbone, preprocessing, head), head, advance)
+                _write_masks(draft, images, backbone, devices, head, advance)
             unreadable = images.unreadable
         else:
             check_not_input(out, given.get("train", ()), source)
             crops = CropSet(source, numbers, preprocessing, workers, keep=False)
-            rows = _rows(crops, model_encoder(classifier(backbone, head).to(device), preprocessing), head, advance)
+            rows = _rows(crops, crops.through(classifier(backbone, head), devices, model_encoder), head, advance)
             with replacing_file(out) as draft:
                 if out.suffix.lower() == ".csv":
                     _write_csv(draft, rows, itertools.chain(head.task.classes, map(source.path, range(len(source)))))

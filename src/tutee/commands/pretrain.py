@@ -82,7 +82,7 @@ def pretrain(
     if resolved.settings.monitor.wandb:
         require("--wandb", "wandb")
     with terminal.waiting("Building the networks"):
-        built = build_run(resolved)
+        built = build_run(resolved, in_parts=True)
     if built.needs_launch and not dry_run:
         devices = built.layout.devices
         del built, resolved, inputs  # Each rank builds its own.
@@ -146,7 +146,11 @@ def _is_complete(request: Request, resolved: ResolvedRun, run: RunFolder, summar
 def _within(budget: float, request: Request, built: BuiltRun, world: World) -> tuple[BuiltRun, Table, Estimate]:
     """The run that fits the budget. The first rank measures and chooses for all."""
     chosen, gflop, cost = world.on_first(lambda: plan_time(request, built, request.began + budget))
-    return build_run(resolve(request, built.resolved.inputs, beneath(chosen, request), gflop)), chosen, cost
+    return (
+        build_run(resolve(request, built.resolved.inputs, beneath(chosen, request), gflop), in_parts=True),
+        chosen,
+        cost,
+    )
 
 
 def _say_estimate(built: BuiltRun, cost: Estimate | None, budget: float | None, done: int, terminal: Terminal) -> None:
@@ -203,7 +207,7 @@ def _start(request: Request, built: BuiltRun, run: RunFolder, evaluator: Evaluat
     reporter.measure_baselines()
     if path:
         wait_until_visible(path)
-        train_step.load_state(checkpoints.load_tensors(path))
+        train_step.load_state(checkpoints.open_tensors(path))
         if train_step.loss_scale and progress.loss_scale:
             train_step.loss_scale = LossScale(**progress.loss_scale)
         terminal.say(f"Resuming from step {progress.step:,}.")

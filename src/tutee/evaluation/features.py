@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from tutee.data.preprocess import Crops, Preprocessing, read_crops
 from tutee.data.sources.source import Source
 from tutee.devices import inferring
 from tutee.errors import InputError
+from tutee.evaluation.replicas import on_devices
 from tutee.nets.backbones.adaptor import grid_of
 from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.layers.channels_last import use_channels_last
@@ -23,6 +24,7 @@ from tutee.nets.stage import Context, Network, Stage
 Encoder = Callable[[Tensor], Tensor]
 """(N, H, W, C) crops to (N, width) features on the CPU."""
 
+Result = TypeVar("Result")
 _KEPT_BYTES = 256 * 2**20
 
 
@@ -64,12 +66,32 @@ class CropSet:
         self, *encoders: Encoder, advance: Callable[[int], None] | None = None
     ) -> tuple[np.ndarray, list[Tensor]]:
         """The numbers of the readable images, and their features under each encoder."""
+        return self.joined(
+            ((crops, [encoder(crops.pixels) for encoder in encoders]) for crops in self), len(encoders), advance
+        )
+
+    def through(
+        self,
+        model: nn.Module,
+        devices: Sequence[torch.device],
+        encoder_of: Callable[[nn.Module, Preprocessing], Callable[[Tensor], Result]],
+    ) -> Iterator[tuple[Crops, Result]]:
+        """Each batch with what the model makes of it on one of the devices."""
+
+        def prepare(own: nn.Module) -> Callable[[Crops], Result]:
+            encode = encoder_of(own, self.preprocessing)
+            return lambda crops: encode(crops.pixels)
+
+        return on_devices(model, devices, prepare, self)
+
+    def joined(
+        self, batches: Iterable[tuple[Crops, Sequence[Tensor]]], kinds: int, advance: Callable[[int], None] | None
+    ) -> tuple[np.ndarray, list[Tensor]]:
         numbers, done = np.empty(len(self.numbers), np.int64), 0
-        features = [torch.empty(0) for _ in encoders]
-        for crops in self:
+        features = [torch.empty(0) for _ in range(kinds)]
+        for crops, encoded in batches:
             rows = slice(done, done + len(crops.numbers))
-            for place, encoder in enumerate(encoders):
-                found = encoder(crops.pixels)
+            for place, found in enumerate(encoded):
                 if not done:  # Filled in place: joining the pieces would need the memory twice.
                     features[place] = found.new_empty(len(numbers), found.shape[1])
                 features[place][rows] = found

@@ -13,6 +13,7 @@ from tutee.data.augment.views import Batch
 from tutee.devices import configure_cuda
 from tutee.errors import InputError
 from tutee.methods.base import Method
+from tutee.nets.deferred import make_weights
 from tutee.nets.layers.channels_last import use_channels_last
 from tutee.nets.layers.linear import use_fast_products
 from tutee.nets.stage import Context, Flow, Network, Tap, spare_buffers
@@ -22,6 +23,7 @@ from tutee.parallel.older_teacher import OlderTeacher
 from tutee.parallel.precision import Precision
 from tutee.parallel.spans import Spans
 from tutee.parallel.world import World
+from tutee.runs.checkpoints import Rows
 
 Part = tuple[str, Tensor, Tensor | None]
 """A name, this process's part of a tensor, and the weight that it is split like, if any."""
@@ -71,6 +73,8 @@ class Plan:
     """Whether this process reads images."""
     looks_ahead = False
     """Whether `run` wants the next batch too."""
+    splits_state = False
+    """Whether each rank holds, and saves, only a part of the weights."""
 
     def __init__(self, method: Method[Any], world: World, layout: Layout | None = None) -> None:
         self.method = method
@@ -96,7 +100,7 @@ class Plan:
         self.forward: nn.Module = self.student
 
     def place(self, network: Network) -> Network:
-        """Recompute, then compile, then move or shard."""
+        """Recompute, then compile, then move or shard: a stage at a time, so that the whole need never be held."""
         runtime = self.settings.runtime
         network.skip_unused = runtime.fast
         if runtime.fast:
@@ -105,13 +109,13 @@ class Plan:
             stage.recompute = runtime.recompute
             if runtime.compile:
                 stage.compile_arithmetic()
-        self.to_device(network.to(self.precision.dtype))
+            make_weights(stage)
+            self.place_stage(stage.to(self.device, self.precision.dtype))
         return network
 
-    def to_device(self, network: Network) -> None:
-        network.to(self.device)
+    def place_stage(self, stage: nn.Module) -> None:
         if self.settings.runtime.fast:
-            use_channels_last(network)
+            use_channels_last(stage)
 
     @property
     def positions(self) -> np.ndarray:
@@ -300,6 +304,10 @@ class Plan:
             name: part.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, part, _ in parts if keep
         }
 
-    def part_of(self, whole: Tensor, like: Tensor | None) -> Tensor:
+    def saves(self, name: str, like: Tensor | None) -> bool:
+        """Whether this rank's part of a tensor goes into a checkpoint. The parts, in rank order, make the whole."""
+        return self.world.first
+
+    def part_of(self, whole: Tensor | Rows, like: Tensor | None) -> Tensor:
         """The inverse of `collect`."""
-        return whole
+        return whole if isinstance(whole, Tensor) else whole[:]

@@ -22,6 +22,7 @@ from tutee.nets.stage import Network
 from tutee.parallel.loss_accumulator import LossAccumulator
 from tutee.parallel.plan import Part, Plan
 from tutee.parallel.sync_norm import synchronise_batch_norm
+from tutee.runs.checkpoints import Rows
 
 
 class Replicated(Plan):
@@ -88,21 +89,24 @@ def _gathering_policy(stage: nn.Module, precision: str) -> MixedPrecisionPolicy:
 class Fsdp(Replicated):
     """Weights, gradients and optimiser state are split along their first axis, and gathered one stage at a time."""
 
+    splits_state = True
+
     def arrange(self) -> None:
         # It warns that a later in-place change to a stage's output would lose its hook. No stage makes one.
         warnings.filterwarnings("ignore", message=".*FSDP2-wrapped module .* returned a view")
         self._mesh = init_device_mesh(self.device.type, (self.world.size,))
         super().arrange()
 
-    def to_device(self, network: Network) -> None:
-        for stage in network.stages:
-            stage.to(self.device)
-            if any(True for _ in stage.parameters()):
-                # Resharding matters for the teacher too: an EMA into a gathered copy would be lost.
-                policy = _gathering_policy(stage, self.precision.name)
-                fully_shard(stage, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy)
-        if network.stages:
+    def place(self, network: Network) -> Network:
+        if super().place(network).stages:
             fully_shard(network, mesh=self._mesh)
+        return network
+
+    def place_stage(self, stage: nn.Module) -> None:
+        if any(True for _ in stage.parameters()):
+            # Resharding matters for the teacher too: an EMA into a gathered copy would be lost.
+            policy = _gathering_policy(stage, self.precision.name)
+            fully_shard(stage, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy)
 
     def local(self, tensor: Tensor) -> Tensor:
         sharded = tensor.detach()
@@ -125,6 +129,11 @@ class Fsdp(Replicated):
 
         return super().collect(((name, whole(part, like), None) for name, part, like in parts), everywhere)
 
-    def part_of(self, whole: Tensor, like: Tensor | None) -> Tensor:
-        rows = -(-len(whole) // self.world.size) if like is not None else 0
-        return whole if like is None else whole[self.world.rank * rows : (self.world.rank + 1) * rows]
+    def saves(self, name: str, like: Tensor | None) -> bool:
+        return like is not None or self.world.first
+
+    def part_of(self, whole: Tensor | Rows, like: Tensor | None) -> Tensor:
+        if like is None:
+            return super().part_of(whole, like)
+        rows = -(-len(whole) // self.world.size)
+        return whole[self.world.rank * rows : (self.world.rank + 1) * rows]

@@ -1,23 +1,28 @@
-"""Checkpoints: flat tensors in safetensors and a JSON sidecar, written whole or not at all."""
+"""Checkpoints: flat tensors in safetensors and a JSON sidecar, written whole or not at all.
+
+Format 1 has one file of tensors. Format 2 has one for each rank, and a tensor is its parts in the order of the files.
+"""
 
 import contextlib
 import copy
 import json
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tutee.errors import InputError, TrainingError, first_line
-from tutee.files import check_format, remove_folder, replacing_folder
+from tutee.files import check_format, remove_folder, replacing_file, replacing_folder, wait_until_visible
 
-FORMAT = 1
+FORMAT = 2
+Value = TypeVar("Value")
 _TENSORS, _SIDECAR = "tensors.safetensors", "state.json"
 
 
@@ -78,15 +83,71 @@ def _path(folder: Path, step: int) -> Path:
     return folder / f"step-{step:09d}"
 
 
-def save(folder: Path, tensors: dict[str, Tensor], progress: Progress, keep: int) -> None:
-    target = _path(folder, progress.step)
+@contextlib.contextmanager
+def _writing(target: Path) -> Iterator[None]:
     try:
-        with replacing_folder(target) as draft:
-            save_file(tensors, draft / _TENSORS)
-            sidecar = {"format": FORMAT, "tensors_crc32": _checksum(draft / _TENSORS), "progress": asdict(progress)}
-            (draft / _SIDECAR).write_text(json.dumps(sidecar | {"crc32": _seal(sidecar)}, indent=1))
+        yield
     except (OSError, SafetensorError) as error:
         raise TrainingError(f"cannot write {target} ({first_line(error)}); the earlier checkpoints are whole") from None
+
+
+def _write_sidecar(draft: Path, tensors: dict[str, Any], progress: Progress) -> None:
+    sidecar = tensors | {"progress": asdict(progress)}
+    (draft / _SIDECAR).write_text(json.dumps(sidecar | {"crc32": _seal(sidecar)}, indent=1))
+
+
+def save(folder: Path, tensors: dict[str, Tensor], progress: Progress, keep: int) -> None:
+    with _writing(target := _path(folder, progress.step)), replacing_folder(target) as draft:
+        save_file(tensors, draft / _TENSORS)
+        _write_sidecar(draft, {"format": 1, "tensors_crc32": _checksum(draft / _TENSORS)}, progress)
+    _remove_old(folder, progress, keep)
+
+
+class Ranks(Protocol):
+    """The processes that save together."""
+
+    rank: int
+
+    def gather(self, value: Value) -> list[Value]: ...
+
+    def on_first(self, work: Callable[[], Value]) -> Value: ...
+
+
+def save_parts(folder: Path, own: dict[str, Tensor], progress: Progress, keep: int, ranks: Ranks) -> None:
+    """Every rank calls this with its own part. The first one makes the folder, and names it once all have written."""
+    target, name = _path(folder, progress.step), f"tensors-{ranks.rank:05d}.safetensors"
+    with contextlib.ExitStack() as drafting:
+
+        def begin() -> str:
+            with _writing(target):
+                return drafting.enter_context(replacing_folder(target)).name
+
+        def commit() -> None:
+            with _writing(target):
+                wait_until_visible(*(draft / file for file in parts))
+                _write_sidecar(draft, {"format": 2, "parts": parts}, progress)
+                drafting.close()
+            _remove_old(folder, progress, keep)
+
+        wait_until_visible(draft := folder / ranks.on_first(begin))
+        written: dict[str, int] | TrainingError = {}
+        try:
+            if own:
+                with _writing(target), replacing_file(draft / name) as file:
+                    save_file(own, file)
+                    written = {name: _checksum(file)}
+        except TrainingError as error:
+            written = error
+        parts: dict[str, int] = {}
+        for result in ranks.gather(written):
+            if isinstance(result, TrainingError):
+                raise result
+            parts |= result
+        ranks.on_first(commit)
+
+
+def _remove_old(folder: Path, progress: Progress, keep: int) -> None:
+    target = _path(folder, progress.step)
     spared = None if progress.cooldown_from is None else _path(folder, progress.cooldown_from)
     for old in {*[path for path in saved(folder) if path <= target][:-keep]} - {spared}:
         assert old
@@ -130,12 +191,16 @@ def set_aside(folder: Path, step: int) -> None:
         suspect.rename(target)
 
 
+def _files(sidecar: Mapping[str, Any]) -> dict[str, int]:
+    return sidecar["parts"] if sidecar["format"] == 2 else {_TENSORS: sidecar["tensors_crc32"]}
+
+
 def _verified(path: Path) -> Progress | None:
     try:
         sidecar = json.loads((path / _SIDECAR).read_text())
         if sidecar["crc32"] != _seal(sidecar):
             return None
-        if sidecar["format"] <= FORMAT and sidecar["tensors_crc32"] != _checksum(path / _TENSORS):
+        if sidecar["format"] <= FORMAT and any(crc != _checksum(path / name) for name, crc in _files(sidecar).items()):
             return None
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -166,5 +231,31 @@ def rewind(folder: Path, step: int) -> tuple[Path, Progress]:
     return path, progress
 
 
+class Rows:
+    """A tensor in parts along its first axis. The files are mapped, so only the rows that are taken are read."""
+
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        self.parts, self.ndim = parts, parts[0].ndim
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        (start, stop, _), taken = rows.indices(len(self)), []
+        for part in self.parts:
+            taken.append(part[max(start, 0) : max(stop, 0)])
+            start, stop = start - len(part), stop - len(part)
+        filled = [part for part in taken if len(part)]
+        return filled[0] if len(filled) == 1 else torch.cat(taken)
+
+
+def open_tensors(path: Path) -> dict[str, Tensor | Rows]:
+    parts: dict[str, list[Tensor]] = {}
+    for file in sorted(_files(json.loads((path / _SIDECAR).read_text()))):
+        for name, part in load_file(path / file).items():
+            parts.setdefault(name, []).append(part)
+    return {name: Rows(found) if found[1:] else found[0] for name, found in parts.items()}
+
+
 def load_tensors(path: Path) -> dict[str, Tensor]:
-    return load_file(path / _TENSORS)
+    return {name: x if isinstance(x, Tensor) else x[:] for name, x in open_tensors(path).items()}

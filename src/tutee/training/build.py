@@ -19,7 +19,7 @@ from tutee.parallel.layout import Layout, plan_layout
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import launched
 from tutee.runs.messages import recipe_lines
-from tutee.training.networks import build_method, check_settings_apply, dry_run_networks
+from tutee.training.networks import build_in_parts, build_method, check_settings_apply, dry_run_networks
 from tutee.training.resolve import ResolvedRun
 
 _STAND_IN_TARGETS = 1024
@@ -65,11 +65,14 @@ class BuiltRun:
         }
 
 
-def build_run(resolved: ResolvedRun) -> BuiltRun:
+def build_run(resolved: ResolvedRun, in_parts: bool = False) -> BuiltRun:
+    """With `in_parts`, nothing may read the weights before a plan has placed them."""
     runtime = resolved.settings.runtime
     device = choose_device(runtime.device, runtime.precision)
     configure_cuda(device, runtime.precision, runtime.deterministic)
-    method = build_method(resolved)
+    splits = runtime.plan in ("fsdp", "pipeline") or runtime.stages or runtime.schedule or runtime.cut
+    copied_whole = resolved.method_type.validate is not Method.validate  # By the evaluator.
+    method = (build_in_parts if in_parts and splits and not copied_whole else build_method)(resolved)
     check_settings_apply(resolved, method)
     dry_run_networks(method)
     layout = plan_layout(method, device)

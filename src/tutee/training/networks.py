@@ -9,6 +9,7 @@ from tutee.errors import InputError, first_line, some
 from tutee.methods.base import Method, sample_views
 from tutee.nets.backbones.blocks import block_count, block_numbers, freeze_trunk
 from tutee.nets.backbones.families import adaptor_for
+from tutee.nets.deferred import deferring_weights
 from tutee.nets.layers.dropping import use_keyed_drops
 from tutee.nets.layers.norms import fix_statistics, follows_the_batch
 from tutee.nets.stage import Context, Network, spare_buffers
@@ -34,6 +35,13 @@ def build_method(resolved: ResolvedRun) -> Method[Any]:
         method = resolved.method_type(resolved.options, settings, resolved.timeline, backbone, resolved.online_teacher)
     depth, decay = block_count(model) - 1, settings.optimizer.layer_decay
     method.block_rates = {f"backbone.{name}": decay ** (depth - block) for name, block in block_numbers(model).items()}
+    return method
+
+
+def build_in_parts(resolved: ResolvedRun) -> Method[Any]:
+    """The same method, with its large weights left for the plan to make, so that a rank holds only its own."""
+    with deferring_weights(lambda: filter(None, (method.student, method.teacher))):
+        method = build_method(resolved)
     return method
 
 

@@ -13,6 +13,7 @@ from tutee.errors import InputError, TrainingError, some
 from tutee.parallel.loss_accumulator import LossAccumulator
 from tutee.parallel.plan import Part, Plan
 from tutee.parallel.precision import LossScale
+from tutee.runs.checkpoints import Rows
 from tutee.training import optimizers
 from tutee.training.metrics import own_metrics
 from tutee.training.schedules import Rates, rates_at
@@ -169,17 +170,22 @@ class TrainStep:
         for name, value in self.plan.older.weights.items() if self.plan.older else ():
             yield f"older.teacher.{name}", value, None
 
-    def _like(self, path: str, moment: Tensor) -> Tensor | None:
+    def _like(self, path: str, moment: Tensor | Rows) -> Tensor | None:
         return self.trained[path.rsplit("/", 1)[0]] if moment.ndim else None
+
+    def _parts(self) -> list[Part]:
+        moments = ((f"optimizer.{path}", x, self._like(path, x)) for path, x in self.optimizer.state().items())
+        return [*self._live(), *moments]
+
+    def own_state(self) -> dict[str, Tensor]:
+        """This rank's part of a checkpoint, on the CPU. It may share the live tensors' memory."""
+        return {name: x.cpu().contiguous() for name, x, like in self._parts() if self.plan.saves(name, like)}
 
     def state(self, *prefixes: str, everywhere: bool = True) -> dict[str, Tensor]:
         """Whole copies on the CPU, the same under every plan; only those under `prefixes`, if any are given."""
-        moments = ((f"optimizer.{path}", x, self._like(path, x)) for path, x in self.optimizer.state().items())
-        return self.plan.collect(
-            (part for part in (*self._live(), *moments) if part[0].startswith(prefixes or "")), everywhere
-        )
+        return self.plan.collect((part for part in self._parts() if part[0].startswith(prefixes or "")), everywhere)
 
-    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+    def load_state(self, tensors: Mapping[str, Tensor | Rows]) -> None:
         # Only tspipe stores an older teacher. Coming from another schedule, it starts from the current one.
         live = [
             (name if name in tensors else name.removeprefix("older."), part, like) for name, part, like in self._live()

@@ -146,6 +146,9 @@ class Trainer:
         self.progress.loss_scale = asdict(scale) if scale else None
         self.progress.spent = self.budget.spent
         keep = self.settings.checkpoint.keep + bool(self._skips_in_a_row)
+        if self.train_step.plan.splits_state:
+            checkpoints.save_parts(self._saver.folder, self.train_step.own_state(), self.progress, keep, world)
+            return
         world.on_first(self._saver.wait)  # So that there is one copy of the state at a time.
         state = self.train_step.state(everywhere=False)
         world.on_first(lambda: self._saver.start(state, self.progress, keep))

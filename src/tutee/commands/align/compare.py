@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tutee.commands.align.tolerances import Tolerances
 from tutee.methods.base import Method
 from tutee.nets.backbones.families import has_batch_norm
+from tutee.nets.stage import PACKED
 
 _KINDS = ("views", "teacher", "student", "loss", "statistic", "gradient", "updated")
 _UPDATES = ("student", "optimizer", "teacher", "older", "method")
@@ -37,7 +38,7 @@ class Comparer:
     """Chooses each tensor's tolerance from what the method's networks hold."""
 
     def __init__(self, method: Method[Any], tolerances: Tolerances) -> None:
-        self.tolerances = tolerances
+        self.tolerances, self._student = tolerances, method.student
         networks = [network for network in (method.teacher, method.student) if network]
         stages = {f"{network.role}/{stage.name}": stage for network in networks for stage in network.stages}
         self._place = {name: place for place, name in enumerate(stages)}
@@ -77,6 +78,12 @@ class Comparer:
                     rows.append(self._sharpness(step, name, ours, theirs))
         return rows
 
+    @property
+    def _carried_error(self) -> float:
+        """Packed outputs are not replaced by the leader's, so their stage's rounding reaches the loss and the state."""
+        packed = any(name.startswith(PACKED) for stage in self._student.stages for name in stage.written)
+        return self.tolerances.stage if packed else 0.0
+
     def _sharpness(self, step: int, name: str, ours: Tensor, theirs: Tensor) -> Row:
         """A missing blur or filter barely moves the pixels, but it does move the differences between neighbours."""
         found, expected = (float(views.diff().square().mean().sqrt()) for views in (ours, theirs))
@@ -93,7 +100,7 @@ class Comparer:
         elif kind in ("teacher", "student"):
             tolerance = limits.rough_stage if name.rpartition("/")[0] in self._rough else limits.stage
         elif kind in ("loss", "statistic"):  # A mean may cancel to nothing, as a correlation does.
-            tolerance, scale = limits.loss, max(scale, 0.1)
+            tolerance, scale = max(limits.loss, self._carried_error), max(scale, 0.1)
             if kind == "statistic" and not theirs.ndim:
                 tolerance = max(tolerance, limits.kinked_gradient if self.kinked else 0)  # Ranks and matches jump.
         elif kind == "gradient":  # Some are zero but for rounding, such as that of a bias before BatchNorm.
@@ -107,7 +114,8 @@ class Comparer:
             start = before.get(rest, torch.zeros(())).double()
             rounding = limits.storage * max(scale, float(start.norm()))
             ours, theirs = ours - start, theirs - start
-            tolerance, scale = limits.update, float(theirs.norm())
+            tolerance = max(limits.update, self._carried_error if rest.startswith("method.") else 0)
+            scale = float(theirs.norm())
         scale = max(scale, rounding, 1e-30)
         tolerance += rounding / scale
         lengths = float(ours.norm() * theirs.norm())

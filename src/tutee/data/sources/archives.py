@@ -10,7 +10,6 @@ import zipfile
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,26 +77,25 @@ class ArchiveFile(ABC):
 
     def __init__(self, path: str) -> None:
         self.path, self.storage = path, file_at(path)
+        self._kept = cache_file("archives-1", os.fsencode(str(self.storage.stamp)), ".npz")
 
     def contents(self) -> Contents:
         """From the cache, where the first process that needs them puts them."""
-        kept = cache_file("archives-1", os.fsencode(str(self.storage.stamp)), ".npz")
-        with one_at_a_time(kept.parent / "locks" / kept.name[:3]):
-            if found := self._recall(kept):
+        with one_at_a_time(self._kept.parent / "locks" / self._kept.name[:3]):
+            if found := self._recall():
                 return found
             settled = self.storage.is_remote or os.stat(self.path).st_ctime < time.time() - _SETTLED_SECONDS
             found = self.scan()
             if settled and self.storage.unchanged:
-                self.keep(kept, found)
+                self.keep(found)
             return found
 
-    @staticmethod
-    def keep(kept: Path, found: Contents) -> None:
+    def keep(self, found: Contents) -> None:
         labels = found.images.column("label")
-        found.images.store(kept, [labels.names, found.passed_over], places=found.places, labels=labels.codes)
+        found.images.store(self._kept, [labels.names, found.passed_over], places=found.places, labels=labels.codes)
 
-    def _recall(self, kept: Path) -> Contents | None:
-        if (stored := Listed.recall(kept)) is None:
+    def _recall(self) -> Contents | None:
+        if (stored := Listed.recall(self._kept)) is None:
             return None
         images, (names, passed_over), arrays = stored
         images.columns = {"label": Column(arrays["labels"], names)} if names else {}

@@ -130,6 +130,7 @@ class RemoteFile(LocalFile):
         if about.get("size") is None:
             raise InputError(f"the server does not tell the size of {url}")
         self.size: int = about["size"]
+        self._blocks: dict[int, Block] = {}
         self.stamp = f"{url} {self.size} {next((about[name] for name in _VERSIONS if name in about), '')}"
 
     @property
@@ -137,7 +138,9 @@ class RemoteFile(LocalFile):
         return True
 
     def _block(self, number: int) -> Block:
-        return Block(f"{self.stamp} {BLOCK_BYTES} {number}")
+        return self._blocks.get(number) or self._blocks.setdefault(
+            number, Block(f"{self.stamp} {BLOCK_BYTES} {number}")
+        )
 
     def _fetch(self, start: int, size: int) -> bytes:
         stop = min(start + size, self.size)

@@ -37,6 +37,8 @@ class _TaughtBatch:
 class Pipeline(Replicated):
     """One rank of one replica's pipeline. Its `position` counts from the rank that loads the images."""
 
+    splits_state = True
+
     def arrange(self) -> None:
         depth, replicas = self.layout.depth, self.layout.replicas
         self.position = self.world.rank % depth
@@ -194,6 +196,9 @@ class Pipeline(Replicated):
         with self.spans("communication"):
             dist.all_reduce(square, group=self._pipe)
         return square.sqrt()
+
+    def saves(self, name: str, like: Tensor | None) -> bool:
+        return self.replica == 0 and (self.is_last or not name.startswith("method."))
 
     def collect(self, parts: Iterable[Part], everywhere: bool) -> dict[str, Tensor]:
         own = super().collect(parts, everywhere=True) if self.replica == 0 else {}
