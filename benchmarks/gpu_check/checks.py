@@ -25,13 +25,11 @@ from tutee.training.step import TrainStep
 
 
 def align(device, scratch, how, precisions, methods):
-    # To a tiny network all noise looks alike, and BatchNorm would then magnify bf16's rounding.
-    images = support.write_images(scratch / "images", 24)
 
     def one(method, precision):
         torch.compiler.reset()
         settings = support.tiny(method, {"runtime.device": device})
-        found = tutee.align(images, settings=settings, precision=precision, compile=how == "compiled", steps=2)
+        found = tutee.align(settings=settings, precision=precision, compile=how == "compiled", steps=2)
         assert found["aligned"], [row for row in found["rows"] if not row["ok"]][:3]
 
     pairs = itertools.product(methods.split(","), precisions.split(","))

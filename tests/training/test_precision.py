@@ -60,8 +60,9 @@ def test_eval_fit_and_predict_take_a_precision(run, split, scenes, tmp_path):
         tutee.embed(run, split, precision="fp64")
 
 
-def test_a_loss_on_packed_patches_aligns_in_bf16(images):
-    assert tutee.align(images, settings=tiny("dinov2"), precision="bf16", steps=1)["first_divergence"] is None
+@pytest.mark.parametrize("method", ["dinov2", "moco"])
+def test_packed_patches_and_batch_norm_on_a_young_vit_align_in_bf16(method):
+    assert tutee.align(settings=tiny(method), precision="bf16", steps=1)["first_divergence"] is None
 
 
 @pytest.mark.heavy

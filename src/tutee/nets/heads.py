@@ -1,5 +1,6 @@
 """The heads that sit between a backbone and a loss."""
 
+import contextlib
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -9,12 +10,25 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+class _Mlp(nn.Sequential):
+    """Its first layer is never in half precision: a young ViT's features differ by less than bf16's rounding of what
+    they share, and BatchNorm would then magnify that rounding."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        first, *others = self
+        with contextlib.nullcontext() if input.is_meta else torch.autocast(input.device.type, enabled=False):
+            x = first(input.to(torch.promote_types(input.dtype, torch.float32)))
+        for layer in others:
+            x = layer(x)
+        return x
+
+
 def mlp(widths: Sequence[int], *, bias: bool = True) -> nn.Sequential:
     """Linear layers with BatchNorm and ReLU between them."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs, bias=bias), nn.BatchNorm1d(outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-2])
+    return _Mlp(*layers[:-2])
 
 
 class _RowNorms(torch.autograd.Function):
