@@ -38,7 +38,8 @@ class _Handler(BaseHTTPRequestHandler):
             with file.open("rb") as content, contextlib.suppress(ConnectionError):
                 content.seek(start)
                 self.close_connection = bool(failing)  # In the middle of the body.
-                server.sent[name] += 0 if failing else stop - start
+                asked = "Range" in self.headers  # Without one, the client only wants the size, and hangs up.
+                server.sent[name] += stop - start if asked and not failing else 0
                 self.wfile.write(content.read((stop - start) // (2 if failing else 1)))
         return None
 
