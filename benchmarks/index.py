@@ -1,4 +1,4 @@
-"""Time and memory to index a large folder, cold and from the stored index, and a worker's memory over epochs.
+"""Time and memory to index a large folder, and a worker's memory over epochs.
 
 python benchmarks/index.py SCRATCH_FOLDER [--files 100000 1000000]
 """
@@ -70,10 +70,9 @@ def main():
         with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
             os.environ["TUTEE_CACHE"], root = f"{scratch}/cache", f"{scratch}/images"
             fill(Path(root), count)
-            for state in ("first", "reused"):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                    found, seconds, megabytes = fresh.submit(index, root).result()
-                print(f"{found:>9,} files, {state:6} {seconds:6.2f} s {megabytes:5.0f} MB")
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                found, seconds, megabytes = fresh.submit(index, root).result()
+            print(f"{found:>9,} files {seconds:6.2f} s {megabytes:5.0f} MB")
             if count == min(args.files):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                     fresh.submit(worker_memory, root).result()

@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tutee.arguments import checking_arguments
 from tutee.commands.loaded_model import precision_of
 from tutee.errors import InputError
+from tutee.files import check_holds_weights
 from tutee.request import Request
 from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import Callback
@@ -18,6 +20,7 @@ PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike] | None
 
 
+@checking_arguments
 def pretrain(
     data: Any = None,
     out: PathLike | None = None,
@@ -45,6 +48,7 @@ def pretrain(
     return _train(time.time(), data, out, dry_run, quiet, callback, options | {"settings": settings}, adapting=False)
 
 
+@checking_arguments
 def adapt(
     data: Any = None,
     out: PathLike | None = None,
@@ -96,6 +100,7 @@ def _join_slurm_tasks(request: Request) -> None:
         adopt_slurm_tasks()
 
 
+@checking_arguments
 def align(
     data: Any = None,
     *,
@@ -130,6 +135,7 @@ def align(
     return command.align(request, steps, next(folders), next(folders), patterns, tolerances)
 
 
+@checking_arguments
 def check(
     data: Any,
     *,
@@ -159,6 +165,7 @@ def check(
         return command.check(request, os.fspath(model) if model else None, page, Terminal(quiet, stderr=True))
 
 
+@checking_arguments
 def fit(
     model: PathLike,
     data: Any,
@@ -205,6 +212,7 @@ def _fit(
         )
 
 
+@checking_arguments
 def predict(
     run: PathLike,
     data: Any,
@@ -234,6 +242,7 @@ def predict(
         return command.predict(os.fspath(run), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
 
 
+@checking_arguments
 def evaluate(
     model: PathLike | Sequence[PathLike],
     train: Any = None,
@@ -304,6 +313,7 @@ def evaluate(
         )
 
 
+@checking_arguments
 def embed(
     model: PathLike,
     data: Any,
@@ -338,6 +348,7 @@ def embed(
         return command.embed(os.fspath(model), request, file, patches, Terminal(quiet, stderr=True))
 
 
+@checking_arguments
 def export(model: PathLike, out: PathLike, *, format: str | None = None, backbone: str | None = None) -> dict[str, Any]:
     """Write a model for "timm", "hf" (transformers) or "onnx", and check it by loading it back there.
 
@@ -348,4 +359,5 @@ def export(model: PathLike, out: PathLike, *, format: str | None = None, backbon
     """
     from tutee.commands import export as command
 
+    check_holds_weights(Path(out))
     return command.export(os.fspath(model), format, Path(out).expanduser(), backbone)

@@ -99,6 +99,11 @@ def cores_of_a_rank(ranks: int) -> int:
     return cores() // ranks
 
 
+def limit_threads(ranks: int = 1) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:  # torch counts the machine's cores, whatever the quota.
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores_of_a_rank(ranks))))
+
+
 def default_workers(device: torch.device, ranks: int = 1, pipeline_depth: int = 1) -> int:
     """For each rank that loads, of this machine's `ranks`. On the CPU, workers take their cores from the networks."""
     share = cores_of_a_rank(ranks)

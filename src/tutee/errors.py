@@ -21,6 +21,10 @@ class Collapsed(TrainingError):
     """The run was stopped because its features have collapsed."""
 
 
+class LaterFormat(InputError):
+    """A later release stored this, so it must not be rebuilt as if it were damaged."""
+
+
 class UnreadableImage(InputError):
     """One image cannot be decoded, or does not fit the rest of the data."""
 
@@ -38,6 +42,12 @@ def first_line(error: BaseException) -> str:
     """What another library's exception says, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def is_exhaustion(error: BaseException) -> bool:
+    """Whether memory ran out. torch says so in a RuntimeError."""
+    words = ("can't allocate memory", "not enough memory", "out of memory", "size calculation overflowed")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
 
 
 def some(names: Iterable[str], most: int = 4) -> str:

@@ -14,17 +14,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tutee.errors import InputError
+from tutee.errors import InputError, LaterFormat
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK}
 """How network file systems refuse to lock a file or to sync a folder."""
+_PREVIOUS = ".previous.partial"
 _VISIBLE_SECONDS = 90  # NFS keeps what it knows of a folder for up to a minute.
 
 
 def check_format(stored: object, version: int, readable: int) -> None:
     """Refuse what a later release stored."""
     if version > readable:
-        raise InputError(f"{stored} has format {version}, and this tutee reads {readable}; upgrade tutee")
+        raise LaterFormat(f"{stored} has format {version}, and this tutee reads {readable}; upgrade tutee")
 
 
 def _draft_of(target: Path) -> Path:
@@ -67,6 +68,12 @@ def check_writable(target: Path) -> None:
         raise InputError(f"cannot write to {target.parent}: {error.strerror}") from None
 
 
+def check_holds_weights(folder: Path) -> None:
+    """safetensors opens only paths that are text."""
+    if os.fsencode(folder).decode(errors="ignore").encode() != os.fsencode(folder):
+        raise InputError(f"{folder} has a name that is not UTF-8, and weights cannot be kept there; give another --out")
+
+
 @contextlib.contextmanager
 def replacing_file(target: Path) -> Iterator[Path]:
     draft = _draft_of(target)
@@ -89,19 +96,44 @@ def remove_folder(folder: Path) -> None:
         shutil.rmtree(doomed, ignore_errors=True)
 
 
+def _previous(target: Path) -> Path:
+    return target.with_name(f".{target.name}{_PREVIOUS}")
+
+
+def standing(target: Path) -> Path:
+    """Where a folder is. Between the two renames that replace it, and after a kill there, the old one stands in."""
+    return _previous(target) if not target.exists() and _previous(target).is_dir() else target
+
+
+def recover_folders(parent: Path) -> None:
+    """Put back the folders whose replacement a kill cut short. Only for the process that may write there."""
+    for previous in parent.glob(f".*{_PREVIOUS}"):
+        _settle(parent / previous.name[1 : -len(_PREVIOUS)])
+
+
+def _settle(target: Path) -> None:
+    if (previous := _previous(target)).exists():
+        remove_folder(previous) if target.exists() else previous.rename(target)
+
+
 @contextlib.contextmanager
 def replacing_folder(target: Path) -> Iterator[Path]:
+    """The old folder is removed only once the new one is in its place."""
     draft = _draft_of(target)
+    _settle(target)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
         for path in (*draft.iterdir(), draft):
             _sync(path)
-        if target.exists():
-            remove_folder(target)
-        draft.rename(target)
-        _sync(target.parent)
+        try:
+            if target.exists():
+                target.rename(_previous(target))
+            draft.rename(target)
+            _sync(target.parent)
+        finally:
+            _settle(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

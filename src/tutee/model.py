@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from tutee.config.settings import Settings, Timeline
+from tutee.arguments import checking_arguments
+from tutee.config.settings import Settings
 from tutee.config.tables import validate
+from tutee.config.timeline import Timeline
 from tutee.data.images.pixels import as_picture, to_unit
 from tutee.errors import InputError
 from tutee.evaluation.predictors import classifier, segmenter
@@ -24,6 +25,7 @@ from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.families import adaptor_for
 from tutee.runs.folder import RunFolder
+from tutee.tensor_files import load_checked
 
 
 class Model(nn.Module):
@@ -37,7 +39,7 @@ class Model(nn.Module):
         self.backbone: nn.Module = source.create_for_any_size()
         """The timm model."""
         self.num_features: int = adaptor_for(self.backbone)(self.backbone, source.preprocessing.size).width
-        self._preprocessing, self._name = source.preprocessing, source.name
+        self._preprocessing, self._name, self._run = source.preprocessing, source.name, run
         self._method: Method[Any] | None = None
         self._known_methods = METHODS | ({own_method.name: own_method} if own_method else {})
         self._trained_by: str | None = None
@@ -98,7 +100,7 @@ class Model(nn.Module):
         with torch.random.fork_rng(devices=[]):
             method = method_type(options, settings, Timeline(1, 1), adaptor, teacher)
         source.load_into(self.backbone)  # A method may initialise the backbone as it builds.
-        kept, heads = load_file(run.decoder), method.student.heads()
+        kept, heads = load_checked(run.decoder, run.remedy).tensors, method.student.heads()
         for stage in heads:
             stage.load_state_dict({name: kept[name] for name in stage.state_dict()})
         method.state = {name: kept[f"method.{name}"] for name in method.state}
@@ -117,6 +119,8 @@ class Model(nn.Module):
         return super().__getattr__(name)
 
     def _infer(self, name: str, offered_by: str, /, *arguments: Any, **named: Any) -> Any:
+        if self._method is None and self._run.started and self._run.read_settings()["method"]["name"] == offered_by:
+            raise InputError(f"{self._run.decoder} is missing; {self._run.remedy}")
         if self._method is None or name not in self._method.inference:
             raise InputError(f"{self._name} cannot {name}: only a run of --method {offered_by} keeps a decoder for it")
         function: Callable[..., Any] = getattr(self._method, name)
@@ -127,6 +131,7 @@ class Model(nn.Module):
             self.train(self.training)
 
 
+@checking_arguments
 def load(
     model: str | os.PathLike[str], *, method: type[Method[Any]] | None = None, backbone: str | None = None
 ) -> Model:
@@ -137,6 +142,8 @@ def load(
         method: The class of your own method, if the model should have the functions that it names in `inference`.
         backbone: The timm architecture of a checkpoint file whose shapes do not settle it.
     """
+    if method is not None and not (isinstance(method, type) and issubclass(method, Method)):
+        raise InputError(f"method must be a subclass of tutee.Method, not {method!r}")
     source = open_pretrained(model, {"name": backbone} if backbone else {})
     for notice in source.notices:
         warnings.warn(notice, stacklevel=2)

@@ -27,7 +27,9 @@ def read_text(path: str | Path) -> Text:
         candidates = (*_ENCODINGS, "cp1251") if _CYRILLIC_WORD.search(raw) else _ENCODINGS
         found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=candidates, prefer_superset=True)
         encoding = found["encoding"] or "utf-8"
-        return Text(raw.decode(encoding), None if raw.isascii() or encoding.lower().startswith("utf") else encoding)
+        if "\0" in (content := raw.decode(encoding)):
+            raise InputError(f"{path} holds zero bytes, so it is damaged or is not text")
+        return Text(content, None if raw.isascii() or encoding.lower().startswith("utf") else encoding)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

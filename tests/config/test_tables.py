@@ -1,6 +1,8 @@
 import pytest
 
-from tutee.config.tables import parse_assignments, read_toml
+from tutee import urls
+from tutee.config.tables import from_options, parse_assignments, read_toml
+from tutee.errors import InputError
 from tutee.request import Request
 
 
@@ -23,3 +25,14 @@ def test_assignments_take_toml_or_text():
 def test_a_config_opens_as_editors_save_it(tmp_path, encoding, newline):
     (tmp_path / "a.toml").write_bytes(newline.join(["[data]", 'train = "Größen/été"', ""]).encode(encoding))
     assert read_toml(tmp_path / "a.toml") == {"data": {"train": "Größen/été"}}
+
+
+def test_each_address_keeps_its_own_secret_and_no_setting_holds_one(monkeypatch):
+    monkeypatch.setattr(urls, "SECRETS", {})
+    start = "http://127.0.0.1/s-"
+    options = {"data": start + "{0..2}.tar?sig=a", "val": start + "{3..3}.tar?sig=b"}
+    others = {name: f"{start}{name}?sig=c" for name in ("labels", "exclude", "init", "teacher", "baseline")}
+    assert "sig" not in str(from_options(options | others))
+    assert [urls.with_secrets(f"{start}{n}.tar").partition("?")[2] for n in (2, 3, 4)] == ["sig=a", "sig=b", ""]
+    with pytest.raises(InputError, match="take no password"):
+        from_options({"data": "s3://key:secret@bucket/s.tar"})

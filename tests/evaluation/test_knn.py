@@ -14,10 +14,10 @@ def test_predictions_equal_the_published_code(monkeypatch, chunk):
     monkeypatch.setattr(knn, "QUERY_CHUNK", chunk)
     stored = reference("knn")
     labels = stored["bank.labels"]
-    for k, votes in knn.knn_votes(
+    for k, votes in knn.knn_rankings(
         stored["bank.features"], labels, stored["query.features"], int(labels.max()) + 1
     ).items():
-        assert torch.equal(votes.argmax(1), stored[f"predicted.k{k}"])
+        assert torch.equal(votes.first, stored[f"predicted.k{k}"])
 
 
 def test_k_is_capped_at_the_bank():

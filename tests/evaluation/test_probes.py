@@ -9,7 +9,7 @@ from torch import nn
 from tests.support import CPU
 from tutee.config.tuning import Tuning
 from tutee.evaluation import probes
-from tutee.evaluation.accuracy import accuracy, wilson
+from tutee.evaluation.accuracy import Ranking, accuracy, wilson
 
 
 def clusters(count, classes=8, seed=0):
@@ -26,7 +26,7 @@ def test_the_interval_is_wilsons(hits, count):
 def test_accuracies_equal_scikit_learns():
     scores, truth = clusters(200)
     scores = scores[:, :8] + nn.functional.one_hot(truth) * 2
-    found = accuracy([scores], truth, list("abcdefgh"))
+    found = accuracy([Ranking.of(scores.split(37))], truth, list("abcdefgh"))
     for k in (1, 5):
         assert found[f"top{k}"] == pytest.approx(top_k_accuracy_score(truth, scores, k=k))
     recalls = recall_score(truth, scores.argmax(1), average=None)
@@ -34,13 +34,14 @@ def test_accuracies_equal_scikit_learns():
 
 
 def test_a_class_without_votes_is_not_in_the_top_five():
-    assert accuracy([torch.eye(8)[[7, 7]]], torch.tensor([0, 7]), list("abcdefgh"))["top5"] == 0.5
+    assert accuracy([Ranking.of([torch.eye(8)[[7, 7]]])], torch.tensor([0, 7]), list("abcdefgh"))["top5"] == 0.5
 
 
 def test_draws_that_disagree_widen_the_interval():
     right, truth = torch.eye(2).repeat(500, 1), torch.arange(1000) % 2
     half, most = right.clone(), right.clone()
     half[:500], most[:250] = right[:500].flip(1), right[:250].flip(1)
+    right, half, most = (Ranking.of([scores]) for scores in (right, half, most))
     steady, varied = (accuracy(draws, truth, ["a", "b"]) for draws in ([most] * 4, [half, right] * 2))
     assert steady["top1"] == varied["top1"] == 0.75
     assert np.diff(varied["top1_interval"]) > 5 * np.diff(steady["top1_interval"])

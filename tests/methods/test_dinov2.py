@@ -9,11 +9,13 @@ import torch
 from torch.nn import functional as F
 
 from tests.methods.test_reference import as_batch, constant
-from tests.support import CPU, batches_for, reference, resolved_for, tiny, train_step_for, under
+from tests.support import CPU, assert_same, batches_for, pretrain, reference, resolved_for, tiny, train_step_for, under
 from tutee import keyed
-from tutee.config.settings import Settings, Timeline
+from tutee.config.settings import Settings
 from tutee.config.tables import merge, validate
+from tutee.config.timeline import Timeline
 from tutee.methods import dinov2, lejepa, recipe
+from tutee.methods.dinov2 import Dinov2
 from tutee.methods.masks import BatchMasks, rectangles_mask
 from tutee.nets.backbones.adaptor import grid_of
 from tutee.nets.stage import Context
@@ -231,3 +233,21 @@ def test_directions_are_uniform_on_the_sphere_and_belong_to_the_step():
     assert not np.allclose(found, drawn(1, np.arange(2)))
     # On the sphere in three dimensions each coordinate is uniform.
     assert np.abs(np.sort(found) - np.linspace(-1, 1, 4000)).max() < 4 / math.sqrt(4000)
+
+
+def test_a_skipped_step_still_sets_the_anchor(images):
+    resolved = resolved_for(images, tiny("dinov2-gram"))
+    train_step = train_step_for(resolved)
+    next(iter(train_step.trained.values())).data.fill_(torch.nan)
+    assert train_step.step(*next(batches_for(resolved, train_step, range(1)))).skipped
+    state = train_step.state()
+    assert_same(under("teacher.anchor.blocks.", state), under("teacher.backbone.blocks.", state))
+
+
+def test_a_schedule_that_outlasts_the_run_gets_a_warning(images, tmp_path):
+    summary = pretrain(images, tmp_path, tiny("dinov2-gram", {"method.gram_from": 100, "train.steps": 4}))
+    assert summary["warnings"] == ["method.gram_from = 100 is over the run's 4 steps."]
+
+
+def test_a_recipes_shape_does_not_stick_to_another_backbone():
+    assert "args" not in Dinov2.recipes()["dinov2-long"]["backbone"]

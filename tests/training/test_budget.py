@@ -8,7 +8,7 @@ import pytest
 
 import tutee
 from tests.support import assert_same, final_state, heavy_but, pretrain, teacher_folder, tiny
-from tutee.config.settings import Length
+from tutee.config.timeline import Length
 from tutee.runs.loggers import read_metrics
 from tutee.training import planning
 from tutee.training.estimate import Estimate

@@ -1,7 +1,11 @@
 """These need a GPU, and are skipped without one."""
 
+import copy
+
 import pytest
 import torch
+from torch import distributed as dist
+from torch import nn
 
 import tutee
 from tests.support import (
@@ -15,6 +19,7 @@ from tests.support import (
     tiny,
     train_step_for,
 )
+from tutee.parallel.sync_norm import synchronise_batch_norm
 from tutee.training.build import make_loader
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -79,3 +84,14 @@ def test_evaluation_agrees_with_the_cpu(run):
     ours, theirs = (tutee.evaluate(run, device=device) for device in ("cuda", "cpu"))
     assert ours["knn"] == theirs["knn"]
     assert tutee.evaluate(run, device="cuda", probe="finetune", epochs=1)["results"]["model"]["finetune"]["epochs"] == 1
+
+
+def test_torchs_synchronised_batch_norm_runs_on_one_rank(tmp_path):
+    network, x = nn.Sequential(nn.BatchNorm2d(3)).cuda(), torch.randn(4, 3, 5, 5, device="cuda")
+    expected = copy.deepcopy(network)(x)
+    dist.init_process_group("nccl", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        synchronise_batch_norm(network, dist.group.WORLD)
+        torch.testing.assert_close(network(x), expected)
+    finally:
+        dist.destroy_process_group()

@@ -13,7 +13,8 @@ import typer
 
 from tutee.cli import display
 from tutee.cli.options import HeldOut, Ignored, with_data_options, with_fitting_options, with_training_options
-from tutee.errors import InputError, Stopped, TrainingError, printable
+from tutee.errors import InputError, Stopped, TrainingError, first_line, is_exhaustion, printable
+from tutee.streams import Unfailing
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -75,8 +76,8 @@ def demo(
 
 def _train(data: list[str] | None, out: Path | None, dry_run: bool, options: dict[str, Any], adapting: bool) -> None:
     began = time.time()
-    if "torch" not in sys.modules and os.environ.get("RANK", "0") == "0":
-        print("Loading PyTorch...", flush=True)
+    if "torch" not in sys.modules and os.environ.get("RANK", "0") == "0" and sys.stdout:
+        Unfailing(sys.stdout).write("Loading PyTorch...\n")
     from tutee import api
 
     api._train(began, data or None, out, dry_run, False, None, options, adapting)
@@ -290,6 +291,8 @@ def report(
     run = RunFolder(folder)
     if not (FittedRun(folder).read() and run.report.is_file()):  # A fitted run's is written once, with its pictures.
         write_report(run)
+    for notice in run.notices:
+        print(f"Warning: {printable(notice)}")
     print(f"Open {printable(str(run.report))}")
 
 
@@ -371,9 +374,12 @@ def run(arguments: list[str]) -> int:
     except OSError as error:
         message, status = str(error), 1
     except Exception as error:
-        if not hasattr(error, "format_message"):  # typer's usage errors, whose classes it does not export.
+        if is_exhaustion(error):
+            message, status = f"out of memory; try a smaller size, batch or model ({first_line(error)})", 1
+        elif hasattr(error, "format_message"):  # typer's usage errors, whose classes it does not export.
+            message, status = error.format_message(), 2
+        else:
             raise
-        message, status = error.format_message(), 2
     rank = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
     print(f"{rank}error: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
     return status

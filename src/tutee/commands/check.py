@@ -12,14 +12,14 @@ from torch.utils.data import Dataset
 
 from tutee.commands import cleaning
 from tutee.commands.loaded_model import LoadedModel
+from tutee.config.limits import LIMITS, Limits
 from tutee.config.settings import Data
 from tutee.config.tables import validate
-from tutee.data.images.picture import MAX_PIXELS
 from tutee.data.layout.rules import RULES
 from tutee.data.layout.split import Split, open_split
-from tutee.data.loader import in_workers
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey, fingerprint, is_blank
+from tutee.data.workers import in_workers
 from tutee.devices import cores
 from tutee.errors import InputError, UnreadableImage
 from tutee.evaluation.neighbours import check_searchable
@@ -45,12 +45,12 @@ class _Inspector(Dataset[list[_Facts | str]]):
     """Reads a run of images, in a worker."""
 
     def __init__(self, source: Source, given: Mapping[str, Any]) -> None:
-        self.source, self.limit = source, given.get("max_pixels", MAX_PIXELS)
+        self.source, self.limits = source, Limits.among(given)
         self.channels, self.bands = given.get("channels"), given.get("bands")
 
     def _inspect(self, number: int) -> _Facts | str:
         try:
-            picture = self.source.read(number, self.limit)
+            picture = self.source.read(number, self.limits)
         except UnreadableImage as error:
             return str(error)
         pixels = picture.samples(self.channels, self.bands)
@@ -125,7 +125,7 @@ def check(request: Request, model: str | None, page: Path | None, terminal: Term
         return report
     if report["settings"] is None:
         raise InputError(f"the images cannot be compared. {report['warnings'][-1]}")
-    reading = {name: given[name] for name in ("bands", "max_pixels") if name in given}
+    reading = {name: given[name] for name in ("bands", *LIMITS) if name in given}
     compared = cleaning.Cleaning(split, validate(Data, report["settings"] | reading, "data"), loaded, request, terminal)
     with terminal.waiting("Looking for suspects"):
         report["suspects"] = compared.find()

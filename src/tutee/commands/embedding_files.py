@@ -58,13 +58,13 @@ def _parquet(file: Path, source: Source, pieces: Pieces) -> None:
     import pyarrow
     import pyarrow.parquet
 
-    with contextlib.ExitStack() as opened:
+    with file.open("wb") as stream, contextlib.ExitStack() as opened:  # pyarrow opens only paths that are text.
         writer, waiting = None, []
         for numbers, arrays in pieces:
             paths, features = [valid_text(source.path(number)) for number in numbers.tolist()], arrays["embeddings"]
             vectors = pyarrow.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
             waiting.append(pyarrow.table({"path": paths, "embedding": vectors}))
-            writer = writer or opened.enter_context(pyarrow.parquet.ParquetWriter(file, waiting[0].schema))
+            writer = writer or opened.enter_context(pyarrow.parquet.ParquetWriter(stream, waiting[0].schema))
             if sum(map(len, waiting)) >= _ROWS:
                 writer.write_table(pyarrow.concat_tables(waiting))
                 waiting.clear()

@@ -16,18 +16,19 @@ from tutee.commands.loaded_model import LoadedModel, devices_of, place_of
 from tutee.config.tables import Table, merge
 from tutee.config.tuning import Tuning
 from tutee.data.layout.split import Split, open_split
+from tutee.data.leaks import leak_notices
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
-from tutee.data.survey import Survey, leak_notices
+from tutee.data.survey import Survey
 from tutee.devices import inference_precision
 from tutee.errors import InputError, TrainingError, some, unknown
 from tutee.evaluation import probes
-from tutee.evaluation.accuracy import accuracy
+from tutee.evaluation.accuracy import Ranking, accuracy
 from tutee.evaluation.comparison import Comparison, Predictions, Probe, Role, compare
 from tutee.evaluation.cost import cost_of
 from tutee.evaluation.features import CropSet, model_encoder
 from tutee.evaluation.iou import MaskComparison
-from tutee.evaluation.knn import knn_votes
+from tutee.evaluation.knn import knn_rankings
 from tutee.evaluation.labelled import match_classes
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
@@ -85,23 +86,23 @@ class Probed:
             raise TrainingError(f"{self.name} gives features that are not finite")
         return _Encoded(crops, numbers, torch.from_numpy(labels[numbers]), features)
 
-    def _score(self, draws: Sequence[Tensor], probe: Probe | None = None) -> dict[str, Any]:
+    def _score(self, draws: Sequence[Ranking], probe: Probe | None = None) -> dict[str, Any]:
         if probe:
-            self.said[probe] = [draw.argmax(1).tolist() for draw in draws]
+            self.said[probe] = [draw.first.tolist() for draw in draws]
         return accuracy(draws, self.val.labels, self.data.classes)
 
     def knn(self) -> dict[str, Any]:
         queries = self.val.features.to(self.data.device)
-        votes = knn_votes(self.train.features, self.train.labels, queries, len(self.data.classes))
-        by_k = {str(k): int((vote.argmax(1) == self.val.labels).sum()) / len(vote) for k, vote in votes.items()}
-        return self._score([votes[20]], "knn") | {"by_k": by_k}
+        said = knn_rankings(self.train.features, self.train.labels, queries, len(self.data.classes))
+        by_k = {str(k): int((each.first == self.val.labels).sum()) / len(queries) for k, each in said.items()}
+        return self._score([said[20]], "knn") | {"by_k": by_k}
 
     def linear(self) -> dict[str, Any]:
         data = self.data
         classify, rate = probes.linear_probe(
             self.train.features, self.train.labels, len(data.classes), data.seed, data.device
         )
-        return self._score([classify(self.val.features)], "linear") | {"lr": rate}
+        return self._score([probes.ranked(classify, self.val.features, len(data.classes))], "linear") | {"lr": rate}
 
     def few_label(self, shots: int) -> dict[str, Any]:
         data, train = self.data, self.train
@@ -125,7 +126,7 @@ class Probed:
             settings = merge(tuning.settings(len(train.numbers)), settings)
             tuned, head = tuner(start, train.crops.source, np.sort(train.numbers), data.classes, settings, True)
         numbers, (features,) = self.val.crops.encode(model_encoder(tuned.create().to(data.device), self.preprocessing))
-        scores = nn.functional.linear(features, **head)
+        scores = probes.ranked(lambda x: nn.functional.linear(x, **head), features, len(data.classes))
         if not np.array_equal(numbers, self.val.numbers):
             raise TrainingError("the held-out images changed while fine-tuning")
         return self._score([scores]) | asdict(tuning)

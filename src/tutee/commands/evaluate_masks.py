@@ -8,8 +8,8 @@ import torch
 from tutee.commands.loaded_model import LoadedModel, place_of
 from tutee.commands.masked_parts import masked_parts
 from tutee.data.layout.split import Split
+from tutee.data.leaks import leak_notices
 from tutee.data.preprocess import Preprocessing
-from tutee.data.survey import leak_notices
 from tutee.errors import InputError
 from tutee.evaluation.comparison import Role
 from tutee.evaluation.features import CropSet

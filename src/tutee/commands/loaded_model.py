@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tutee.config.limits import LIMITS
 from tutee.config.settings import Data, Layout, Settings
 from tutee.config.tables import flatten, validate
 from tutee.data.images.picture import full_scale
@@ -16,18 +17,26 @@ from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
 from tutee.data.windows import Windows
-from tutee.devices import choose_device, configure_cuda, cores, default_workers, inferring_in, quickest_precision
+from tutee.devices import (
+    choose_device,
+    configure_cuda,
+    cores,
+    default_workers,
+    inferring_in,
+    limit_threads,
+    quickest_precision,
+)
 from tutee.errors import InputError, some
 from tutee.evaluation.features import CropSet, fit_batch_norm
 from tutee.model_io.fitted_folder import read_head
-from tutee.model_io.kept_copy import open_copy
+from tutee.model_io.kept_copy import is_whole_copy, open_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.families import fitted
 from tutee.request import Request
 from tutee.runs.folder import RunFolder
 
-_READING = ("bands", "range", "max_pixels")
+_READING = ("bands", "range", *LIMITS)
 _SETTINGS = [f"data.{name}" for name in (*_READING, "tile", "splits", "group", "label_column")]
 _OPTIONS = {
     *(f"data.{name}" for name in Layout.model_fields),
@@ -58,7 +67,7 @@ class LoadedModel:
         self.settings = validate(Settings, self.run.read_settings()) if self.run.started else None
         self.summary = self.run.read_summary() if self.settings else None
         self.head = read_head(weights.name)
-        self.notices = list(weights.notices)
+        self.notices = [*weights.notices, *self.run.notices]
         self._preprocessing = replace(weights.preprocessing, size=self.size)
         if size and not weights.made_by_tutee:
             self._preprocessing = weights.preprocessing.showing_all(self.size)
@@ -114,7 +123,7 @@ class LoadedModel:
 
     def start(self, name: str) -> Pretrained:
         """The weights that its run began with."""
-        if self.run.init_copy.is_dir():
+        if is_whole_copy(self.run.init_copy):
             return open_copy(self.run.init_copy)
         if (init := open_pretrained(name)).checksum() != self.run.read_origin()["checksums"]["--init"]:
             raise InputError(f"{init.name} has changed since the run began")
@@ -129,7 +138,7 @@ class LoadedModel:
         tile = {"tile": size} if size else {}
         own = self.weights.preprocessing.pixel_format
         return (
-            {"max_pixels": own.max_pixels, "channels": own.channels}
+            {name: getattr(own, name) for name in (*LIMITS, "channels")}
             | ({"bands": own.bands} if own.bands else {})
             | tile
             | request.given.get("data", {})
@@ -186,4 +195,5 @@ def precision_of(request: Request, training: bool = False) -> AbstractContextMan
         raise InputError("--precision fp64 is for training; give auto, fp32, tf32, bf16 or fp16")
     name = quickest_precision(device) if name == "auto" else "fp32" if name == "fp64" else name
     configure_cuda(device, name)
+    limit_threads()
     return inferring_in(name)

@@ -54,7 +54,7 @@ def _write_parquet(file: Path, rows: Iterator[Row]) -> None:
     import pyarrow.parquet
 
     schema = pyarrow.schema(zip(_COLUMNS, (pyarrow.string(), pyarrow.string(), pyarrow.float32()), strict=True))
-    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+    with file.open("wb") as stream, pyarrow.parquet.ParquetWriter(stream, schema) as writer:
         while some := [(valid_text(p), c and valid_text(c), s) for p, c, s in itertools.islice(rows, _ROW_GROUP)]:
             writer.write_table(pyarrow.table(list(map(list, zip(*some, strict=True))), schema=schema))
 

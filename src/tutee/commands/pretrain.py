@@ -9,13 +9,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from tutee.config.settings import Length
 from tutee.config.tables import Table
+from tutee.config.timeline import Length
+from tutee.data.leaks import leak_notices
 from tutee.data.order import order_concerns
 from tutee.data.sources.manifest import manifest_bytes
 from tutee.errors import Collapsed, InputError, Stopped, TrainingError, require, some
 from tutee.files import wait_until_visible
-from tutee.model_io.kept_copy import keep_copy
+from tutee.model_io.kept_copy import is_whole_copy, keep_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.timm_folder import loading_snippet
 from tutee.parallel.choose import make_plan
@@ -33,6 +34,7 @@ from tutee.training.budget import Budget
 from tutee.training.build import BuiltRun, build_run, step_inputs
 from tutee.training.estimate import Estimate, estimate
 from tutee.training.evaluator import Evaluator
+from tutee.training.finished import is_complete
 from tutee.training.inputs import open_inputs
 from tutee.training.memory import explaining_exhaustion, keeping_freed_memory
 from tutee.training.optimizers import rate_concerns
@@ -70,14 +72,20 @@ def pretrain(
         else:
             resolved, changes = resolve(request, inputs, beneath(chosen, request)), []
     request.began += inputs.fetch_seconds
-    if (summary := run.read_summary()) and _is_complete(request, resolved, run, summary):
+    summary = run.read_summary()
+    complete = summary and is_complete(request, resolved, run, summary)
+    for notice in run.notices:
+        terminal.warn(notice)
+    run.notices = []
+    if summary and complete:
         terminal.say(f"{run.path} has already finished its {summary.steps:,} steps.", "bold")
         terminal.say("To train on, give a larger total of --steps or --time.")
         if not inner:
             _say_result(run, summary, terminal)
         return resolved.settings.table() if dry_run else summary.model_dump(mode="json")
 
-    if summary and summary.status == "finished" and not checkpoints.saved(run.checkpoints):
+    has_results = run.backbone.is_dir() or (summary and summary.status == "finished")
+    if resuming and has_results and not checkpoints.saved(run.checkpoints):
         raise InputError(f"{run.path} has no checkpoint to go on from; use `tutee eval`, or a new --out with --init")
     if resolved.settings.monitor.wandb:
         require("--wandb", "wandb")
@@ -96,9 +104,9 @@ def pretrain(
         evaluator = Evaluator(built.resolved, built.method, built.workers, terminal)
         for notice in () if inner else (*inputs.notices, *evaluator.notices):
             terminal.say(notice)
-        concerns = inputs.survey.concerns(inputs.train, inputs.val)
+        concerns = inputs.survey.concerns() + world.on_first(lambda: leak_notices(inputs.train, inputs.val))
         concerns += order_concerns(inputs.train, built.resolved.settings.data.shuffle)
-        concerns += rate_concerns(built.resolved.settings.optimizer)
+        concerns += [*rate_concerns(built.resolved.settings.optimizer), *built.method.concerns()]
         if idle := sorted(built.resolved.copied & built.method.ignored_settings()):
             concerns.append(f"{built.method.name} with these settings does not use {some(idle)}.")
         for warning in concerns:
@@ -127,20 +135,6 @@ def pretrain(
         terminal.say(f"Finished {summary.steps:,} steps in {timedelta(seconds=round(summary.train_seconds))}.", "bold")
         _say_result(run, summary, terminal)
     return summary.model_dump(mode="json")
-
-
-def _is_complete(request: Request, resolved: ResolvedRun, run: RunFolder, summary: Summary) -> bool:
-    end = Length.of(resolved.settings, resolved.timeline).end or 0
-    finished, stored, now = (
-        summary.status == "finished" and run.backbone.is_dir(),
-        run.read_settings(),
-        resolved.settings,
-    )
-    # Other held-out images or baselines ask for a new verdict on the same weights.
-    judged = not now.data.val or list(now.data.val) == stored["data"]["val"]
-    judged = judged and all(list(getattr(now.data, n)) == stored["data"].get(n, []) for n in ("labels", "ignore"))
-    judged = judged and set(now.monitor.baselines) <= set(stored["monitor"].get("baselines", ()))
-    return finished and judged and summary.steps >= end and not has_more_time(request, summary)
 
 
 def _within(budget: float, request: Request, built: BuiltRun, world: World) -> tuple[BuiltRun, Table, Estimate]:
@@ -194,7 +188,7 @@ def _start(request: Request, built: BuiltRun, run: RunFolder, evaluator: Evaluat
 
     def keep_models() -> None:
         for folder, model in ((run.init_copy, resolved.inputs.init), (run.teacher_copy, resolved.online_teacher)):
-            if model and not folder.is_dir():
+            if model and not is_whole_copy(folder):
                 keep_copy(folder, model)
 
     world.on_first(keep_models)
@@ -246,7 +240,7 @@ def _train(built: BuiltRun, reporter: Reporter, budget: Budget, loggers: Sequenc
             batches = step_inputs(built.resolved, train_step.plan, steps, built.workers)
             Trainer(train_step, reporter, progress, budget).train(batches)
         if not steps:  # Killed between the last checkpoint and the summary.
-            reporter.loss = (read_metrics(run.metrics) or [{}])[-1].get("loss")
+            reporter.loss = {row["step"]: row.get("loss") for row in read_metrics(run.metrics)}.get(progress.step)
             reporter.evaluate()
         reporter.summarise("finished")
     except BaseException as error:

@@ -2,11 +2,11 @@
 
 import math
 import re
-from dataclasses import dataclass
-from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from tutee.config.limits import USUAL
 
 FORMAT = 1
 
@@ -52,12 +52,13 @@ def _apart(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
-Count = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(gt=0, lt=2**53)]
+Side = Annotated[int, Field(gt=0, le=2**14)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Size = Annotated[tuple[Count, Count], BeforeValidator(parse_size)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(parse_size)]
 Span = Annotated[tuple[Positive, Positive], AfterValidator(_rising)]
 Area = Annotated[tuple[Annotated[float, Field(gt=0, le=1)], Share], AfterValidator(_rising)]
 Interval = Annotated[int | str, AfterValidator(_interval)]
@@ -138,6 +139,8 @@ class Layout(Section):
     """The values in masks that mark unlabelled pixels: numbers, or colours such as "#e0e0c0"."""
     exclude: Paths = ()
     """Shell patterns of paths to leave out, or tables that list them."""
+    max_classes: Annotated[Count, ADDED] = 100_000
+    """The most classes that are scored or fitted."""
     rules: Annotated[Literal[1, 2], ADDED] = 1
     """Which release's rules find the images. New runs store 2, and those of the first release keep 1."""
 
@@ -145,7 +148,7 @@ class Layout(Section):
 class Data(Layout):
     """Where the images are, and how their samples are read."""
 
-    channels: Count
+    channels: Annotated[int, Field(gt=0, le=2**16)]
     """Channels that the network takes. Grey and colour images are converted to fit."""
     bands: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)] | None = None
     """The bands to keep of each image, counted from 0."""
@@ -169,8 +172,16 @@ class Data(Layout):
     """With `shuffle = "shards"`: the places in the data that one batch reads from, at most one for each image."""
     window: Annotated[Count, ADDED] = 64
     """With `shuffle = "shards"`: the consecutive images of a lane that are shuffled among themselves."""
-    max_pixels: Count = 200_000_000
+    max_pixels: Annotated[int, Field(gt=0)] = USUAL.max_pixels
     """Images with more pixels are refused from their header."""
+    max_bands: Annotated[Count, ADDED] = USUAL.max_bands
+    """So are those with more bands."""
+    max_aspect: Annotated[Count, ADDED] = USUAL.max_aspect
+    """So are those whose longer side is more than this many times the shorter."""
+    max_bytes: Annotated[Count, ADDED] = USUAL.max_bytes
+    """Larger files and members of archives are refused unread."""
+    max_expansion: Annotated[Count, ADDED] = USUAL.max_expansion
+    """So is a zip's member of over 256 MB that is more than this many times its packed size."""
     max_unreadable: Share = 0.2
     """The run stops when more than this share of the images cannot be read."""
 
@@ -192,7 +203,7 @@ class Views(Section):
     """Share of the image that a main view covers."""
     aspect: Span = (3 / 4, 4 / 3)
     """Stretch of a crop's width against its height."""
-    local_crops: Annotated[int, Field(ge=0)] = 0
+    local_crops: Annotated[int, Field(ge=0, le=256)] = 0
     """Small extra views, for methods that take them."""
     local_size: Size = (96, 96)
     """Their height and width."""
@@ -297,7 +308,7 @@ class Runtime(Section):
 
     micro_batch_size: Count | None = None
     """Images in one forward pass, over all data-parallel devices; the whole batch if absent."""
-    workers: Annotated[int, Field(ge=0)] | None = None
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
     """Loading processes for each device; chosen from the cores if absent."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
@@ -311,7 +322,7 @@ class Runtime(Section):
     """Recompute activations in the backward pass, to save memory."""
     fast: bool = True
     """False runs the plain twin of every fast path."""
-    devices: Count | None = None
+    devices: Annotated[int, Field(gt=0, le=256)] | None = None
     """Ranks to start on this machine."""
     plan: Literal["ddp", "fsdp", "pipeline"] | None = None
     """How several ranks share the work; ddp if absent."""
@@ -408,51 +419,3 @@ class Settings(Section):
     def table(self) -> dict[str, Any]:
         """The settings as nested JSON values, without the absent ones."""
         return self.model_dump(mode="json", exclude_none=True)
-
-
-@dataclass(frozen=True)
-class Timeline:
-    """The length that a run's schedules are sized for. A run that holds its rate may end earlier or later."""
-
-    steps: int
-    steps_per_epoch: int
-
-    @classmethod
-    def of(cls, train: Train, images: int) -> "Timeline":
-        per_epoch = min(images, train.images or images) // train.batch_size
-        return cls(train.horizon or train.steps or (train.epochs or 1) * per_epoch, per_epoch)
-
-    @property
-    def epochs(self) -> float:
-        return self.steps / self.steps_per_epoch
-
-
-@dataclass
-class Length:
-    """Where a run ends, and so where a held rate starts to cool down."""
-
-    end: int | None
-    """None until a time budget has decided."""
-    hold_from: int | None
-    cooldown: float
-
-    @classmethod
-    def of(cls, settings: Settings, timeline: Timeline) -> "Length":
-        train = settings.train
-        end = train.steps or (train.epochs or 1) * timeline.steps_per_epoch
-        return cls(end, train.hold_from, settings.optimizer.cooldown)
-
-    @property
-    def _held_share(self) -> Fraction:
-        return 1 - Fraction(str(self.cooldown))
-
-    @property
-    def cooldown_from(self) -> int | None:
-        if self.end is None or self.hold_from is None:
-            return None
-        return self.hold_from + math.floor((self.end - self.hold_from) * self._held_share)
-
-    def end_for(self, cooldown_from: int) -> int:
-        """The end of a run that starts to cool down at this step."""
-        start = self.hold_from or 0
-        return start + math.ceil((cooldown_from - start) / self._held_share)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+import tomli_w
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from tutee.config.presets import PRESETS
@@ -56,6 +57,11 @@ SECTIONS: dict[str, type[Section]] = {
 
 
 LENGTHS = ("epochs", "steps", "time")
+_MAY_BE_ADDRESSES = {
+    OPTIONS[name] for name in ("data", "val", "masks", "labels", "exclude", "init", "teacher", "baseline")
+}
+# TOML cannot hold the bytes of a path that are not UTF-8, so private-use characters stand in for them.
+_STAND_INS = {0xDC00 + byte: 0x10FE00 + byte for byte in range(0x80, 0x100)}
 
 
 def with_added(stored: Table, options: type[Section]) -> Table:
@@ -117,9 +123,14 @@ def merge(*layers: Mapping[str, Any]) -> Table:
 def read_toml(path: Path) -> Table:
     """A settings file, in the encodings that editors save."""
     try:
-        return tomllib.loads("\n".join(read_text(path).content.splitlines()))
+        text = re.sub(r"\r\n?", "\n", read_text(path).content)
+        return tomllib.loads(text.translate({stand_in: byte for byte, stand_in in _STAND_INS.items()}))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def toml_bytes(table: Table) -> bytes:
+    return tomli_w.dumps(table).translate(_STAND_INS).encode()
 
 
 def parse_assignments(assignments: Iterable[str]) -> Table:
@@ -175,7 +186,7 @@ def checked(layer: Mapping[str, Any]) -> Table:
             raise unknown("setting", section, known)
         typed[section] = {}
         for name, value in values.items():
-            if section == "data" and name in ("train", "val", "masks"):
+            if f"{section}.{name}" in _MAY_BE_ADDRESSES:
                 value = list(map(without_secrets, value)) if isinstance(value, list | tuple) else without_secrets(value)
             if section != "method":
                 if f"{section}.{name}" not in known:
@@ -223,4 +234,9 @@ def from_options(options: Mapping[str, Any]) -> Table:
         if not 0 < share < 1:
             raise InputError(f"--val takes images, or the share to hold out, such as 0.2; not {share:g}")
         settings = {name: value for name, value in settings.items() if name != "data.val"} | {"data.val_share": share}
+    for option, setting in OPTIONS.items():
+        try:
+            from_settings({setting: settings[setting]} if setting in settings else {})
+        except InputError as error:
+            raise InputError(str(error) if option in setting else f"{error} ({option})") from None
     return from_settings(settings)

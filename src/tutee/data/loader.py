@@ -2,139 +2,22 @@
 
 import contextlib
 import math
-import os
-import shutil
-import signal
-import sys
-import threading
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from tutee.data.augment.views import Batch, ViewMaker
 from tutee.data.order import GlobalOrder
 from tutee.data.sources.blocks import fits_in_cache
+from tutee.data.workers import PREFETCH, in_workers
 from tutee.devices import sent
-from tutee.errors import InputError, TrainingError
 
 # Workers hand over pieces of a batch, so that the memory in flight does not grow with the batch.
 PIECE_BYTES = 16 * 2**20
-PREFETCH = 2
 _FETCH_STEPS_AHEAD = 16
-
-
-class _Guarded(Dataset[Any]):
-    """Hands a failure over as a value. Raised in a worker, it would come back wrapped in a traceback."""
-
-    def __init__(self, items: Dataset[Any]) -> None:
-        self.items = items
-
-    def __getitem__(self, key: Any) -> Any:
-        try:
-            return self.items[key]
-        except (InputError, TrainingError) as error:
-            return _Failure(error)
-
-
-@dataclass
-class _Failure:
-    """What stopped a worker."""
-
-    error: Exception
-
-
-def _raising(items: Iterator[Any]) -> Iterator[Any]:
-    for item in items:
-        if isinstance(item, _Failure):
-            raise item.error
-        yield item
-
-
-def _as_is(item: Any) -> Any:
-    return item
-
-
-@contextlib.contextmanager
-def _without_opencv_threads() -> Iterator[None]:
-    """OpenCV's threads only compete with torch's and with the workers, and a fork would inherit them half alive.
-
-    The setting belongs to the user's whole program, so it is put back.
-    """
-    threads = cv2.getNumThreads()
-    cv2.setNumThreads(0)
-    try:
-        yield
-    finally:
-        cv2.setNumThreads(threads)
-
-
-def _start_worker(_: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach every process. A worker obeys only its parent."""
-    cv2.setNumThreads(0)
-    for name in {"SIGINT", "SIGHUP"} & set(dir(signal)):
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-
-    def await_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    threading.Thread(target=await_parent, daemon=True).start()
-
-
-def check_shared_memory(needed: int) -> None:
-    """Workers hand their views over through /dev/shm, and die of a bus error when it is full."""
-    try:
-        free = shutil.disk_usage("/dev/shm").free
-    except OSError:  # Other systems have no such limit.
-        return
-    if needed > free:
-        raise InputError(
-            f"the loading workers need {needed / 2**20:,.0f} MB of shared memory "
-            f"and /dev/shm has {free / 2**20:,.0f} MB; "
-            "enlarge it (docker run --shm-size=8g), or use fewer --workers (0 needs none)"
-        )
-
-
-def in_workers(
-    items: Dataset[Any], order: Iterable[Any], workers: int, *, pin: bool = False, ahead: int = PREFETCH
-) -> Iterator[Any]:
-    """`items[i]` for each i of `order`, in that order, made by `workers` processes or by this one."""
-    with warnings.catch_warnings(), _without_opencv_threads():
-        warnings.filterwarnings("ignore", message="This DataLoader will create")  # The count was asked for.
-        torch_loader = DataLoader(
-            _Guarded(items),
-            batch_size=None,
-            sampler=order,
-            num_workers=workers,
-            collate_fn=_as_is,
-            pin_memory=pin,
-            worker_init_fn=_start_worker,
-            prefetch_factor=ahead if workers else None,
-            # A launched rank would inherit `spawn`, and import torch again in every worker.
-            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
-            generator=torch.Generator(),  # Otherwise starting a loader draws from the global generator.
-        )
-        made = iter(torch_loader)
-    return _raising(made if workers else _in_this_process(made))
-
-
-def _in_this_process(items: Iterator[Any]) -> Iterator[Any]:
-    while True:
-        with _without_opencv_threads():
-            item = next(items, None)
-        if item is None:
-            return
-        yield item
 
 
 class Loader(Dataset[Batch]):

@@ -15,11 +15,13 @@ from tutee.config.settings import Settings
 from tutee.data.augment import render_host
 from tutee.data.images.picture import Picture, Pixels, full_scale
 from tutee.data.images.pixels import PixelFormat, to_unit
-from tutee.data.loader import PREFETCH, check_shared_memory, in_workers
 from tutee.data.sources.blocks import fits_in_cache
 from tutee.data.sources.source import Source
+from tutee.data.workers import PREFETCH, check_shared_memory, in_workers
 from tutee.devices import sent
 from tutee.errors import UnreadableImage
+
+_MOST_RESIZED = 64  # Times the crop's area.
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ class Preprocessing:
         else:
             ratio = min(height / target[0], width / target[1])
             size = round(height / ratio), round(width / ratio)
+        top, left = round((size[0] - self.size[0]) / 2), round((size[1] - self.size[1]) / 2)
+        if math.prod(size) > _MOST_RESIZED * math.prod(self.size):
+            corners = np.array([left, top, left + self.size[1], top + self.size[0]])
+            return self._resized_box(pixels, corners * np.tile([width / size[1], height / size[0]], 2))
         if size != (height, width):
             if pixels.dtype == np.uint8 and channels in (1, 3):
                 image = Image.fromarray(pixels if channels == 3 else pixels[..., 0])
@@ -69,8 +75,15 @@ class Preprocessing:
                 pixels = pixels.reshape(*size, channels)
             else:
                 pixels = render_host.resize_antialiased(pixels, size)
-        top, left = round((size[0] - self.size[0]) / 2), round((size[1] - self.size[1]) / 2)
         return pixels[top : top + self.size[0], left : left + self.size[1]]
+
+    def _resized_box(self, pixels: Pixels, corners: np.ndarray) -> Pixels:
+        """The same crop of a long strip, without enlarging all that is then cut away."""
+        left, top, right, bottom = np.minimum(corners, np.tile(pixels.shape[1::-1], 2)).tolist()
+        method, bands = Image.Resampling[self.interpolation.upper()], map(Image.fromarray, np.moveaxis(pixels, 2, 0))
+        return np.stack(
+            [np.array(band.resize(self.size[::-1], method, (left, top, right, bottom))) for band in bands], 2
+        )
 
     def normalise(self, images: Tensor) -> Tensor:
         """(N, C, H, W) from 0..1 to the network's input."""
@@ -111,7 +124,7 @@ class _CropReader(Dataset[Crops]):
             self.source.prefetch(numbers)
         for number in numbers.tolist():
             try:
-                picture = self.source.read(number, self.preprocessing.pixel_format.max_pixels)
+                picture = self.source.read(number, self.preprocessing.pixel_format)
                 crops.append(self.preprocessing.crop(picture))
                 kept.append(number)
             except UnreadableImage as error:

@@ -45,7 +45,7 @@ class Shrunk:
         return pixels
 
     def _shrink(self, number: int) -> Pixels:
-        picture = self.source.read(number, self.pixel_format.max_pixels, lambda h, w: min(h, w) / self.side)
+        picture = self.source.read(number, self.pixel_format, lambda h, w: min(h, w) / self.side)
         pixels, (height, width) = self.pixel_format.conform(self.pixel_format.samples(picture)), picture.size
         if (factor := self.side / min(height, width)) >= 1:
             return pixels

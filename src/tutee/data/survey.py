@@ -1,6 +1,5 @@
 """What a sample of the images says about all of them: size, channels, depth, range, mean and deviation."""
 
-import contextlib
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
@@ -9,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from tutee.config.limits import Limits
 from tutee.config.settings import Data
 from tutee.data.images.masks import looks_like_mask
-from tutee.data.images.picture import MAX_PIXELS, Pixels, full_scale
+from tutee.data.images.picture import Pixels, full_scale
 from tutee.data.images.pixels import PixelFormat, select_bands
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, UnreadableImage, some
 
 SAMPLE = 256
 _THUMBNAIL = 64
-_LOOKALIKES = 32
 
 
 def is_blank(pixels: Pixels) -> bool:
@@ -40,27 +39,6 @@ def _without_markers(values: np.ndarray) -> np.ndarray:
         if rest.size and 0 < 10 * np.ptp(rest) < abs(extreme(rest) - extreme(values)):
             values = rest
     return values
-
-
-def leaks(train: Source, val: Source) -> list[str]:
-    """Sampled held-out files that are also training files. Only files of the same size need comparing."""
-    sizes, found = train.index.sizes, []
-    for number in val.spread(SAMPLE):
-        with contextlib.suppress(UnreadableImage):
-            alike = np.flatnonzero(sizes == val.index.sizes[number]).tolist()
-            content = val.read_content(number) if 0 < len(alike) <= _LOOKALIKES else None
-            if content and any(train.read_content(other) == content for other in alike):
-                found.append(val.path(number))
-    return found
-
-
-def leak_notices(train: Source, val: Source | None) -> list[str]:
-    if not (leaked := val and leaks(train, val)):
-        return []
-    return [
-        f"{len(leaked)} sampled held-out images are also training images ({some(leaked, 1)}), which inflates "
-        "every score; `tutee check` lists all."
-    ]
 
 
 @dataclass
@@ -85,7 +63,7 @@ class Survey:
         channels, bands = given.get("channels"), given.get("bands")
         for number in source.spread(SAMPLE):
             try:
-                picture = source.read(number, given.get("max_pixels", MAX_PIXELS), lambda h, w: min(h, w) / 224)
+                picture = source.read(number, Limits.among(given), lambda h, w: min(h, w) / 224)
                 stride = max(1, min(picture.pixels.shape[:2]) // _THUMBNAIL)
                 thumbnail = select_bands(picture.samples(channels, bands)[::stride, ::stride].copy(), bands)
             except UnreadableImage as error:
@@ -130,13 +108,9 @@ class Survey:
             )
         return survey
 
-    def concerns(self, train: Source, val: Source | None) -> list[str]:
+    def concerns(self) -> list[str]:
         """What a quick look finds of the things that `tutee check` looks for."""
-        found = {
-            "images are blank": self.blank,
-            "images repeat another": self.repeated,
-            "held-out images are also training images": leaks(train, val) if val else [],
-        }
+        found = {"images are blank": self.blank, "images repeat another": self.repeated}
         lines = [
             f"{len(paths)} sampled {what} ({some(paths, 1)}); `tutee check` lists all."
             for what, paths in found.items()

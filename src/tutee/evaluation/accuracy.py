@@ -2,13 +2,37 @@
 
 import math
 import statistics
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 Z = 1.959964
+
+
+def rows_at_once(classes: int) -> int:
+    """How many images' scores fill 64 MB."""
+    return max(1, 2**24 // classes)
+
+
+class Ranking(NamedTuple):
+    """What accuracy needs of each image's scores, whatever the number of classes."""
+
+    first: Tensor
+    top_five: Tensor
+    """-1 in place of a class that ties with the sixth, or one without any kNN vote would be in by its number."""
+    finite: Tensor
+
+    @classmethod
+    def of(cls, chunks: Iterable[Tensor]) -> "Ranking":
+        """From the (images, classes) scores of some images at a time."""
+        parts = []
+        for scores in chunks:
+            best, classes = scores.topk(min(6, scores.shape[1]))
+            five = classes[:, :5].where(best[:, :5] > best[:, 5:], -1) if best.shape[1] > 5 else classes
+            parts.append((scores.argmax(1), five, ~scores.isnan().any(1)))
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def wilson(share: float, count: int) -> list[float]:
@@ -29,11 +53,10 @@ def _share(name: str, hits: Tensor) -> dict[str, Any]:
     return {name: share, f"{name}_interval": [max(0.0, share - low), min(1.0, share + high)]}
 
 
-def accuracy(draws: Sequence[Tensor], truth: Tensor, classes: Sequence[str]) -> dict[str, Any]:
-    """From each draw's (images, classes) scores. Top-5 is None with five classes or fewer, where it cannot miss."""
-    first = torch.stack([(scores.argmax(1) == truth) & ~scores.isnan().any(1) for scores in draws])
-    # A tie counts against the true class, or a class without any kNN vote would be in the top five by its number.
-    near = torch.stack([(~(scores < scores.gather(1, truth[:, None]))).sum(1) <= 5 for scores in draws]) | first
+def accuracy(draws: Sequence[Ranking], truth: Tensor, classes: Sequence[str]) -> dict[str, Any]:
+    """Top-5 is None with five classes or fewer, where it cannot miss."""
+    first = torch.stack([(draw.first == truth) & draw.finite for draw in draws])
+    near = torch.stack([(draw.top_five == truth[:, None]).any(1) & draw.finite for draw in draws]) | first
     per_class = {
         classes[number]: _share("top1", first[:, truth == number]) | {"images": int((truth == number).sum())}
         for number in truth.unique().tolist()

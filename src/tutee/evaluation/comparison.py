@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from tutee.evaluation import probes
-from tutee.evaluation.knn import knn_votes
+from tutee.evaluation.accuracy import Ranking
+from tutee.evaluation.knn import knn_rankings
 
 Role = Literal["model", "trained", "start", "teacher", "baseline", "untrained", "pixels"]
 """`trained` is a run's last weights, where others were kept in their place."""
@@ -81,14 +82,15 @@ def predict(
     train: Features, val: Features, classes: int, wanted: Collection[Probe], device: torch.device
 ) -> dict[Probe, list[list[int]]]:
     """No probe sees a held-out label."""
-    scores: dict[Probe, list[Tensor]] = {
-        "knn": [knn_votes(train.values, train.labels, val.values.to(device), classes, [20])[20]]
+    scores: dict[Probe, list[Ranking]] = {
+        "knn": [knn_rankings(train.values, train.labels, val.values.to(device), classes, [20])[20]]
     }
     if "linear" in wanted:
-        scores["linear"] = [probes.linear_probe(train.values, train.labels, classes, 0, device)[0](val.values)]
+        classify, _ = probes.linear_probe(train.values, train.labels, classes, 0, device)
+        scores["linear"] = [probes.ranked(classify, val.values, classes)]
     if "five_labels" in wanted:
         scores["five_labels"] = probes.few_label(train.values, train.labels, val.values, classes, 5, 0, device)
-    return {probe: [draw.argmax(1).tolist() for draw in draws] for probe, draws in scores.items()}
+    return {probe: [draw.first.tolist() for draw in draws] for probe, draws in scores.items()}
 
 
 def paired_difference(differences: np.ndarray, groups: np.ndarray) -> Difference:

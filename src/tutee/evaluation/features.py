@@ -19,7 +19,7 @@ from tutee.nets.backbones.adaptor import grid_of
 from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.layers.channels_last import use_channels_last
 from tutee.nets.layers.linear import use_fast_products
-from tutee.nets.stage import Context, Network, Stage
+from tutee.nets.stage import Context, Flow, Network, Stage
 
 Encoder = Callable[[Tensor], Tensor]
 """(N, H, W, C) crops to (N, width) features on the CPU."""
@@ -120,15 +120,16 @@ def backbone_stages(model: nn.Module, size: tuple[int, int]) -> list[Stage]:
 
 
 @torch.no_grad()
-def run_stages(stages: Sequence[Stage], x: Tensor) -> Tensor:
-    with inferring(x.device):
-        return Network(stages)({"x": x}, Context(0, 0, np.arange(len(x)), x.device))["x"]
+def run_stages(stages: Sequence[Stage], flow: Flow) -> Flow:
+    """The images are the stream "x". What is carried beside it, such as rotary angles, matters to later stages."""
+    with inferring((x := flow["x"]).device):
+        return Network(stages)(flow, Context(0, 0, np.arange(len(x)), x.device))
 
 
 def staged_encoder(model: nn.Module, preprocessing: Preprocessing) -> Encoder:
     """`model_encoder` up to rounding, and a little quicker. It changes the layout of the model's weights."""
     stages, like = backbone_stages(model, preprocessing.size), next(model.parameters())
-    return lambda crops: run_stages(stages, preprocessing.inputs(crops, like)).float().cpu()
+    return lambda crops: run_stages(stages, {"x": preprocessing.inputs(crops, like)})["x"].float().cpu()
 
 
 def patch_encoder(model: nn.Module, preprocessing: Preprocessing) -> Callable[[Tensor], tuple[Tensor, Tensor]]:

@@ -1,10 +1,12 @@
 """Weighted k-nearest-neighbour classification (Wu et al. 2018)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from tutee.evaluation.accuracy import Ranking, rows_at_once
 
 NEIGHBOURS = (10, 20, 100, 200)
 TEMPERATURE = 0.07
@@ -28,19 +30,25 @@ def nearest(bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return best, found
 
 
-def knn_votes(
+def votes(weights: Tensor, voters: Tensor, classes: int) -> Iterator[Tensor]:
+    """The (queries, classes) weight of each class, for some queries at a time."""
+    for own, theirs in zip(weights.split(rows := rows_at_once(classes)), voters.split(rows), strict=True):
+        yield own.new_zeros(len(own), classes).scatter_add_(1, theirs, own)
+
+
+def knn_rankings(
     bank: Tensor, labels: Tensor, queries: Tensor, classes: int, ks: Sequence[int] = NEIGHBOURS
-) -> dict[int, Tensor]:
-    """For each k, the (queries, classes) weight of each class; all from one search."""
+) -> dict[int, Ranking]:
+    """For each k, all from one search."""
     similarity, numbers = nearest(bank, queries, max(ks))
     weights, voters = (similarity / TEMPERATURE).exp().cpu(), labels[numbers.cpu()]
-    return {k: weights.new_zeros(len(queries), classes).scatter_add_(1, voters[:, :k], weights[:, :k]) for k in ks}
+    return {k: Ranking.of(votes(weights[:, :k], voters[:, :k], classes)) for k in ks}
 
 
 def knn_hits(bank: Tensor, labels: Tensor, queries: Tensor, truth: Tensor) -> dict[int, int]:
     """For each k, how many queries are classified rightly."""
-    votes = knn_votes(bank, labels, queries, int(labels.max()) + 1)
-    return {k: int((vote.argmax(1) == truth).sum()) for k, vote in votes.items()}
+    rankings = knn_rankings(bank, labels, queries, int(labels.max()) + 1)
+    return {k: int((ranking.first == truth).sum()) for k, ranking in rankings.items()}
 
 
 def leave_one_out(features: Tensor, labels: Tensor, groups: Tensor, most: int = 5000) -> tuple[float, float]:
@@ -52,8 +60,7 @@ def leave_one_out(features: Tensor, labels: Tensor, groups: Tensor, most: int = 
     similarity, numbers = (x.cpu() for x in nearest(features, features[queries], 20 + crowd))
     outside = groups[numbers] != groups[queries, None]
     weights = (similarity / TEMPERATURE).exp() * (outside & (outside.cumsum(1) <= 20))
-    votes = weights.new_zeros(len(weights), int(labels.max()) + 1).scatter_add_(1, labels[numbers], weights)
-    shares = votes.gather(1, labels[queries, None])[:, 0] / votes.sum(1).clamp_min(1e-30)
-    return float(((votes.argmax(1) == labels[queries]) & (shares > 0)).double().mean()), float(
-        shares.nan_to_num(0).mean()
-    )
+    voters, truth = labels[numbers], labels[queries]
+    said = Ranking.of(votes(weights, voters, int(labels.max()) + 1)).first
+    shares = (weights * (voters == truth[:, None])).sum(1) / weights.sum(1).clamp_min(1e-30)
+    return float(((said == truth) & (shares > 0)).double().mean()), float(shares.nan_to_num(0).mean())

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tutee import keyed
+from tutee.evaluation.accuracy import Ranking, rows_at_once
 
 Classifier = Callable[[Tensor], Tensor]
 """(images, width) features to (images, classes) scores."""
@@ -17,6 +18,10 @@ RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3)
 SHOTS = (1, 5, 10, 50)
 DRAWS = 5
 _BATCH, _EPOCHS, _LEAST_STEPS = 256, 20, 500
+
+
+def ranked(classify: Classifier, features: Tensor, classes: int) -> Ranking:
+    return Ranking.of(map(classify, features.split(rows_at_once(classes))))
 
 
 def standardiser(features: Tensor) -> Callable[[Tensor], Tensor]:
@@ -78,8 +83,11 @@ def linear_probe(
         trials = _descend(features, labels, torch.where(~aside)[0], classes, RATES, seed, device)
 
         def merit(trial: Classifier) -> tuple[int, float]:
-            scores = trial(features[aside])
-            return int((scores.argmax(1) == labels[aside]).sum()), -float(F.cross_entropy(scores, labels[aside]))
+            right, loss = 0, 0.0
+            for rows in torch.where(aside)[0].split(rows_at_once(classes)):
+                right += int(((scores := trial(features[rows])).argmax(1) == labels[rows]).sum())
+                loss += float(F.cross_entropy(scores, labels[rows], reduction="sum"))
+            return right, -loss
 
         rate = max(zip(map(merit, trials), RATES, strict=True))[1]
     return _descend(features, labels, torch.arange(len(labels)), classes, [rate], seed, device)[0], rate
@@ -93,15 +101,18 @@ def logistic_weights(
 
     `start` and the result are (classes, width + 1), with the biases last.
     """
-    weights = start.clone().requires_grad_()
+    weights, rows = start.clone().requires_grad_(), rows_at_once(len(start))
+    total = len(x) if class_weights is None else class_weights[labels].sum()
     optimizer = torch.optim.LBFGS([weights], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
         optimizer.zero_grad()
-        loss = F.cross_entropy(affine(x, weights), labels, class_weights)
-        loss = loss + strength * weights[:, :-1].square().sum() / (2 * len(x))
-        loss.backward()
-        return loss.detach()
+        terms = [strength * weights[:, :-1].square().sum() / (2 * len(x))]
+        terms[0].backward()
+        for some, truth in zip(x.split(rows), labels.split(rows), strict=True):
+            terms.append(F.cross_entropy(affine(some, weights), truth, class_weights, reduction="sum") / total)
+            terms[-1].backward()
+        return torch.stack(terms).detach().sum()
 
     optimizer.step(objective)
     return weights.detach()
@@ -119,11 +130,15 @@ def logistic_regression(features: Tensor, labels: Tensor, classes: int, device: 
 
 def few_label(
     features: Tensor, labels: Tensor, queries: Tensor, classes: int, shots: int, seed: int, device: torch.device
-) -> list[Tensor]:
-    """The queries' scores for each of several draws of `shots` labels a class. Standardising needs no labels."""
+) -> list[Ranking]:
+    """The queries' classes for each of several draws of `shots` labels a class. Standardising needs no labels."""
     standardise = standardiser(features)
     chosen = (place_in_class(labels, seed, "shots", draw) < shots for draw in range(DRAWS))
     return [
-        logistic_regression(standardise(features[rows]), labels[rows], classes, device)(standardise(queries))
+        ranked(
+            logistic_regression(standardise(features[rows]), labels[rows], classes, device),
+            standardise(queries),
+            classes,
+        )
         for rows in chosen
     ]

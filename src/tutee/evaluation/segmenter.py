@@ -1,5 +1,6 @@
 """A backbone and a head that give each pixel of an image of any size its class."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from tutee.data.loader import in_workers
 from tutee.data.mask_code import MaskCode, value_name
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.windows import Windows
+from tutee.data.workers import PREFETCH, check_shared_memory, in_workers
 from tutee.devices import inferring
 from tutee.errors import InputError, TrainingError, UnreadableImage, some
 from tutee.nets.backbones.families import adaptor_for
@@ -53,7 +54,7 @@ class WindowedImages(Dataset[Windowed | InputError]):
     def _classes(self, number: int, shape: tuple[int, int]) -> Tensor | None:
         if self.code is None:
             return None
-        path, limit = self.source.path(number), self.preprocessing.pixel_format.max_pixels
+        path, limit = self.source.path(number), self.preprocessing.pixel_format
         classes, strangers = self.code.classes_of(self.source.read_mask(number, limit))
         if classes.shape != shape:
             raise InputError(
@@ -69,7 +70,7 @@ class WindowedImages(Dataset[Windowed | InputError]):
 
     def __getitem__(self, number: int) -> Windowed | InputError:
         try:
-            picture = self.source.read(number, self.preprocessing.pixel_format.max_pixels)
+            picture = self.source.read(number, self.preprocessing.pixel_format)
             classes = self._classes(number, picture.size)
             return Windowed(
                 number, picture.size, torch.from_numpy(self.windows.crops(picture, self.preprocessing)), classes
@@ -79,7 +80,10 @@ class WindowedImages(Dataset[Windowed | InputError]):
 
     def __iter__(self) -> Iterator[Windowed]:
         numbers, count = self.numbers.tolist(), 0
-        for number, found in zip(numbers, in_workers(self, numbers, min(self.workers, len(numbers) // 8)), strict=True):
+        workers, reading = min(self.workers, len(numbers) // 8), self.preprocessing.pixel_format
+        window = math.prod(self.windows.size) * reading.channels * (1 if reading.dtype == "uint8" else 4)
+        check_shared_memory(workers * PREFETCH * window)  # The least, as an image may take several windows.
+        for number, found in zip(numbers, in_workers(self, numbers, workers), strict=True):
             if isinstance(found, UnreadableImage):
                 self.unreadable[self.source.path(number)] = str(found)
             elif isinstance(found, InputError):

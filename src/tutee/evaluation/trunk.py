@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tutee.evaluation.features import CropSet, backbone_stages, run_stages
-from tutee.nets.stage import Stage
+from tutee.nets.stage import Flow, Stage
 
 _KEPT_BYTES = 2**30  # For each set of images, in host memory.
 
@@ -21,17 +21,17 @@ class TrunkOutputs:
         self.stages = stages
         self.seconds = 0.0
         """The time spent on outputs that are now kept."""
-        self._kept: dict[CropSet, list[tuple[np.ndarray, Tensor]]] = {}
+        self._kept: dict[CropSet, list[tuple[np.ndarray, Flow]]] = {}
 
-    def _outputs(self, trunk: Sequence[Stage], crops: CropSet, like: Tensor) -> Iterator[tuple[np.ndarray, Tensor]]:
+    def _outputs(self, trunk: Sequence[Stage], crops: CropSet, like: Tensor) -> Iterator[tuple[np.ndarray, Flow]]:
         if crops in self._kept:
             yield from self._kept[crops]
             return
         kept, seconds, began = [], 0.0, time.perf_counter()
         for batch in crops:
-            output = run_stages(trunk, crops.preprocessing.inputs(batch.pixels, like))
-            if output[0].nbytes * len(crops.numbers) <= _KEPT_BYTES:
-                kept.append((batch.numbers, output.cpu()))
+            output = run_stages(trunk, {"x": crops.preprocessing.inputs(batch.pixels, like)})
+            if output["x"][0].nbytes * len(crops.numbers) <= _KEPT_BYTES:
+                kept.append((batch.numbers, {name: x.cpu() for name, x in output.items()}))
             seconds += time.perf_counter() - began
             yield batch.numbers, output
             began = time.perf_counter()
@@ -46,6 +46,7 @@ class TrunkOutputs:
         for read, output in self._outputs(trunk, crops, like):
             numbers.append(read)
             # A copy, as a block may work in place on what it is given.
-            features.append(run_stages(stages[len(trunk) :], output.to(like.device, copy=True)).float().cpu())
+            flow = {name: x.to(like.device, copy=True) for name, x in output.items()}
+            features.append(run_stages(stages[len(trunk) :], flow)["x"].float().cpu())
             advance(len(read))
         return np.concatenate(numbers), torch.cat(features) if features else torch.empty(0)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tutee.config.defaults import Scale, is_small
-from tutee.config.settings import Section, Settings, Timeline
+from tutee.config.settings import Section, Settings
 from tutee.config.tables import Table, validate
+from tutee.config.timeline import Timeline
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.mask_code import MaskCode
 from tutee.data.preprocess import Preprocessing
@@ -215,6 +216,10 @@ class Method(ABC, Generic[Own]):
     def backbone_args(cls, family: str) -> dict[str, Any]:
         """timm arguments for a backbone that starts from scratch."""
         return {}
+
+    def concerns(self) -> Sequence[str]:
+        """Warnings about settings that are allowed, but probably not meant. Asked after `build`."""
+        return ()
 
     @abstractmethod
     def build(self, backbone: Adaptor) -> None:

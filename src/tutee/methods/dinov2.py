@@ -5,7 +5,7 @@ Gram anchoring (Siméoni et al. 2025) also holds the similarities among an image
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -189,11 +189,13 @@ class Dinov2(Method[Dinov2Options]):
         adamw |= {"final_lr": 1e-6, "weight_decay": 0.04, "final_weight_decay": scale.between(0.04, 0.4)}
         prototypes = 65536 if scale.imagenet else min(16384, max(1024, 2 ** int(math.log2(scale.images / 16))))
         optimizer = scale.optimizer_settings(adamw | {"scaling": "sqrt"}) | {"clip": 3.0, "clip_by": "network"}
+        head = {"bottleneck_dim": 128 if scale.small else 256, "out_dim": prototypes}
         return {
             "method": {
                 "hidden_dim": 2048 if scale.imagenet else 512 if scale.small and not scale.pretrained else 1024,
-                "bottleneck_dim": 128 if scale.small else 256,
-                "out_dim": prototypes,
+                **head,
+                **{f"patch_{name}": value for name, value in head.items()},
+                "gram_ramp_steps": min(1000, math.ceil(scale.steps / 20)),
                 # New heads give every image nearly the same logits. A centre takes a long run to undo that.
                 "targets": "centering" if scale.imagenet and not scale.pretrained else "sinkhorn",
                 "freeze_last_layer_steps": min(_EPOCH, scale.steps // 100),
@@ -212,6 +214,7 @@ class Dinov2(Method[Dinov2Options]):
         method = Dinov2Options().model_dump(
             include={"hidden_dim", "bottleneck_dim", "out_dim", "targets", "freeze_last_layer_steps"}
             | {"final_teacher_temperature", "temperature_warmup_steps", "projection_lr_factor"}
+            | {"patch_bottleneck_dim", "patch_out_dim"}
         )
         optimizer = {
             "name": "adamw",
@@ -227,7 +230,6 @@ class Dinov2(Method[Dinov2Options]):
             "optimizer": optimizer | {"clip": 3.0, "clip_by": "network"},
         }
         heads = {"patch_head": "separate", "bottleneck_dim": 384, "out_dim": 131072, "patch_out_dim": 131072}
-        swiglu = {"embed_dim": 1024, "depth": 24, "num_heads": 16, "mlp_ratio": 2 * 2736 / 1024}
         # The published rates are for a batch of 1,024, and so twice these.
         short = {
             "backbone": {"name": "vit_large_patch16_224", "args": {"init_values": 1e-5}, "drop_path": 0.3},
@@ -238,7 +240,7 @@ class Dinov2(Method[Dinov2Options]):
         }
         long = {
             "method": heads | {"targets": "sinkhorn", "koleo_group": 32},
-            "backbone": {"name": "vit_giant_patch14_dinov2", "args": swiglu, "drop_path": 0.4},
+            "backbone": {"name": "vit_large_patch14_swiglu", "drop_path": 0.4},
             "teacher": {"momentum": 0.994},
             "views": {"local_size": (98, 98)},
             "train": {"steps": 500 * _EPOCH, "batch_size": 3072},
@@ -268,6 +270,23 @@ class Dinov2(Method[Dinov2Options]):
             ),
         ]
 
+    @classmethod
+    def backbone_args(cls, family: str) -> dict[str, Any]:
+        return {"global_pool": "token"} if family == "eva" else {}  # timm's DINOv3 averages its patches.
+
+    def concerns(self) -> Sequence[str]:
+        o, steps = self.options, self.timeline.steps
+        counts = {name: getattr(o, name) for name in ("freeze_last_layer_steps", "temperature_warmup_steps")}
+        counts |= {"gram_from": o.gram_from, "gram_ramp_steps": o.gram_ramp_steps} if o.gram_weight else {}
+        found = [
+            f"method.{name} = {count:,} is over the run's {steps:,} steps."
+            for name, count in counts.items()
+            if count > steps
+        ]
+        if self._averages:
+            found.append("This backbone averages its patches, so the class terms act on that mean and not on a token.")
+        return found
+
     def ignored_settings(self) -> set[str]:
         o, idle = self.options, set[str]()
         if not o.gram_weight:
@@ -286,6 +305,7 @@ class Dinov2(Method[Dinov2Options]):
         if o.gram_weight and not (o.gram_anchor_step or settings.backbone.init):
             raise InputError("Gram anchoring needs a trained anchor; give --init, or set method.gram_anchor_step")
         self.masks = BatchMasks(backbone.grid, 2 * settings.train.batch_size, o.masked_views, o.mask_ratio)
+        self._averages = backbone.model.global_pool != "token"
         self.summarises_targets = o.targets == "sinkhorn"
         backbone.level_drop_path(settings.backbone.drop_path)
         backbone.fix_register_positions(zero=not settings.backbone.init)

@@ -176,8 +176,14 @@ class Inpaint(Method[InpaintOptions]):
 
         The fill is painted at the run's image size and enlarged. All other pixels stay as they are.
         """
-        pixels, hidden = as_picture(image).pixels, as_picture(mask).pixels.astype(bool).max(2)
+        pixels, marks = as_picture(image).pixels, as_picture(mask).pixels.astype(bool)
+        hidden = marks.max(2)
+        if marks.shape[2] in (2, 4):  # With alpha: what is painted in colour, or else what is painted at all.
+            coloured = (marks[..., :-1] & marks[..., -1:]).max(2)
+            hidden = coloured if coloured.any() or marks[..., -1].all() else marks[..., -1]
         pixel_format, size = PixelFormat.of(self.settings.data), self.settings.views.size
+        if pixels.shape[2] in (2, 4) and pixel_format.channels in (1, 3) and not pixel_format.bands:
+            return np.concatenate([self.inpaint(pixels[..., :-1], hidden), pixels[..., -1:]], 2)  # Alpha stays.
         if hidden.shape != pixels.shape[:2]:
             raise InputError(
                 f"the mask is {hidden.shape[0]}x{hidden.shape[1]} and the image {pixels.shape[0]}x{pixels.shape[1]}"

@@ -12,6 +12,7 @@ from tutee.config.presets import IMAGENET_COLOUR, IMAGENET_DATA, IMAGENET_SIZE
 from tutee.config.settings import Count, Section, Settings, Share
 from tutee.config.tables import Table
 from tutee.data.augment.draws import Role, ViewGroup
+from tutee.errors import InputError
 from tutee.evaluation.health import Symptom
 from tutee.methods.assessment import Findings, Panel
 from tutee.methods.base import LOCAL_VIEW_SETTINGS, Loss, Method, Sum
@@ -126,6 +127,8 @@ class Lejepa(Method[LejepaOptions]):
         return super().ignored_settings() - LOCAL_VIEW_SETTINGS
 
     def build(self, backbone: Adaptor) -> None:
+        if self.options.global_views + self.settings.views.local_crops < 2:
+            raise InputError("lejepa needs two views or more; raise method.global_views or views.local_crops")
         o = self.options
         layers: list[nn.Module] = [nn.Linear(backbone.width, o.embedding_dim)]
         for inputs in (o.embedding_dim, o.hidden_dim):

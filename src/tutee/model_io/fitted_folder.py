@@ -6,20 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import safetensors
 import timm
 import torch
 from pydantic import BaseModel
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional as F
 
 from tutee.data.mask_code import MaskCode
 from tutee.data.windows import Windows
 from tutee.errors import InputError
-from tutee.files import check_format
+from tutee.files import check_format, standing
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.timm_folder import write_timm_folder
+from tutee.tensor_files import load_checked, save_checked
 
 FORMAT = 1
 _FILE = "head.safetensors"
@@ -72,23 +71,24 @@ def write_fitted(folder: Path, backbone: Pretrained, head: Head) -> bool:
     classes = head.task.classes if whole else ()
     write_timm_folder(folder, backbone.architecture, whole or backbone.state, backbone.preprocessing, classes)
     state = {name: x.float().cpu().contiguous() for name, x in head.state.items()}
-    save_file(state, folder / _FILE, {"task": json.dumps(head.task.model_dump(mode="json"))})
+    save_checked(state, folder / _FILE, {"task": json.dumps(head.task.model_dump(mode="json"))})
     return bool(whole)
 
 
 def read_head(model: str) -> Head | None:
     """Of a fitted run, its backbone/ or an export of it; None for any other model."""
     folder = Path(model.removeprefix("local-dir:")).expanduser()
-    if not (file := (folder / "backbone" if (folder / "backbone").is_dir() else folder) / _FILE).is_file():
+    file = (inner if (inner := standing(folder / "backbone")).is_dir() else folder) / _FILE
+    if not (file.is_file() or (file.parent.name == "backbone" and file.parent.with_name("fit.json").is_file())):
         return None
+    state, metadata = load_checked(file, "run `tutee fit` again")
     try:
-        with safetensors.safe_open(file, "pt") as stored:
-            task = json.loads(stored.metadata()["task"])
-            check_format(file, task["format"], FORMAT)
-            return Head(Task.model_validate(task), {name: stored.get_tensor(name) for name in stored.keys()})  # noqa: SIM118
+        task = json.loads(metadata["task"])
+        check_format(file, task["format"], FORMAT)
+        return Head(Task.model_validate(task), state)
     except InputError:
         raise
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         raise InputError(f"{file} is damaged; run `tutee fit` again") from None
 
 

@@ -15,6 +15,7 @@ from timm.layers import Mlp
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
+from tutee.config.limits import Limits
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError
@@ -22,6 +23,7 @@ from tutee.files import check_format
 from tutee.model_io.pretrained import Pretrained, mismatch
 from tutee.model_io.transformers_names import FAMILIES, SWIGLU_VIT, ratio_for, their_keys
 from tutee.nets.backbones.architecture import Architecture
+from tutee.tensor_files import load_checked
 
 Fetch = Callable[[str], Path | None]
 """The path of one of the model's files; None if it has none of that name."""
@@ -107,7 +109,9 @@ def _tensors(name: str, fetch: Fetch) -> dict[str, Tensor]:
     if path.name.endswith(".json"):
         shards = [fetch(Path(shard).name) for shard in sorted(set(json.loads(path.read_text())["weight_map"].values()))]
         return {key: tensor for shard in shards if shard for key, tensor in load_file(shard).items()}
-    return torch.load(path, map_location="cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
+    if path.suffix == ".bin":
+        return torch.load(path, map_location="cpu", weights_only=True)
+    return load_checked(path, "copy or download it again").tensors
 
 
 def reading_record(preprocessing: Preprocessing) -> dict[str, Any]:
@@ -121,7 +125,7 @@ def _as_recorded(name: str, preprocessing: Preprocessing, ours: Mapping[str, Any
         return preprocessing
     check_format(name, ours["format"], BACKBONE_FORMAT)
     value_range, bands = (tuple(ours[key]) if ours[key] else None for key in ("range", "bands"))
-    pixel_format = PixelFormat(ours["channels"], ours["dtype"], value_range, bands, ours["max_pixels"])
+    pixel_format = PixelFormat(ours["channels"], ours["dtype"], value_range, bands, **asdict(Limits.among(ours)))
     return replace(preprocessing, mean=tuple(ours["mean"]), std=tuple(ours["std"]), pixel_format=pixel_format)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tutee.data.images.picture import full_scale
@@ -15,6 +14,7 @@ from tutee.files import write_json
 from tutee.model_io.formats import reading_record
 from tutee.model_io.transformers_names import FAMILIES, their_keys
 from tutee.nets.backbones.families import adaptor_for
+from tutee.tensor_files import save_checked
 
 Converted = tuple[dict[str, Any], dict[str, Tensor], dict[str, Tensor]]
 """The configuration, tensors under timm's names, and tensors that only transformers has."""
@@ -106,4 +106,4 @@ def write_hf_folder(folder: Path, model: Any, preprocessing: Preprocessing) -> N
     config |= {"num_channels": preprocessing.pixel_format.channels, "tutee": reading_record(preprocessing)}
     write_json(folder / "config.json", config)
     write_json(folder / "preprocessor_config.json", _processor(preprocessing))
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    save_checked(tensors, folder / "model.safetensors", {"format": "pt"})

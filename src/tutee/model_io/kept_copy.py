@@ -4,12 +4,12 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
-
+from tutee.errors import InputError, LaterFormat
 from tutee.files import check_format, replacing_folder, write_json
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.timm_folder import write_timm_folder
+from tutee.tensor_files import load_checked, save_checked
 
 FORMAT = 1
 
@@ -18,14 +18,28 @@ def keep_copy(folder: Path, model: Pretrained) -> None:
     """A timm folder, and beside it what timm's layout cannot say."""
     with replacing_folder(folder) as draft:
         write_timm_folder(draft, model.architecture, model.state, model.preprocessing)
-        write_json(draft / "copy.json", {"format": FORMAT, "name": model.name, "antialias": model.antialias})
+        about = {"name": model.name, "antialias": model.antialias, "projects": model.projection is not None}
+        write_json(draft / "copy.json", {"format": FORMAT} | about)
         if model.projection is not None:
-            save_file({"projection": model.projection.contiguous()}, draft / "projection.safetensors")
+            save_checked({"projection": model.projection.contiguous()}, draft / "projection.safetensors")
 
 
 def open_copy(folder: Path) -> Pretrained:
-    model, about = open_pretrained(folder), json.loads((folder / "copy.json").read_text())
-    check_format(folder, about["format"], FORMAT)
-    projected = folder / "projection.safetensors"
-    projection = load_file(projected)["projection"] if projected.is_file() else None
-    return replace(model, name=about["name"], antialias=about["antialias"], projection=projection)
+    try:
+        model, about = open_pretrained(folder), json.loads((folder / "copy.json").read_text())
+        check_format(folder, about["format"], FORMAT)
+        projected = folder / "projection.safetensors"
+        projects = about.get("projects", projected.is_file())
+        projection = load_checked(projected, "").tensors["projection"] if projects else None
+        return replace(model, name=about["name"], antialias=about["antialias"], projection=projection)
+    except LaterFormat:
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{folder} is damaged; the run's command copies the model again if it can be read") from None
+
+
+def is_whole_copy(folder: Path) -> bool:
+    try:
+        return folder.is_dir() and bool(open_copy(folder))
+    except InputError:
+        return False

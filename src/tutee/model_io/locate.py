@@ -11,11 +11,13 @@ import timm
 import torch
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from tutee.errors import InputError, first_line, unknown
+from tutee.errors import InputError, LaterFormat, first_line, unknown
+from tutee.files import standing
 from tutee.model_io.formats import Fetch, OutOfReach, from_timm, read_folder
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.single_file import SUFFIXES, read_file
 from tutee.nets.backbones.architecture import AS_INIT, Architecture
+from tutee.urls import without_secrets
 
 
 def _download_failed(name: str, error: Exception) -> InputError:
@@ -87,6 +89,16 @@ def _reading(name: str, read: Callable[[], Pretrained]) -> Pretrained:
         raise InputError(f"cannot read the model {name}: {type(error).__name__}: {first_line(error)}") from error
 
 
+def _from_run(name: str, run: Path) -> Pretrained:
+    try:
+        return _reading(name, lambda: read_folder(name, _local(standing(run / "backbone"))))
+    except InputError as error:
+        if isinstance(error, LaterFormat) or not any((run / file).is_file() for file in ("run.json", "fit.json")):
+            raise
+        cause = str(error).rpartition("; ")[0] or error
+        raise InputError(f"{run / 'backbone'} is damaged: {cause}; the command that made {run} rebuilds it") from None
+
+
 def _file_of(name: str) -> tuple[Path, str] | None:
     """A checkpoint file, and the architecture in FILE@ARCHITECTURE."""
     for file, architecture in ((name, ""), name.rpartition("@")[::2]):
@@ -97,16 +109,18 @@ def _file_of(name: str) -> tuple[Path, str] | None:
 
 def open_pretrained(model: str | os.PathLike[str], backbone: Mapping[str, Any] | None = None) -> Pretrained:
     """`backbone` holds the settings of that name, which say what a checkpoint file may be."""
-    name = os.fspath(model)
+    name = without_secrets(os.fspath(model))
     if found := _file_of(name):
         return _reading(name, lambda: _from_file(name, *found, backbone or {}))
     folder, short = Path(name.removeprefix("local-dir:")).expanduser(), name.removeprefix("timm/")
-    if (folder / "run.json").is_file() and not (folder / "backbone").is_dir():
+    if standing(folder / "backbone").is_dir():
+        return _from_run(name, folder)
+    if (folder / "run.json").is_file():
         raise InputError(
             f"{name} has no backbone yet: a run writes it at its end, and at each --eval-every. Resume it first"
         )
     if folder.is_dir():
-        fetch = _local(folder / "backbone" if (folder / "backbone").is_dir() else folder)
+        fetch = _local(folder)
     elif name.partition("@")[0].lower().endswith(SUFFIXES):
         raise InputError(f"{name.partition('@')[0]} does not exist")
     elif "/" not in short and timm.is_model(short):

@@ -1,7 +1,6 @@
 """Trained weights with their architecture and preprocessing, and loading them whole or not at all."""
 
 import math
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +19,7 @@ from tutee.errors import InputError, some
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for, fitted
 from tutee.nets.layers.positions import ResizedOnce, resize_positions, whole_patches
+from tutee.tensor_files import checksum
 
 SMALLEST_FAIR_SIDE = 112  # Public models see little in fewer pixels.
 _LARGEST_FAIR_SIDE = 224
@@ -53,10 +53,7 @@ class Pretrained:
         return self.preprocessing.pixel_format.channels
 
     def checksum(self) -> int:
-        value = 0
-        for _, tensor in sorted(self.state.items()):
-            value = zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data, value)
-        return value
+        return checksum(self.state)
 
     def load_into(self, model: Any) -> None:
         """Adapt positions to the model's size and the first layer to its channels; refuse any other difference."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tutee.data.images.picture import full_scale
@@ -11,6 +10,7 @@ from tutee.data.preprocess import Preprocessing
 from tutee.files import write_json
 from tutee.model_io.formats import reading_record
 from tutee.nets.backbones.architecture import Architecture
+from tutee.tensor_files import save_checked
 
 
 def write_timm_folder(
@@ -46,7 +46,7 @@ def write_timm_folder(
     }
     write_json(folder / "config.json", config)
     tensors = {name: (x.float() if x.is_floating_point() else x).contiguous() for name, x in state.items()}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    save_checked(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from tutee.devices import cores_of_a_rank
+from tutee.devices import limit_threads
 from tutee.errors import InputError, TrainingError
 from tutee.parallel.cluster import choose_gloo_interface
 
@@ -81,8 +81,7 @@ class World:
 def joined(device: torch.device) -> Iterator[World]:
     """The job that this process was launched into, each rank on its own device."""
     size, local_size = launched() or (1, 1)
-    if "OMP_NUM_THREADS" not in os.environ:  # torch counts the machine's cores, whatever the quota.
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores_of_a_rank(local_size))))
+    limit_threads(local_size)
     if size == 1:
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)

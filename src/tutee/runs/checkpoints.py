@@ -216,7 +216,7 @@ def newest(folder: Path, warn: Callable[[str], None]) -> tuple[Path, Progress] |
             return path, progress
         warn(f"{path} is damaged; trying the checkpoint before it.")
     if paths:
-        raise InputError(f"every checkpoint in {folder} is damaged; move that folder away to train from the start")
+        raise InputError(f"every checkpoint in {folder} is damaged; restore one, or give a new --out")
     return None
 
 

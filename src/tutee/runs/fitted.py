@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from tutee.errors import InputError
 from tutee.evaluation.calibration import Calibration
-from tutee.files import check_format, is_draft, write_json
+from tutee.files import check_format, check_holds_weights, is_draft, write_json
 from tutee.methods.assessment import Verdict
 from tutee.model_io.fitted_folder import TaskName
 
@@ -101,6 +101,7 @@ class FittedRun:
 
     def check_free_for(self, fit: Fit) -> None:
         """The same model and task may be fitted again, as after correcting labels."""
+        check_holds_weights(self.path)
         if earlier := self.read():
             if (earlier.model, earlier.task, earlier.finetune) != (fit.model, fit.task, fit.finetune):
                 how = "fine-tuned" if earlier.finetune else "frozen"

@@ -5,18 +5,27 @@ import json
 import os
 import shutil
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import filelock
-import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from tutee.config.settings import Layout, Section, Settings
-from tutee.config.tables import Table, checked, merge, read_toml, validate, with_added
-from tutee.errors import InputError
-from tutee.files import UNSUPPORTED, check_format, is_draft, strict_json, write_bytes, write_json
+from tutee.config.tables import Table, checked, merge, read_toml, toml_bytes, validate, with_added
+from tutee.errors import InputError, LaterFormat
+from tutee.files import (
+    UNSUPPORTED,
+    check_format,
+    check_holds_weights,
+    is_draft,
+    recover_folders,
+    strict_json,
+    write_bytes,
+    write_json,
+)
 from tutee.methods import METHODS
 from tutee.runs.assessment import Assessment
 from tutee.runs.summary import Summary
@@ -24,6 +33,7 @@ from tutee.runs.summary import Summary
 FORMAT = 1
 # A killed run's loading workers share its lock, and take five seconds to notice that they are orphans.
 _LOCK_WAIT = 7.0
+_START_AGAIN = "restore it, or give a new --out, with --init and a copy of backbone/ to keep what was learned"
 
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -54,6 +64,9 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self._lock = self.path / ".lock"
+        self.remedy = f"the command that made {self.path} rebuilds it"
+        self.notices: list[str] = []
+        """The damage that reading has got around."""
 
     @classmethod
     def behind(cls, model: str | os.PathLike[str]) -> Self:
@@ -64,14 +77,19 @@ class RunFolder:
 
     @property
     def started(self) -> bool:
-        return self.marker.is_file() and self.config.is_file()
+        """Whether the run's start was completed, even if one of its files has been lost since."""
+        later = (self.config, self.summary, self.metrics, self.checkpoints, self.backbone)
+        return (
+            any(map(Path.exists, later)) if self.marker.is_file() else self.config.is_file() and self.manifest.exists()
+        )
 
     def check_ours(self) -> None:
         """Refuse a path that holds anything but a run."""
+        check_holds_weights(self.path)
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; give a new folder for the run")
-        if self.marker.is_file():
-            self._read(self.marker)
+        if self.marker.is_file() or self.started:
+            self.read_origin()
         elif self.path.is_dir() and any(p != self._lock and not is_draft(p) for p in self.path.iterdir()):
             raise InputError(f"{self.path} is not empty and is not a tutee run; give a new folder for the run")
 
@@ -88,6 +106,8 @@ class RunFolder:
                 raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
             warnings.warn(f"{self.path} cannot be locked; start only one job in it at a time.", stacklevel=1)
         try:
+            for folder in (self.path, self.checkpoints, self.best, self.init_copy.parent):
+                recover_folders(folder)
             for draft in filter(is_draft, [*self.checkpoints.glob(".*")]):
                 shutil.rmtree(draft, ignore_errors=True)
             yield
@@ -96,17 +116,27 @@ class RunFolder:
 
     def start(self, origin: Table, settings: Settings, manifest: bytes, held_out: list[str] | None) -> None:
         """The marker comes first and the settings last, so a kill in between leaves a run that starts again."""
-        write_json(self.marker, {"tutee": "run", "format": FORMAT} | origin)
+        write_json(self.marker, {"tutee": "run", "format": FORMAT, "images_crc32": zlib.crc32(manifest)} | origin)
         write_bytes(self.manifest, manifest)
         if held_out:
             write_json(self.held_out, {"format": FORMAT, "images": held_out})
         self.write_settings(settings)
 
     def write_settings(self, settings: Settings) -> None:
-        write_bytes(self.config, tomli_w.dumps(settings.table()).encode())
+        """run.json gets a spare copy, since the run cannot go on without them."""
+        write_json(self.marker, self.read_origin() | {"settings": settings.table()})
+        write_bytes(self.config, toml_bytes(settings.table()))
 
     def read_settings(self) -> Table:
-        return read_toml(self.config)
+        with contextlib.suppress(InputError):
+            stored = read_toml(self.config)
+            # A file that was cut short may still be TOML. Every release has written this setting last.
+            if "report" in stored.get("monitor", ()):
+                return stored
+        if "settings" not in (origin := self.read_origin()):
+            raise self._damaged(self.config, _START_AGAIN)
+        self._note(f"{self.config} is missing or damaged, so the copy in {self.marker.name} is used.")
+        return origin["settings"]
 
     def data_again(self, given: Table) -> tuple[Table, list[str] | None]:
         """The `data` settings over those by which the run found its images, and the names that it held out."""
@@ -114,24 +144,26 @@ class RunFolder:
         kept = {name: stored[name] for name in Layout.model_fields if name in stored and name not in ("train", "val")}
         data = merge(checked({"data": kept}), {"data": given})["data"]
         same = all(data.get(name) == stored.get(name) for name in ("val_share", "group"))
-        return data, self._read(self.held_out)["images"] if same and data.get(
-            "val_share"
-        ) and self.held_out.is_file() else None
+        return data, self._read(self.held_out, _START_AGAIN)["images"] if same and data.get("val_share") else None
 
     def read_origin(self) -> Table:
         """What the first command asked for, what its budget chose, and the checksums of the models that it named."""
-        return self._read(self.marker)
+        return self._read(self.marker, _START_AGAIN)
 
     def write_summary(self, summary: Summary, assessment: Assessment) -> None:
         write_json(self.assessment, assessment.model_dump())
         write_json(self.summary, summary.model_dump())
 
     def read_summary(self) -> Summary | None:
-        return self._read_record(self.summary, Summary) if self.summary.is_file() else None
+        """None for a damaged one too: a resume writes it anew."""
+        if self.summary.is_file():
+            with self._getting_around():
+                return self._read_record(self.summary, Summary)
+        return None
 
     def read_assessment(self, summary: Summary) -> Assessment:
         """The first release stored none, so there a built-in method is asked again."""
-        if self.assessment.is_file():
+        if self.assessment.is_file() or "comparison" in summary.model_fields_set:
             return self._read_record(self.assessment, Assessment)
         method = METHODS.get(summary.method)
         return Assessment.by(method, validate(Settings, self.read_settings()), summary) if method else Assessment()
@@ -141,21 +173,41 @@ class RunFolder:
         write_bytes(self.gallery, strict_json({"format": FORMAT} | gallery).encode())
 
     def read_gallery(self) -> dict[str, Any]:
-        return self._read(self.gallery) if self.gallery.is_file() else {}
+        if self.gallery.is_file():
+            with self._getting_around():
+                return self._read(self.gallery, "the next evaluation draws its pictures again")
+        return {}
+
+    def _note(self, notice: str) -> None:
+        self.notices = list(dict.fromkeys([*self.notices, notice]))
+
+    @contextlib.contextmanager
+    def _getting_around(self) -> Iterator[None]:
+        try:
+            yield
+        except LaterFormat:
+            raise
+        except InputError as error:
+            self._note(f"{error}.")
+
+    def _damaged(self, path: Path, remedy: str) -> InputError:
+        return InputError(
+            f"{path} is {'damaged or was not written by tutee' if path.exists() else 'missing'}; {remedy}"
+        )
 
     def _read_record(self, path: Path, kind: type[Record]) -> Record:
         try:
-            return kind.model_validate(self._read(path))
+            return kind.model_validate(self._read(path, self.remedy))
         except ValidationError:
-            raise InputError(f"{path} is damaged or was not written by tutee") from None
+            raise self._damaged(path, self.remedy) from None
 
-    def _read(self, path: Path) -> dict[str, Any]:
+    def _read(self, path: Path, remedy: str) -> dict[str, Any]:
         try:
             stored = json.loads(path.read_text())
             ours = isinstance(stored["format"], int) and (path != self.marker or stored["tutee"] == "run")
         except (OSError, ValueError, KeyError, TypeError):
             ours = False
         if not ours:
-            raise InputError(f"{path} is damaged or was not written by tutee")
+            raise self._damaged(path, remedy)
         check_format(path, stored["format"], FORMAT)
         return stored

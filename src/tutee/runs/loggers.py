@@ -1,5 +1,6 @@
 """Where metrics and pictures go."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -34,13 +35,12 @@ class Logger:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The rows of a metrics.jsonl, without a last line that a kill cut short."""
+    """The rows of a metrics.jsonl, without those that a kill cut short or that are damaged."""
     rows = []
     for line in path.read_bytes().splitlines() if path.is_file() else ():
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if isinstance((row := json.loads(line))["step"], int | float):
+                rows.append(row)
     return rows
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tutee.config.presets import PUBLIC_MODEL
-from tutee.config.settings import Length, Settings
+from tutee.config.settings import Settings
+from tutee.config.timeline import Length
 from tutee.errors import some
 from tutee.methods.base import Method
 from tutee.runs import comparison_table

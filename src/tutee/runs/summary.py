@@ -70,6 +70,8 @@ class Summary(BaseModel):
     selection: Selection | None = None
     time_budget: float | None = None
     segmentation: MaskComparison | None = None
+    judged_on: int | None = None
+    """A checksum of the held-out images, the labels and the masks behind the scores."""
 
     @model_validator(mode="before")
     @classmethod

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.markup import escape
@@ -13,6 +15,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from tutee.errors import printable
 from tutee.runs.loggers import Logger, Metrics
+from tutee.streams import Unfailing
 
 _PLAIN_SECONDS = 10.0
 _SILENT_SECONDS = 5.0
@@ -24,7 +27,9 @@ class Terminal(Logger):
     def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
         self.first = os.environ.get("RANK", "0") == "0"
         quiet = quiet or not self.first
-        self.console = Console(quiet=quiet, stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        stream = sys.stderr if stderr else sys.stdout
+        file: Any = stream and Unfailing(stream)
+        self.console = Console(file=file, quiet=quiet, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._steps = 0
         self._bar: tuple[Progress, TaskID] | None = None
         self._last_line = 0.0

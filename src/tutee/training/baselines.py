@@ -52,6 +52,8 @@ class Baselines(BaseModel):
     format: int = FORMAT
     identity: int
     """A checksum of the images and labels that they were measured on."""
+    evidence: int | None = None
+    """Another, which covers the files' contents."""
     predictions: list[Predictions] = []
     start_scores: list[StartScore] = []
     masks: list[MaskPredictions] = []
@@ -81,13 +83,13 @@ def alternatives(resolved: ResolvedRun) -> list[Alternative]:
     return found + [Alternative("baseline", model, model.fair_size(side)) for model in inputs.baselines]
 
 
-def _read(run: RunFolder, identity: int) -> Baselines | None:
+def read_baselines(run: RunFolder) -> Baselines | None:
     try:
         stored = Baselines.model_validate(json.loads(run.baselines.read_text()))
     except (OSError, ValueError):
         return None
     check_format(run.baselines, stored.format, FORMAT)
-    return stored if stored.identity == identity else None
+    return stored
 
 
 def _of_the_start(evaluator: Evaluator, start: Mapping[str, Tensor], baselines: Baselines) -> None:
@@ -142,8 +144,10 @@ def _check_nothing_drops_out(resolved: ResolvedRun, stored: Baselines | None) ->
 def measure_baselines(evaluator: Evaluator, run: RunFolder, start: Mapping[str, Tensor]) -> Baselines:
     """Read what is stored, and measure the rest. All ranks must call it."""
     resolved, world, identity = evaluator.resolved, evaluator.world, evaluator.labels_checksum
-    stored = world.on_first(lambda: _read(run, identity))
-    baselines = stored.model_copy(deep=True) if stored else Baselines(identity=identity)
+    stored, evidence = world.on_first(lambda: (read_baselines(run), resolved.inputs.evidence))
+    if stored and (stored.identity != identity or stored.evidence not in (None, evidence)):
+        stored = None
+    baselines = stored.model_copy(deep=True) if stored else Baselines(identity=identity, evidence=evidence)
     if not (evaluator.bank or evaluator.masks):
         return baselines
     if evaluator.queries or (evaluator.masks and evaluator.masks.probe.val):

@@ -2,7 +2,7 @@
 
 import time
 
-from tutee.config.settings import Length
+from tutee.config.timeline import Length
 from tutee.runs.checkpoints import Progress
 
 

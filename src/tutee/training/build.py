@@ -10,15 +10,17 @@ import torch
 from tutee import keyed
 from tutee.data.augment.views import Batch, ViewMaker, input_path
 from tutee.data.images.pixels import PixelFormat
-from tutee.data.loader import Loader, check_shared_memory
+from tutee.data.loader import Loader
 from tutee.data.mask_code import MaskCode
 from tutee.data.order import GlobalOrder, ShardOrder
+from tutee.data.workers import check_shared_memory
 from tutee.devices import choose_device, configure_cuda, default_workers
 from tutee.methods.base import LABEL, STORED_TARGET, Method
 from tutee.parallel.layout import Layout, plan_layout
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import launched
 from tutee.runs.messages import recipe_lines
+from tutee.training.memory import check_batch_fits
 from tutee.training.networks import build_in_parts, build_method, check_settings_apply, dry_run_networks
 from tutee.training.resolve import ResolvedRun
 
@@ -80,6 +82,7 @@ def build_run(resolved: ResolvedRun, in_parts: bool = False) -> BuiltRun:
     workers = default_workers(device, local, layout.depth) if runtime.workers is None else runtime.workers
     loaders = max(1, local // layout.depth)
     loader = _loader(resolved, method, device, np.arange(resolved.settings.train.batch_size // layout.replicas))
+    check_batch_fits(2 * loaders * loader.image_bytes * sum(map(len, loader.pieces)))  # Its pieces, and their join.
     check_shared_memory(loaders * loader.shared_bytes(workers))
     return BuiltRun(resolved, method, device, layout, workers)
 

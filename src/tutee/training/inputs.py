@@ -1,5 +1,6 @@
 """Opening what a request names outside itself: its images and its models."""
 
+import functools
 import time
 import zlib
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 from tutee.config.settings import Teacher
 from tutee.config.tables import Table
 from tutee.data.layout.split import open_split
+from tutee.data.sources.manifest import evidence_checksum
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
 from tutee.errors import InputError
@@ -37,6 +39,11 @@ class OpenedInputs:
     """The time spent getting the models, which a time budget leaves out."""
     held_out: list[str] | None = None
     """The names that `data.val_share` chose."""
+
+    @functools.cached_property
+    def evidence(self) -> int:
+        """Changes when something that the scores depend on does, other than the weights and the training images."""
+        return evidence_checksum(self.train, self.val)
 
     def checksums(self) -> dict[str, int | None]:
         """Of the trained models that the run's result depends on."""

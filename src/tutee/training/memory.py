@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 
 from tutee.config.settings import Settings
-from tutee.errors import TrainingError
+from tutee.errors import InputError, TrainingError, is_exhaustion
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 
@@ -33,6 +34,16 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def check_batch_fits(needed: int) -> None:
+    """The kernel would end such a run without a word."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else needed
+    if needed > total:
+        raise InputError(
+            f"one batch of views takes {needed / 2**30:,.0f} GB, and this machine has {total / 2**30:,.0f}; "
+            "give a smaller --image-size or --batch-size"
+        )
+
+
 def peak_resident_mb() -> float | None:
     if sys.platform == "linux":  # Here getrusage would start from the peak of the parent process.
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
@@ -48,8 +59,7 @@ def explaining_exhaustion(settings: Settings, replicas: int) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        words = ("can't allocate memory", "not enough memory", "out of memory")
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not any(w in str(error) for w in words):
+        if not (isinstance(error, torch.OutOfMemoryError) or is_exhaustion(error)):
             raise
         size = settings.micro_batch_size
         smaller = size // 2 // replicas * replicas

@@ -5,6 +5,7 @@ import math
 import time
 from typing import NamedTuple
 
+from tutee.config.limits import Limits
 from tutee.config.tables import Table, merge
 from tutee.errors import UnreadableImage
 from tutee.evaluation.cost import cost_of
@@ -62,7 +63,7 @@ def _reading_seconds(resolved: ResolvedRun, workers: int) -> float:
     source, began = resolved.inputs.train, time.perf_counter()
     for number in (numbers := list(source.spread(8))):
         with contextlib.suppress(UnreadableImage):
-            source.read(number, resolved.settings.data.max_pixels)
+            source.read(number, Limits.among(dict(resolved.settings.data)))
     return 1.5 * (time.perf_counter() - began) / len(numbers) / max(workers, 1)
 
 

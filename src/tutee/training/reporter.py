@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from tutee.errors import TrainingError, first_line, some
 from tutee.evaluation.comparison import Comparison, compare
 from tutee.evaluation.features import CropSet
 from tutee.evaluation.iou import MaskComparison
-from tutee.files import replacing_folder, write_bytes, write_json
+from tutee.files import replacing_file, replacing_folder, write_json
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.parallel.spans import trace
 from tutee.runs.assessment import Assessment
@@ -24,6 +23,7 @@ from tutee.runs.report.gallery import make_gallery
 from tutee.runs.report.page import write_report
 from tutee.runs.summary import Selection, Status, Summary
 from tutee.runs.terminal import Terminal
+from tutee.tensor_files import save_checked
 from tutee.training.baselines import Baselines, measure_baselines
 from tutee.training.evaluator import Evaluator
 from tutee.training.health import Health
@@ -73,6 +73,8 @@ class Reporter:
                 earlier.selection,
                 earlier.segmentation,
             )
+            if earlier.judged_on not in (None, self.resolved.inputs.evidence):
+                self.evaluated = _Evaluated(earlier.backbone_step)
         self.selector, self.baselines = Selector(evaluator, run), Baselines(identity=0)
         self.planned_steps = train_step.length.end or self.resolved.timeline.steps
         self.loss: float | None = None
@@ -222,11 +224,8 @@ class Reporter:
             self._keep_heads()
         self.skipped(self.evaluator.unreadable)
         if self.world.first:
-            try:
-                with replacing_folder(self.run.backbone) as draft:
-                    write_timm_folder(draft, kept.architecture, kept.state, kept.preprocessing)
-            except safetensors.SafetensorError as error:
-                raise TrainingError(f"cannot write {self.run.backbone}: {first_line(error)}") from None
+            with replacing_folder(self.run.backbone) as draft:
+                write_timm_folder(draft, kept.architecture, kept.state, kept.preprocessing)
         judged = len(kept.queries.numbers) if kept.queries else 0
         self.evaluated = _Evaluated(
             self.progress.step, knn, judged, validation, comparison, kept.selection, segmentation
@@ -245,7 +244,8 @@ class Reporter:
         heads = [f"student.{name}" for stage in self.train_step.method.student.heads() for name in stage.state_dict()]
         kept = {name.removeprefix("student."): x for name, x in self.train_step.state(*heads, "method.").items()}
         if self.world.first:
-            write_bytes(self.run.decoder, safetensors.torch.save(kept, {"format": "1"}))
+            with replacing_file(self.run.decoder) as draft:
+                save_checked(kept, draft, {"format": "1"})
 
     def _draw(self, kept: Kept, pictures: Mapping[str, Tensor]) -> None:
         evaluator, sample = self.evaluator, self.evaluator.whole_sample
@@ -311,6 +311,7 @@ class Reporter:
             selection=evaluated.selection,
             time_budget=progress.budget,
             segmentation=evaluated.segmentation,
+            judged_on=self.resolved.inputs.evidence,
         )
         if self.world.first:
             self.run.write_summary(summary, Assessment.by(self.resolved.method_type, settings, summary))

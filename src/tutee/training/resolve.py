@@ -13,8 +13,9 @@ from torch import Tensor
 
 from tutee.config import defaults
 from tutee.config.presets import PUBLIC_MODEL
-from tutee.config.settings import Section, Settings, Timeline, Train
+from tutee.config.settings import Section, Settings, Train
 from tutee.config.tables import SECTIONS, Table, flatten, merge, validate
+from tutee.config.timeline import Timeline
 from tutee.data.sources.derived import Subset
 from tutee.data.sources.source import Source
 from tutee.devices import choose_device, quickest_precision

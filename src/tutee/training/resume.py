@@ -1,26 +1,36 @@
 """Deciding whether a command continues the run that is already in its folder, and from which checkpoint."""
 
 import json
+import os
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tutee.config.settings import RECIPE_SECTIONS, Layout, Length, Timeline, Train
+from tutee.config.limits import LIMITS
+from tutee.config.settings import RECIPE_SECTIONS, Layout, Train
 from tutee.config.tables import LENGTHS, Table, flatten, merge, validate, with_added
-from tutee.data.sources.manifest import manifest_difference
+from tutee.config.timeline import Length, Timeline
+from tutee.data.sources.manifest import is_whole, manifest_bytes, manifest_difference
 from tutee.errors import InputError, some
+from tutee.files import write_bytes
 from tutee.request import Request
 from tutee.runs import checkpoints
 from tutee.runs.checkpoints import Progress
 from tutee.runs.folder import RunFolder
+from tutee.runs.loggers import read_metrics
 from tutee.runs.summary import Summary
 from tutee.training.inputs import OpenedInputs
 from tutee.training.planning import beneath
 from tutee.training.resolve import ResolvedRun, resolve
 
 # Data and trained models are compared by content, so they may move. The limit only decides when a run gives up.
-_FREE = (*(f"data.{name}" for name in Layout.model_fields), "data.max_unreadable", "backbone.init", "teacher.model")
+_FREE = (
+    *(f"data.{name}" for name in (*Layout.model_fields, *LIMITS[1:], "max_unreadable")),
+    "backbone.init",
+    "teacher.model",
+)
 _LENGTH = {f"train.{name}" for name in (*LENGTHS, "horizon", "hold_from")}
 
 
@@ -47,13 +57,26 @@ def _new_length(request: Request, stored: Train, images: int, run: RunFolder) ->
     return None
 
 
+def _check_images(inputs: OpenedInputs, run: RunFolder) -> None:
+    if not is_whole(run.manifest):
+        if zlib.crc32(listed := manifest_bytes(inputs.train)) != run.read_origin().get("images_crc32"):
+            raise InputError(
+                f"{run.manifest} is missing or damaged, so these images cannot be shown to be the run's; "
+                "restore it, or give a new --out with --init"
+            )
+        if os.environ.get("RANK", "0") == "0":
+            write_bytes(run.manifest, listed)
+        run.notices.append(f"{run.manifest} was missing or damaged, and is rebuilt.")
+    elif difference := manifest_difference(run.manifest, inputs.train):
+        raise InputError(f"{run.path} was trained on other images: {difference}; give a new --out")
+
+
 def resolve_resumed(request: Request, inputs: OpenedInputs, run: RunFolder) -> tuple[ResolvedRun, list[str]]:
     """The stored recipe with this command's runtime, and notices of what changed.
 
     Only settings that either command gave are compared, so that a run outlives a change of defaults.
     """
-    if difference := manifest_difference(run.manifest, inputs.train):
-        raise InputError(f"{run.path} was trained on other images: {difference}; give a new --out")
+    _check_images(inputs, run)
     origin = run.read_origin()
     for option, checksum in inputs.checksums().items():
         if option not in inputs.gone and checksum != origin["checksums"][option]:
@@ -107,6 +130,8 @@ def resume_point(
         path, progress = checkpoints.rewind(run.checkpoints, progress.cooldown_from)
         progress.cooldown_from, progress.end, progress.spent = None, None, spent
     if not path:
+        if done := read_metrics(run.metrics):
+            warn(f"{run.path} reached step {done[-1]['step']:,} but has no checkpoint, so it starts again from step 0.")
         progress.budget = run.read_origin()["request"].get("train", {}).get("time")
     progress.budget = None if fixed or length.hold_from is None else budget or progress.budget
     if not progress.budget and (length.cooldown_from or progress.step) < progress.step:

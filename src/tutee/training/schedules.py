@@ -7,7 +7,8 @@ cool-down that depends on the end. That is what lets a longer run continue from 
 import math
 from typing import NamedTuple
 
-from tutee.config.settings import Length, Settings, Timeline
+from tutee.config.settings import Settings
+from tutee.config.timeline import Length, Timeline
 
 
 class Rates(NamedTuple):

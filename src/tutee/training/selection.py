@@ -1,15 +1,14 @@
 """Never handing back something worse: the start and the checkpoints compete on the training labels and masks."""
 
-import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tutee.data.preprocess import Preprocessing
+from tutee.errors import InputError
 from tutee.evaluation.comparison import Features
 from tutee.evaluation.iou import MaskPredictions
 from tutee.files import check_format, remove_folder, replacing_folder, wait_until_visible, write_json
@@ -18,11 +17,13 @@ from tutee.runs import checkpoints
 from tutee.runs.checkpoints import Progress
 from tutee.runs.folder import RunFolder
 from tutee.runs.summary import Selection
+from tutee.tensor_files import load_checked, save_checked
 from tutee.training.baselines import Baselines, StartScore, start_fair_size
 from tutee.training.evaluator import Evaluator
 
 FORMAT = 1
 _KEPT = 3
+_REMEDY = "delete its folder, and the same command chooses among the other weights"
 Score = tuple[float, float]
 
 
@@ -66,11 +67,14 @@ class Selector:
         """A killed run may have got further than its resume does before the cool-down, so later steps do not count."""
         found = []
         for folder in checkpoints.saved(self.run.best):
-            with contextlib.suppress(OSError, json.JSONDecodeError, KeyError, TypeError):
+            try:
                 about = json.loads((folder / "score.json").read_text())
-                check_format(folder, about["format"], FORMAT)
-                if about["identity"] == self.evaluator.bank_checksum and about["step"] <= up_to:
-                    found.append((about["step"], tuple(about["score"])))
+                version, identity, entry = about["format"], about["identity"], (about["step"], tuple(about["score"]))
+            except (OSError, ValueError, KeyError, TypeError):
+                raise InputError(f"{folder / 'score.json'} is missing or damaged; {_REMEDY}") from None
+            check_format(folder, version, FORMAT)
+            if identity == self.evaluator.bank_checksum and entry[0] <= up_to:
+                found.append(entry)
         return max(found, key=lambda entry: entry[1], default=None)
 
     def consider(self, backbone: Mapping[str, Tensor], step: int) -> None:
@@ -82,7 +86,7 @@ class Selector:
         def keep() -> None:
             if not (best := self._best(up_to=step - 1)) or score > best[1]:
                 with replacing_folder(self._folder(step)) as draft:
-                    save_file(dict(backbone), draft / "model.safetensors")
+                    save_checked(backbone, draft / "model.safetensors")
                     about = {"step": step, "score": score, "identity": evaluator.bank_checksum}
                     write_json(draft / "score.json", {"format": FORMAT} | about)
                 for old in checkpoints.saved(self.run.best)[:-_KEPT]:
@@ -111,7 +115,7 @@ class Selector:
             ]
         elif best_step < step:
             wait_until_visible(self._folder(best_step))
-            kept = self._trained(load_file(self._folder(best_step) / "model.safetensors"))
+            kept = self._trained(load_checked(self._folder(best_step) / "model.safetensors", _REMEDY).tensors)
         else:
             kept = last
         if kept is not last:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tutee.config.settings import Length
+from tutee.config.timeline import Length
 from tutee.data.augment.views import Batch
 from tutee.devices import sent
 from tutee.errors import InputError, TrainingError, some
@@ -110,6 +110,7 @@ class TrainStep:
         terms = {name: means.pop(name) for name in losses.terms}
         if bad_loss or bad_gradient:
             self._undo_passes()
+            self._copy_within_teacher(step)
             overflow = self.loss_scale is not None and not bad_loss and self.loss_scale.back_off()
             return Outcome(rates, terms, means, grad_norm, True, overflow, raised)
 
@@ -124,13 +125,17 @@ class TrainStep:
             if plan.older:
                 plan.older.remember()
             optimizers.ema_update(self._ema_teachers, self._ema_students, rates.momentum, fast)
-            for copy, original in self.method.teacher_copies(step).items():
-                for name in (name for name in self._teacher if name.startswith(copy)):
-                    self._teacher[name].copy_(self._teacher[original + name.removeprefix(copy)])
+            self._copy_within_teacher(step)
             self.method.update(means)
         if self.loss_scale:
             self.loss_scale.succeeded()
         return Outcome(rates, terms, means, grad_norm, False, False, raised)
+
+    def _copy_within_teacher(self, step: int) -> None:
+        """Also after a skipped step, as the copy is not due again."""
+        for copy, original in self.method.teacher_copies(step).items():
+            for name in (name for name in self._teacher if name.startswith(copy)):
+                self._teacher[name].copy_(self._teacher[original + name.removeprefix(copy)])
 
     def _clipped_norms(self, names: Sequence[str], norms: Tensor) -> Tensor:
         """For each tensor, the norm that its clipping looks at."""

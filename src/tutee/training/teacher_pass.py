@@ -1,16 +1,16 @@
 """Getting a run's stored targets: from its folder, or by running the teachers on all ranks."""
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from tutee.errors import InputError, first_line
 from tutee.evaluation.feature_cache import CachedFeatures
-from tutee.files import check_format, write_bytes
+from tutee.files import check_format, replacing_file
 from tutee.parallel.world import World
 from tutee.runs.folder import RunFolder
 from tutee.runs.terminal import Terminal
+from tutee.tensor_files import load_checked, save_checked
 from tutee.training.resolve import ResolvedRun
 from tutee.training.targets import reduce_targets, teacher_size
 
@@ -40,11 +40,16 @@ def _compute(resolved: ResolvedRun, world: World, workers: int, terminal: Termin
 
 def _read(run: RunFolder) -> Tensor | None:
     try:
-        with safetensors.safe_open(run.targets, "pt") as stored:
-            check_format(run.targets, int(stored.metadata()["format"]), FORMAT)
-            return stored.get_tensor("targets")
-    except (OSError, safetensors.SafetensorError):
+        tensors, metadata = load_checked(run.targets, "")
+    except InputError:
         return None
+    check_format(run.targets, int(metadata["format"]), FORMAT)
+    return tensors["targets"]
+
+
+def _write(run: RunFolder, targets: Tensor) -> None:
+    with replacing_file(run.targets) as draft:
+        save_checked({"targets": targets}, draft, {"format": str(FORMAT)})
 
 
 def stored_targets(resolved: ResolvedRun, run: RunFolder, world: World, workers: int, terminal: Terminal) -> Tensor:
@@ -54,7 +59,5 @@ def stored_targets(resolved: ResolvedRun, run: RunFolder, world: World, workers:
     if error := resolved.inputs.gone.get("--teacher"):
         raise InputError(f"{run.targets} is damaged, and the teacher cannot make it again: {first_line(error)}")
     computed = _compute(resolved, world, workers, terminal)
-    world.on_first(
-        lambda: write_bytes(run.targets, safetensors.torch.save({"targets": computed}, {"format": str(FORMAT)}))
-    )
+    world.on_first(lambda: _write(run, computed))
     return computed

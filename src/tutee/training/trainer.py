@@ -54,7 +54,7 @@ class Trainer:
                 reporter.profile(step - first)
                 began = time.perf_counter()
                 with plan.spans("data"):
-                    batch, upcoming = next(inputs)
+                    batch, upcoming = self._fetch(inputs, unsaved=step > first)
                 outcome = self.train_step.step(step, batch, upcoming, flags)
                 progress.step = done = step + 1
                 progress.seconds += pace.add(time.perf_counter() - began)
@@ -104,6 +104,15 @@ class Trainer:
                     raise Stopped(f"Stopped at step {done:,} of {steps:,}. The same command resumes from here.")
                 if collapsed and not last:
                     raise Collapsed(f"{progress.collapse} The run was stopped at step {done:,} of {steps:,}.")
+
+    def _fetch(self, inputs: Iterator[tuple[Batch, Batch | None]], unsaved: bool) -> tuple[Batch, Batch | None]:
+        """Between steps the state is whole, so a failing input costs no work. One rank of several cannot save alone."""
+        try:
+            return next(inputs)
+        except Exception:
+            if unsaved and self.train_step.plan.world.size == 1 and not self._skips_in_a_row:
+                self.save(wait=True)
+            raise
 
     def _expected_end(self) -> int:
         if self.length.end is not None:

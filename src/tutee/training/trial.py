@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tutee.config.settings import Timeline
+from tutee.config.timeline import Timeline
 from tutee.data.sources.memory import Noise
 from tutee.errors import InputError
 from tutee.methods.base import Method

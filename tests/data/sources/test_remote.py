@@ -105,7 +105,7 @@ def test_a_local_tar_is_scanned_once_until_it_changes(shards, tmp_path, monkeypa
     monkeypatch.setattr(archives, "_SETTLED_SECONDS", -1)
     monkeypatch.setattr(archives.ArchiveFile, "scan", lambda self: scans.append(self) or scan(self))
     first, again = (open_source([str(shards / "s-0.tar")]) for _ in range(2))
-    assert (len(scans), again.content(5), again.index.label(5)) == (1, first.content(5), "1")
+    assert (len(scans), again.read_content(5), again.index.label(5)) == (1, first.read_content(5), "1")
     for shard in range(2):
         (tmp_path / "x.tar").unlink(missing_ok=True)
         shutil.copy2(shards / f"s-{shard}.tar", tmp_path / "x.tar")
@@ -116,7 +116,7 @@ def test_a_row_group_is_unpacked_once(shards, monkeypatch):
     groups, unpack = [], Parquet._unpack
     monkeypatch.setattr(Parquet, "_unpack", lambda self, group: groups.append(group) or unpack(self, group))
     table, tar = (open_source([str(shards / f"s-0.{kind}")]) for kind in ("parquet", "tar"))
-    assert all(table.content(number) == tar.content(number) for number in (5, 15, 0, 6, 1, 14))
+    assert all(table.read_content(number) == tar.read_content(number) for number in (5, 15, 0, 6, 1, 14))
     assert groups == [1, 3, 0]
 
 

@@ -18,7 +18,6 @@ import tutee
 from tests.support import assert_same, final_state, open_source, pretrain, tiny
 from tutee.cli.main import run
 from tutee.data.layout.split import open_split
-from tutee.data.sources import folder
 from tutee.data.sources.archives import Tar
 
 
@@ -65,7 +64,7 @@ def as_csv(root, out):
 
 
 def contents(source):
-    return [(source.content(number), source.index.label(number)) for number in range(len(source))]
+    return [(source.read_content(number), source.index.label(number)) for number in range(len(source))]
 
 
 @pytest.fixture(scope="module")
@@ -210,15 +209,11 @@ def test_a_large_image_trains_as_tiles_that_cover_it(tmp_path):
     assert pretrain(tmp_path / "data", tmp_path / "run", tiny("byol", {"data.tile": 32}))["images"] == 3 * 4
 
 
-def test_a_large_folders_index_is_reused_until_it_changes(images, tmp_path, monkeypatch):
+def test_a_file_that_is_rewritten_in_place_is_noticed(images, tmp_path):
     data = str(shutil.copytree(images, tmp_path / "data"))
-    monkeypatch.setattr(folder, "REMEMBER_FROM", 10)
-    first = contents(open_source([data]))
-    with monkeypatch.context() as patch:
-        patch.setattr(folder, "_walk", None)
-        assert contents(open_source([data])) == first
-    (tmp_path / "data/b/001.png").unlink()
-    assert len(open_source([data])) == 23
+    before = open_source([data]).index.checksum(0)
+    Image.new("RGB", (9, 9)).save(tmp_path / "data/b/001.png")
+    assert open_source([data]).index.checksum(0) != before
 
 
 def test_check_finds_blanks_duplicates_and_leaks_and_pretrain_warns(split, tmp_path, capsys):

@@ -6,7 +6,10 @@ import timm
 import torch
 from torch import nn
 
-from tests.support import CPU
+from tests.support import CPU, EVA, open_source
+from tutee.data.preprocess import Preprocessing
+from tutee.evaluation.features import CropSet, backbone_stages, model_encoder
+from tutee.evaluation.trunk import TrunkOutputs
 from tutee.nets.backbones.adaptor import grid_of
 from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.backbones.vit import VISIBLE, hidden_in
@@ -76,3 +79,14 @@ def test_a_wrapped_layer_is_called(hooked):
         attention.qkv = LowRank(attention.qkv)
     found = Network(adaptor_for(model)(model, (16, 16)).stages())({"x": images}, CONTEXT)["x"]
     torch.testing.assert_close(found, model(images), atol=1e-5, rtol=1e-4)
+
+
+def test_a_frozen_trunks_kept_outputs_carry_the_rotary_angles(images):
+    model = timm.create_model(EVA["backbone.name"], num_classes=0, **EVA["backbone.args"]).eval()
+    for block in model.blocks:
+        block.attn.qkv.weight.data *= 30  # So that positions matter.
+    crops = CropSet(open_source([str(images)]), np.arange(4), Preprocessing((16, 16), (0.5,) * 3, (0.2,) * 3))
+    _, (expected,) = crops.encode(model_encoder(model, crops.preprocessing))
+    trunk = TrunkOutputs([stage.name for stage in backbone_stages(model, (16, 16))[:2]])
+    for _ in range(2):
+        torch.testing.assert_close(trunk.encode(model, crops, lambda _: None)[1], expected, atol=1e-4, rtol=0)

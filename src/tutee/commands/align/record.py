@@ -12,8 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tutee.config.settings import Settings, Timeline
+from tutee.config.settings import Settings
 from tutee.config.tables import Table, merge, validate
+from tutee.config.timeline import Timeline
 from tutee.data.sources.memory import Encoded
 from tutee.data.survey import Survey
 from tutee.errors import InputError, first_line
@@ -54,7 +55,10 @@ class Record:
         source, teacher = resolved.inputs.train, resolved.online_teacher
         self.save(
             "images",
-            {str(n): torch.from_numpy(np.frombuffer(source.content(n), np.uint8).copy()) for n in range(len(source))},
+            {
+                str(n): torch.from_numpy(np.frombuffer(source.read_content(n), np.uint8).copy())
+                for n in range(len(source))
+            },
         )
         description = {
             "format": FORMAT,

@@ -37,14 +37,11 @@ _FP32 = Tolerances(
     update=1e-4,
     storage=3e-7,
 )
+_TEN_BITS = replace(_FP32, stage=4e-3, rough_stage=5e-2, gradient=2e-2, kinked_gradient=0.2, gradient_noise=2e-4)
 _BY_PRECISION = {
     "fp64": Tolerances(1e-12, 1e-10, 1e-11, 1e-9, 1e-9, 1e-11, 1e-9, 1e-15),
     "fp32": _FP32,
-    "tf32": (
-        _TEN_BITS := replace(
-            _FP32, stage=4e-3, rough_stage=5e-2, gradient=2e-2, kinked_gradient=0.2, gradient_noise=2e-4
-        )
-    ),
+    "tf32": replace(_TEN_BITS, loss=_TEN_BITS.stage),  # It rounds the losses' own products too.
     "fp16": _TEN_BITS,
     "bf16": replace(_FP32, stage=3e-2, rough_stage=0.2, gradient=0.1, kinked_gradient=0.4, gradient_noise=1e-3),
 }

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from tutee.commands.fit.job import Job
 from tutee.commands.pretrain import pretrain
+from tutee.config.limits import LIMITS
 from tutee.config.tables import Table, merge
 from tutee.data.sources.derived import Subset
 from tutee.data.sources.source import Source
@@ -27,13 +27,14 @@ from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
 from tutee.runs.folder import RunFolder
+from tutee.tensor_files import load_checked
 from tutee.training.adapting import choose_augmentation
 from tutee.training.estimate import matrix_speed
 
 Tuned = tuple[Pretrained, dict[str, Tensor]]
 """The backbone, and its head's state."""
 
-_READING = ("bands", "range", "max_pixels", "max_unreadable")
+_READING = ("bands", "range", *LIMITS, "max_unreadable")
 _TURNS = {"flip", "vertical_flip", "quarter_turns"}
 _WRITING_SECONDS = 4.0
 
@@ -46,8 +47,9 @@ def class_options(images: Source, numbers: np.ndarray, classes: Sequence[str]) -
 
 def _trained(request: Request, folder: Path, quiet: bool) -> Tuned:
     pretrain(request, folder, quiet, inner=True)
-    wait_until_visible(RunFolder(folder).decoder, RunFolder(folder).backbone)
-    head = {name.removeprefix("head."): x.float() for name, x in load_file(RunFolder(folder).decoder).items()}
+    run = RunFolder(folder)
+    wait_until_visible(run.decoder, run.backbone)
+    head = {name.removeprefix("head."): x.float() for name, x in load_checked(run.decoder, run.remedy).tensors.items()}
     return open_pretrained(folder), head
 
 

@@ -11,8 +11,8 @@ from tutee.commands.fit.job import Job
 from tutee.commands.fit.segmentation import fit_segmenter
 from tutee.commands.loaded_model import LoadedModel, place_of
 from tutee.config.tables import OPTIONS, flatten
-from tutee.data.layout.split import Split, open_split
-from tutee.data.survey import leak_notices
+from tutee.data.layout.split import Split, check_classes, open_split
+from tutee.data.leaks import leak_notices
 from tutee.errors import InputError, unknown
 from tutee.files import check_writable, replacing_folder
 from tutee.model_io.fitted_folder import TaskName, write_fitted
@@ -72,6 +72,8 @@ def fit(
             raise InputError("a segmenter covers large images with windows by itself; leave out data.tile")
         if record.task == "classification" and given.get("tile"):
             split = open_split(given, request.train, request.val)
+        if record.task == "classification":
+            check_classes(split.train, given)
         preprocessing, survey = loaded.prepare_for(split.train, request)
         notices += [n for n in loaded.notices if n not in notices] + leak_notices(split.train, split.val)
     check_writable(run.record if out.is_dir() else out)
@@ -88,7 +90,6 @@ def fit(
             if not write_fitted(draft, backbone, head) and record.task == "classification":
                 job.note("timm has no linear classifier for this model, so it loads the backbone alone.")
         record.status = "finished"
-        run.write(record)
         write_page(
             run.report,
             "fit.html",
@@ -99,4 +100,5 @@ def fit(
             colours=class_colours(len(record.classes)),
             notices=[*record.notices, *unreadable_notes(record.skip_reasons)],
         )
+        run.write(record)
     return record.model_dump(mode="json") | {"out": os.fspath(out), "verdict": record.verdict.sentence}

@@ -121,13 +121,13 @@ class ViewMaker:
     def _decode(self, number: int, reduction: Reduction) -> Picture:
         if self.shrink:
             return Shrunk(self.source, self.pixel_format, self.shrink).read(number)
-        picture = self.source.read(number, self.pixel_format.max_pixels, reduction)
+        picture = self.source.read(number, self.pixel_format, reduction)
         return Picture(self.pixel_format.conform(self.pixel_format.samples(picture)), picture.size)
 
     def _classes(self, number: int, size: tuple[int, int]) -> Pixels | None:
         if self.masks is None:
             return None
-        classes, _ = self.masks.classes_of(self.source.read_mask(number, self.pixel_format.max_pixels))
+        classes, _ = self.masks.classes_of(self.source.read_mask(number, self.pixel_format))
         if classes.shape != size:
             raise UnreadableImage("its mask has another size")
         return classes

@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import cv2
@@ -24,9 +23,12 @@ from PIL import (
     WebPImagePlugin,
 )
 
+from tutee.arguments import checking_arguments
+from tutee.config.limits import USUAL, Limits
 from tutee.data.images.dicom import read_dicom
-from tutee.data.images.formats import FORMATS, HEAD, sniff
-from tutee.data.images.picture import MAX_PIXELS, Picture, Pixels, Reduction, bands_last, check_size, on_white
+from tutee.data.images.formats import FORMATS, HEAD, format_of
+from tutee.data.images.image_file import read_image_file
+from tutee.data.images.picture import Picture, Pixels, Reduction, bands_last, on_white
 from tutee.data.images.tiff import ORIENTATION, read_tiff
 from tutee.errors import UnreadableImage, first_line
 
@@ -83,18 +85,18 @@ def _orientation(image: Image.Image) -> int:
             return 1
 
 
-def _opened(kind: Any, data: bytes, limit: int) -> Any:
+def _opened(kind: Any, data: bytes, limits: Limits) -> Any:
     """By the format's own class rather than Image.open, whose pixel limit belongs to the user's program."""
     image = kind(io.BytesIO(data))
-    check_size(image.height, image.width, limit)
+    limits.check_shape(image.height, image.width)
     return image
 
 
-def _by_pillow(kind: Any, deep: Callable[[bytes], Picture | None] | None = None) -> Callable[[bytes, int], Picture]:
+def _by_pillow(kind: Any, deep: Callable[[bytes], Picture | None] | None = None) -> Callable[[bytes, Limits], Picture]:
     """Pillow drops all but eight bits of colour, so `deep` reads the files that have more."""
 
-    def read(data: bytes, limit: int) -> Picture:
-        image = _opened(kind, data, limit)
+    def read(data: bytes, limits: Limits) -> Picture:
+        image = _opened(kind, data, limits)
         orientation = _orientation(image)
         return _upright((deep and deep(data)) or pillow_picture(image), orientation)
 
@@ -119,7 +121,7 @@ def _deep_pnm(data: bytes) -> Picture | None:
     return Picture.of(pixels[..., ::-1] if pixels.ndim == 3 else pixels)
 
 
-def _deep_jpeg(data: bytes, limit: int) -> Picture:
+def _deep_jpeg(data: bytes, limits: Limits) -> Picture:
     """Pillow does not even open a JPEG of more than eight bits, so its frame header is looked for here."""
     at = 2
     while data[at + 1] not in _JPEG_FRAMES:
@@ -127,15 +129,15 @@ def _deep_jpeg(data: bytes, limit: int) -> Picture:
     bits = data[at + 4]
     if bits <= 8 or not data.rstrip(b"\0").endswith(b"\xff\xd9"):
         raise UnreadableImage("damaged JPEG: its header cannot be read, or it is cut short")
-    check_size(int.from_bytes(data[at + 5 : at + 7]), int.from_bytes(data[at + 7 : at + 9]), limit)
+    limits.check_shape(int.from_bytes(data[at + 5 : at + 7]), int.from_bytes(data[at + 7 : at + 9]))
     return Picture.of(imagecodecs.jpeg8_decode(data), 2**bits - 1)
 
 
-def _read_jpeg(data: bytes, limit: int, reduction: Reduction | None) -> Picture:
+def _read_jpeg(data: bytes, limits: Limits, reduction: Reduction | None) -> Picture:
     try:
-        image = _opened(JpegImagePlugin.JpegImageFile, data, limit)
+        image = _opened(JpegImagePlugin.JpegImageFile, data, limits)
     except SyntaxError:
-        return _deep_jpeg(data, limit)
+        return _deep_jpeg(data, limits)
     if data.endswith(bytes(16)) and data.rfind(b"\xff\xd9") < data.rstrip(b"\0").rfind(b"\xff\xda"):
         raise UnreadableImage("truncated JPEG, padded with zeros")  # As an interrupted download leaves it.
     orientation, size = _orientation(image), (image.height, image.width)
@@ -149,11 +151,11 @@ def _read_jpeg(data: bytes, limit: int, reduction: Reduction | None) -> Picture:
     return _upright(pillow_picture(image), orientation)
 
 
-def _read_jpeg_2000(data: bytes, limit: int) -> Picture:
+def _read_jpeg_2000(data: bytes, limits: Limits) -> Picture:
     at = data.index(b"\xff\x4f\xff\x51")  # The code stream's header. Pillow reads no more than four bands.
     width, height = (int.from_bytes(data[at + start : at + start + 4]) for start in (8, 12))
     bands = int.from_bytes(data[at + 40 : at + 42])
-    check_size(height, width, limit, bands)
+    limits.check_shape(height, width, bands)
     pixels = imagecodecs.jpeg2k_decode(data, planar=False)
     transparent = (
         bands in (2, 4) and b"cdef" in data[:at] and "A" in Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(data)).mode
@@ -161,34 +163,34 @@ def _read_jpeg_2000(data: bytes, limit: int) -> Picture:
     return _shown(pixels) if transparent and pixels.dtype == np.uint8 else Picture.of(pixels)
 
 
-def _read_heic(data: bytes, limit: int) -> Picture:
+def _read_heic(data: bytes, limits: Limits) -> Picture:
     import pillow_heif
 
     file = pillow_heif.open_heif(io.BytesIO(data))  # It turns the image upright, and gives photographs in eight bits.
-    check_size(file.size[1], file.size[0], limit)
+    limits.check_shape(file.size[1], file.size[0])
     return _shown(np.array(file))
 
 
-def _read_npy(data: bytes, limit: int) -> Picture:
+def _read_npy(data: bytes, limits: Limits) -> Picture:
     file, header = io.BytesIO(data), np.lib.format
     read = header.read_array_header_1_0 if header.read_magic(file) == (1, 0) else header.read_array_header_2_0
     shape, _, dtype = read(file)
     if len(shape) not in (2, 3) or dtype.kind not in "buif" or not math.prod(shape):
         raise UnreadableImage(f"a NumPy array of {dtype} with shape {shape}, not one image; save each image apart")
     height, width, *bands = bands_last(np.broadcast_to(0, shape)).shape
-    check_size(height, width, limit, math.prod(bands))
+    limits.check_shape(height, width, math.prod(bands))
     array = bands_last(np.load(io.BytesIO(data), allow_pickle=False))
     return Picture.of(array.astype(np.uint8) * 255 if array.dtype == bool else array)
 
 
-_READERS: dict[str, Callable[[bytes, int], Picture]] = {
+_READERS: dict[str, Callable[[bytes, Limits], Picture]] = {
     "PNG": _by_pillow(PngImagePlugin.PngImageFile, _deep_png),
     "GIF": _by_pillow(GifImagePlugin.GifImageFile),
     "BMP": _by_pillow(BmpImagePlugin.BmpImageFile),
     "WebP": _by_pillow(WebPImagePlugin.WebPImageFile),
     "AVIF": _by_pillow(AvifImagePlugin.AvifImageFile, _deep_avif),
     "PNM": _by_pillow(PpmImagePlugin.PpmImageFile, _deep_pnm),
-    "TIFF": lambda data, limit: _upright(*read_tiff(data, limit)),
+    "TIFF": lambda data, limits: _upright(*read_tiff(data, limits)),
     "JPEG 2000": _read_jpeg_2000,
     "HEIC": _read_heic,
     "DICOM": read_dicom,
@@ -196,36 +198,33 @@ _READERS: dict[str, Callable[[bytes, int], Picture]] = {
 }
 
 
-def decode(data: bytes, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
+def decode(data: bytes, limits: Limits = USUAL, reduction: Reduction | None = None) -> Picture:
     """Decode a file's bytes. A JPEG is decoded at a half, quarter or eighth of its size where `reduction` allows."""
-    kind = sniff(data[:HEAD])
-    if kind is None:
-        if data.startswith(b"version https://git-lfs"):
-            raise UnreadableImage("a Git LFS pointer, not the image; run `git lfs pull`")
-        raise UnreadableImage("not a JPEG, PNG, TIFF or other image that tutee reads" if data else "empty file")
+    kind = format_of(data[:HEAD])
     if command := FORMATS[kind].missing:
         raise UnreadableImage(f"reading {kind} needs more packages: {command}")
     try:
-        return _read_jpeg(data, limit, reduction) if kind == "JPEG" else _READERS[kind](data, limit)
+        return _read_jpeg(data, limits, reduction) if kind == "JPEG" else _READERS[kind](data, limits)
     except UnreadableImage:
         raise
     except Exception as error:  # Each codec has its own ways to reject a damaged file.
         raise UnreadableImage(f"damaged {kind}: {first_line(error)}") from None
 
 
-def read_picture(path: str | os.PathLike[str], max_pixels: int = MAX_PIXELS) -> Picture:
+def read_picture(path: str | os.PathLike[str], limits: Limits = USUAL) -> Picture:
     try:
-        return decode(Path(path).read_bytes(), max_pixels)
+        return decode(read_image_file(path, limits), limits)
     except OSError as error:
         raise UnreadableImage(f"{path}: {error.strerror}") from None
     except UnreadableImage as error:
         raise UnreadableImage(f"{path}: {error}") from None
 
 
-def read_image(path: str | os.PathLike[str], *, max_pixels: int = MAX_PIXELS) -> Pixels:
+@checking_arguments
+def read_image(path: str | os.PathLike[str], *, max_pixels: int = USUAL.max_pixels) -> Pixels:
     """Read an image file as an upright height x width x channels array, in the file's own sample type.
 
     Raises:
         InputError: The file is missing, damaged, not an image, or larger than `max_pixels`.
     """
-    return read_picture(path, max_pixels).pixels
+    return read_picture(path, Limits(max_pixels=max_pixels)).pixels

@@ -4,11 +4,12 @@ import io
 
 import numpy as np
 
-from tutee.data.images.picture import Picture, check_size
+from tutee.config.limits import Limits
+from tutee.data.images.picture import Picture
 from tutee.errors import UnreadableImage, first_line
 
 
-def read_dicom(data: bytes, limit: int) -> Picture:
+def read_dicom(data: bytes, limits: Limits) -> Picture:
     import pydicom
     from pydicom.pixels import apply_color_lut, apply_modality_lut
 
@@ -17,7 +18,7 @@ def read_dicom(data: bytes, limit: int) -> Picture:
         raise UnreadableImage("a DICOM file without an image")
     if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
         raise UnreadableImage(f"a DICOM stack of {frames} frames, not one image; save its frames apart")
-    check_size(file.Rows, file.Columns, limit)
+    limits.check_shape(file.Rows, file.Columns)
     try:
         stored = file.pixel_array
     except RuntimeError as error:

@@ -4,6 +4,8 @@ import importlib.util
 import re
 from typing import NamedTuple
 
+from tutee.errors import UnreadableImage
+
 HEAD = 132
 """The bytes that `sniff` needs."""
 
@@ -45,3 +47,12 @@ _SIGNATURES = {name: re.compile(kind.signature, re.DOTALL) for name, kind in FOR
 def sniff(head: bytes) -> str | None:
     """The format that a file's first bytes announce."""
     return next((name for name, signature in _SIGNATURES.items() if signature.match(head)), None)
+
+
+def format_of(head: bytes) -> str:
+    """As `sniff`, for a file that should be an image."""
+    if kind := sniff(head):
+        return kind
+    if head.startswith(b"version https://git-lfs"):
+        raise UnreadableImage("a Git LFS pointer, not the image; run `git lfs pull`")
+    raise UnreadableImage("not a JPEG, PNG, TIFF or other image that tutee reads" if head else "empty file")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from tutee.config.limits import Limits
 from tutee.data.images.decode import decode
 from tutee.data.images.picture import Pixels
 from tutee.errors import UnreadableImage
@@ -38,8 +39,8 @@ def unpacked(values: Pixels) -> Pixels:
     return np.where(values[..., None] >= COLOUR, colours, values[..., None])
 
 
-def decode_mask(data: bytes, limit: int) -> Mask:
-    picture = decode(data, limit)
+def decode_mask(data: bytes, limits: Limits) -> Mask:
+    picture = decode(data, limits)
     with contextlib.suppress(OSError, Image.DecompressionBombError), warnings.catch_warnings(action="ignore"):
         image = Image.open(io.BytesIO(data))
         if image.mode == "P" and image.size[::-1] == picture.size:

@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tutee.errors import UnreadableImage
-
 Pixels = NDArray[Any]
 Reduction = Callable[[int, int], float]
 """Given an image's height and width, the factor by which it may be shrunk without loss to its user."""
 
-MAX_PIXELS = 200_000_000
 _FEW_BANDS = 16
 
 
@@ -70,10 +67,3 @@ def bands_last(array: Pixels) -> Pixels:
         if first <= _FEW_BANDS < middle or first != middle == last:
             return array.transpose(1, 2, 0)
     return array
-
-
-def check_size(height: int, width: int, limit: int, bands: int = 1) -> None:
-    """Refuse an image from its header. Sixteen bands count as one."""
-    if height * width * -(-bands // 16) > limit:
-        shape = f"{height} x {width}" + (f" x {bands}" if bands > 16 else "")
-        raise UnreadableImage(f"{shape} pixels is over the limit of {limit:,} (data.max_pixels)")

@@ -9,25 +9,25 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from tutee.config.limits import LIMITS, Limits
 from tutee.config.settings import Data
 from tutee.data.images.decode import pillow_picture, read_picture
-from tutee.data.images.picture import MAX_PIXELS, Picture, Pixels, bands_last, full_scale
+from tutee.data.images.picture import Picture, Pixels, bands_last, full_scale
 from tutee.errors import UnreadableImage
 
 
 @dataclass(frozen=True)
-class PixelFormat:
+class PixelFormat(Limits):
     """The fields of `Data` that say how to read samples."""
 
     channels: int = 3
     dtype: str = "uint8"
     range: tuple[float, float] | None = None
     bands: tuple[int, ...] | None = None
-    max_pixels: int = MAX_PIXELS
 
     @classmethod
     def of(cls, data: Data) -> "PixelFormat":
-        return cls(data.channels, data.dtype, data.range, data.bands, data.max_pixels)
+        return cls(data.channels, data.dtype, data.range, data.bands, **data.model_dump(include=set(LIMITS)))
 
     @property
     def fits_pillow(self) -> bool:

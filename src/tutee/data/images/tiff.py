@@ -12,7 +12,8 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from tutee.data.images.picture import Picture, check_size, full_scale, on_white
+from tutee.config.limits import Limits
+from tutee.data.images.picture import Picture, full_scale, on_white
 from tutee.errors import UnreadableImage
 
 ORIENTATION = 274
@@ -117,14 +118,22 @@ def _open(data: bytes) -> Any:
     return file
 
 
-def read_tiff(data: bytes, limit: int) -> tuple[Picture, int]:
+def _check_whole(page: Any, size: int) -> None:
+    """Memory is taken for what the header claims, so the file must have room for it. GDAL leaves empty tiles out."""
+    counts = page.databytecounts
+    beyond = any(at + count > size for at, count in zip(page.dataoffsets, counts, strict=False))
+    plain = page.compression == tifffile.COMPRESSION.NONE and all(counts) and page.photometric != _KIND.YCBCR
+    if beyond or len(counts) < math.prod(page.chunked) or (plain and page.size * page.bitspersample > 8 * size):
+        raise UnreadableImage("truncated TIFF")
+
+
+def read_tiff(data: bytes, limits: Limits) -> tuple[Picture, int]:
     """The image as stored, and its orientation tag."""
     with _refusing_damage(), _open(data) as file:
         series = _main_series(file)
         page, axes = series.keyframe, _axes(series)
         height, width = (series.shape[axes.index(axis)] for axis in "YX")
-        check_size(height, width, limit, math.prod(series.shape) // (height * width))
-        if any(at + size > len(data) for at, size in zip(page.dataoffsets, page.databytecounts, strict=False)):
-            raise UnreadableImage("truncated TIFF")
+        limits.check_shape(height, width, math.prod(series.shape) // (height * width))
+        _check_whole(page, len(data))
         pixels = np.moveaxis(series.asarray(), (axes.index("Y"), axes.index("X")), (0, 1)).reshape(height, width, -1)
         return _picture(pixels, page), int(page.tags.valueof(ORIENTATION, 1))

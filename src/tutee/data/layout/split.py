@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tutee.config.limits import Limits
 from tutee.config.settings import Layout
-from tutee.data.images.picture import MAX_PIXELS
 from tutee.data.layout import first_release, held_out, labels, masks
 from tutee.data.layout.inventory import Finding, Inventory, Root
 from tutee.data.layout.rules import RULES, passed_over, wanted_columns
@@ -204,7 +204,15 @@ def _advise(inventory: Inventory, layout: Layout, train: Source, val: Source | N
 def _tiled(source: Source, given: Mapping[str, Any]) -> Source:
     if not (tile := given.get("tile")):
         return source
-    return Tiled(source, tile, given.get("max_pixels", MAX_PIXELS), given.get("channels"), given.get("bands"))
+    return Tiled(source, tile, Limits.among(given), given.get("channels"), given.get("bands"))
+
+
+def check_classes(source: Source, given: Mapping[str, Any]) -> None:
+    if (count := len(source.classes)) > (limit := layout_of(given).max_classes):
+        raise InputError(
+            f"{count:,} classes is over the limit of {limit:,} (data.max_classes); "
+            "if those are not classes, give other --labels, or --labels none"
+        )
 
 
 def open_split(
@@ -230,6 +238,8 @@ def open_split(
         unscored = inventory.take(inventory.unscored) if inventory.unscored.any() else None
         _advise(inventory, layout, train, val)
         findings = inventory.findings
+    if val and val.classes:
+        check_classes(train, given)
     settings = _lasting(layout).model_dump(exclude_none=True)
     return Split(
         _tiled(train, given), val and _tiled(val, given), settings, findings, held, unscored and _tiled(unscored, given)

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tutee.data.images.formats import HEAD, IMAGE_SUFFIXES, sniff
+from tutee.config.limits import USUAL, Limits
+from tutee.data.images.formats import HEAD, IMAGE_SUFFIXES, format_of, sniff
+from tutee.data.images.image_file import WORTH_A_LOOK
 from tutee.data.sources.blocks import one_at_a_time
 from tutee.data.sources.folder import OTHER_SUFFIXES, extension, is_clutter
 from tutee.data.sources.index import Column, Index, Listed, Numbers, Part
@@ -23,7 +25,6 @@ from tutee.data.sources.storage import file_at
 from tutee.errors import InputError, UnreadableImage, first_line
 from tutee.files import cache_file
 
-_LARGEST_MEMBER = 2**32
 _SETTLED_SECONDS = 2  # A file's times may be too coarse to show a change that follows sooner.
 
 
@@ -66,10 +67,12 @@ class Archive(Source):
         for number in numbers:
             self._file.storage.prefetch(int(self._places[number]), int(self.index.sizes[number]))
 
-    def content(self, number: int) -> bytes:
-        if (size := self.index.sizes[number]) > _LARGEST_MEMBER:
-            raise UnreadableImage(f"unpacks to {size:,} bytes")
-        return self._file.fetch(int(self._places[number]), int(size))
+    def content(self, number: int, limits: Limits) -> bytes:
+        place, size = int(self._places[number]), int(self.index.sizes[number])
+        limits.check_bytes(size, self._file.packed_size(place))
+        if size > WORTH_A_LOOK:
+            format_of(self._file.fetch(place, HEAD))
+        return self._file.fetch(place, size)
 
 
 class ArchiveFile(ABC):
@@ -122,9 +125,14 @@ class ArchiveFile(ABC):
         if name.lower().endswith(IMAGE_SUFFIXES + OTHER_SUFFIXES):
             return name.lower().endswith(IMAGE_SUFFIXES)
         try:
+            USUAL.check_bytes(size, self.packed_size(place))
             return sniff(self.fetch(place, min(size, HEAD))) is not None
         except UnreadableImage:
             return False
+
+    def packed_size(self, place: int) -> int | None:
+        """None where members are not compressed."""
+        return None
 
     @abstractmethod
     def members(self) -> Iterator[Member]:
@@ -196,9 +204,12 @@ class Zip(ArchiveFile):
     def members(self) -> Iterator[Member]:
         try:
             listed = self._zip().infolist()
-        except (zipfile.BadZipFile, OSError) as error:
+        except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
             raise InputError(f"cannot read {self.path}: {first_line(error)}") from None
         return iter(sorted(Member(m.filename, m.file_size, place) for place, m in enumerate(listed) if not m.is_dir()))
+
+    def packed_size(self, place: int) -> int | None:
+        return self._zip().infolist()[place].compress_size
 
     def fetch(self, place: int, size: int) -> bytes:
         try:

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from tutee.config.limits import USUAL, Limits
 from tutee.data.images.decode import decode
 from tutee.data.images.formats import HEAD, sniff
-from tutee.data.images.picture import MAX_PIXELS, Picture, Reduction
+from tutee.data.images.picture import Picture, Reduction
 from tutee.data.images.tiff import declared_nodata
 from tutee.data.sources.index import Chain, Listed, Numbers, Part
 from tutee.data.sources.memory import as_tiff
@@ -34,13 +35,13 @@ class _View(Source):
         source, number = self.origin(number)
         return source.stamp(number)
 
-    def content(self, number: int) -> bytes:
+    def content(self, number: int, limits: Limits) -> bytes:
         source, number = self.origin(number)
-        return source.content(number)
+        return source.content(number, limits)
 
-    def read(self, number: int, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
+    def read(self, number: int, limits: Limits = USUAL, reduction: Reduction | None = None) -> Picture:
         source, number = self.origin(number)
-        return source.read(number, limit, reduction)
+        return source.read(number, limits, reduction)
 
     def mask(self, number: int) -> tuple[Source, int] | None:
         source, number = self.origin(number)
@@ -119,7 +120,7 @@ class Tiled(Source):
     """Each image is decoded once into the cache, from where a tile is read without the rest of it."""
 
     def __init__(
-        self, whole: Source, tile: tuple[int, int], limit: int, channels: int | None, bands: Sequence[int] | None
+        self, whole: Source, tile: tuple[int, int], limits: Limits, channels: int | None, bands: Sequence[int] | None
     ) -> None:
         self.whole, self.tile = whole, tile
         self._decoded: list[str | UnreadableImage] = []
@@ -127,7 +128,7 @@ class Tiled(Source):
         self._places = array("q")  # Image, top and left of each tile.
         entries = []
         for image in range(len(whole)):
-            height, width, pixel_bytes = self._decode(image, limit, channels if channels in (2, 4) else None, bands)
+            height, width, pixel_bytes = self._decode(image, limits, channels if channels in (2, 4) else None, bands)
             for top, left in itertools.product(_corners(height, tile[0]), _corners(width, tile[1])):
                 self._places.extend((image, top, left))
                 entries.append((f"{whole.index.name(image)}#{top},{left}", tile[0] * tile[1] * pixel_bytes))
@@ -135,12 +136,12 @@ class Tiled(Source):
         self.index.columns = {name: column.take(self._images) for name, column in whole.index.columns.items()}
         self.notices = whole.notices
 
-    def _decode(self, image: int, limit: int, channels: int | None, bands: Sequence[int] | None) -> tuple[int, ...]:
+    def _decode(self, image: int, limits: Limits, channels: int | None, bands: Sequence[int] | None) -> tuple[int, ...]:
         try:
-            content = self.whole.read_content(image)
+            content = self.whole.read_content(image, limits)
             file = cache_file(f"tiles-2/{'bands' if bands else channels or 'shown'}", content, ".npy")
             if not file.is_file():
-                store(file, functools.partial(np.save, arr=decode(content, limit).samples(channels, bands)))
+                store(file, functools.partial(np.save, arr=decode(content, limits).samples(channels, bands)))
             if sniff(content[:HEAD]) == "TIFF":
                 self._nodata[image] = declared_nodata(content)
         except UnreadableImage as error:
@@ -172,12 +173,12 @@ class Tiled(Source):
         image, top, left = self._places[3 * number : 3 * number + 3]
         return self.whole.path(image) + (f"#{top},{left}" if isinstance(self._decoded[image], str) else "")
 
-    def read(self, number: int, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
+    def read(self, number: int, limits: Limits = USUAL, reduction: Reduction | None = None) -> Picture:
         image, top, left = self._places[3 * number : 3 * number + 3]
         if isinstance(file := self._decoded[image], UnreadableImage):
             raise UnreadableImage(str(file))
         pixels = np.array(np.load(file, mmap_mode="r")[top : top + self.tile[0], left : left + self.tile[1]])
         return Picture.of(pixels, nodata=self._nodata.get(image))
 
-    def content(self, number: int) -> bytes:
+    def content(self, number: int, limits: Limits) -> bytes:
         return as_tiff(self.read(number).pixels)

@@ -1,15 +1,14 @@
 """Every image file in a folder, at any depth."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
+from tutee.config.limits import Limits
 from tutee.data.images.formats import HEAD, IMAGE_SUFFIXES, sniff
+from tutee.data.images.image_file import read_image_file
 from tutee.data.sources.index import Listed
 from tutee.data.sources.source import Source, file_stamp
 from tutee.errors import InputError
-from tutee.files import cache_file
 
 # Never worth opening to look for an image, and often as many as the images.
 OTHER_SUFFIXES = (".txt", ".json", ".jsonl", ".xml", ".csv", ".md", ".yaml", ".yml", ".cls", ".db", ".ini")
@@ -27,8 +26,6 @@ _CLUTTER = {
     "@eaDir",
     "lost+found",
 }
-REMEMBER_FROM = 50_000
-"""Smaller folders are listed afresh each time, which also notices files that were rewritten in place."""
 
 
 def is_clutter(name: str) -> bool:
@@ -64,29 +61,25 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _walk(
-    root: str, stamps: dict[str, int], prefix: str = "", above: tuple[tuple[int, int], ...] = ()
-) -> Iterator[str]:
-    """Relative paths in sorted order. Links are followed, except back to a folder that is being walked.
-
-    `stamps` gains each folder's time of change.
-    """
+def _walk(root: str, prefix: str = "", above: tuple[tuple[int, int], ...] = ()) -> Iterator[str]:
+    """Relative paths in sorted order. Links are followed, except back to a folder that is being walked."""
     folder = os.path.join(root, prefix)
     try:
         status = os.stat(folder)
         if (identity := (status.st_dev, status.st_ino)) in above:
             return
-        stamps[prefix] = status.st_mtime_ns
         with os.scandir(folder) as entries:
             names = [e.name + "/" if _is_folder(e) else e.name for e in entries if not is_clutter(e.name)]
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}") from None
-    if "run.json" in names and "config.toml" in names:  # A run that was put among the data, with its pictures.
+    if "run.json" in names and (
+        "config.toml" in names or "images.jsonl.gz" in names
+    ):  # A run that was put among the data, with its pictures.
         return
     names.sort()
     for name in names:
         if name.endswith("/"):
-            yield from _walk(root, stamps, prefix + name, (*above, identity))
+            yield from _walk(root, prefix + name, (*above, identity))
         else:
             yield prefix + name
 
@@ -101,15 +94,15 @@ def file_size(path: str) -> int:
 class Files(Source):
     """Image files whose names are paths from `location`."""
 
-    def content(self, number: int) -> bytes:
-        return Path(self.path(number)).read_bytes()
+    def content(self, number: int, limits: Limits) -> bytes:
+        return read_image_file(self.path(number), limits)
 
     def stamp(self, number: int) -> str | None:
         return file_stamp(self.path(number))
 
 
 class Folder(Files):
-    """The images in a folder, in sorted order."""
+    """The images in a folder, in sorted order. No index is kept: checking one takes as long as making it."""
 
     index: Listed
 
@@ -117,36 +110,16 @@ class Folder(Files):
         super().__init__(root, Listed())
         self.shards: list[str] = []
         """The archives and Parquet files in it."""
-        self._tables: list[str] = []
-        remembered = cache_file("index-2", os.fsencode(os.path.realpath(root)), ".npz")
-        if not self._recall(remembered):
-            stamps: dict[str, int] = {}
-            self.index = Listed(self._images(stamps))
-            if len(self) >= REMEMBER_FROM:
-                self.index.store(remembered, [stamps, self.shards, self._tables, self.passed_over])
-        self.tables = [os.path.join(root, name) for name in self._tables]
+        self.index = Listed(self._images())
 
-    def _images(self, stamps: dict[str, int]) -> Iterator[tuple[str, int]]:
+    def _images(self) -> Iterator[tuple[str, int]]:
         root = os.path.join(self.location, "")
-        for name in _walk(self.location, stamps):
+        for name in _walk(self.location):
             if name.lower().endswith(SHARD_SUFFIXES):
                 self.shards.append(name)
             elif _is_image(root + name):
                 yield name, file_size(root + name)
             else:
                 self.passed_over[extension(name)] += 1
-                if name.lower().endswith(_TABLE_SUFFIXES):
-                    self._tables.append(name)
-
-    def _recall(self, remembered: Path) -> bool:
-        """Take the stored index if no folder has gained, lost or renamed an entry since."""
-        if (stored := Listed.recall(remembered)) is None:
-            return False
-        index, (stamps, shards, tables, passed_over), _ = stored
-        try:
-            if any(os.stat(os.path.join(self.location, name)).st_mtime_ns != stamp for name, stamp in stamps.items()):
-                return False
-        except OSError:
-            return False
-        self.index, self.shards, self._tables, self.passed_over = index, shards, tables, Counter(passed_over)
-        return True
+                if name.lower().endswith(_TABLE_SUFFIXES) and os.path.isfile(root + name):
+                    self.tables.append(root + name)

@@ -2,8 +2,8 @@
 
 import functools
 import glob
+import math
 import os
-import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,10 +19,11 @@ from tutee.data.sources.source import Source
 from tutee.data.sources.storage import CONNECTIONS, listed
 from tutee.data.sources.table import SPREADSHEETS, TABLE_SUFFIXES, Wanted
 from tutee.errors import InputError, some
-from tutee.urls import is_url
+from tutee.urls import SPAN, is_url
 
 ARCHIVES: dict[str, type[ArchiveFile]] = {".tar": Tar, ".zip": Zip}
 _REMOTE = (".tar", ".parquet")
+_MOST_SHARDS = 1_000_000
 DECOMPRESS = "compressed, so it cannot be read in shuffled order; decompress it to a .tar"
 
 
@@ -30,7 +31,9 @@ def expand(path: str) -> list[str]:
     """Shards may be named as WebDataset does, shard-{000..127}.tar, or by a shell pattern."""
     if os.path.exists(path):
         return [path]
-    if span := re.search(r"\{(\d+)\.\.(\d+)\}", path):
+    if span := SPAN.search(path):
+        if math.prod(max(int(last) - int(first) + 1, 1) for first, last in SPAN.findall(path)) > _MOST_SHARDS:
+            raise InputError(f"{path} names over {_MOST_SHARDS:,} shards")
         numbers = (str(number).zfill(len(span[1])) for number in range(int(span[1]), int(span[2]) + 1))
         return [found for number in numbers for found in expand(path.replace(span[0], number, 1))] or [path]
     if is_url(path):

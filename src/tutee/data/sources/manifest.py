@@ -1,5 +1,6 @@
 """A list of what a run trained on, to tell on resume whether the data is still the same, and what changed if not."""
 
+import contextlib
 import gzip
 import itertools
 import json
@@ -14,6 +15,7 @@ _HEADER = '{"format": 1}\n'
 # Names and sizes cover every image; checksums cover all of a small set and a sample of a large one.
 _CHECKED_BYTES = 256 * 2**20
 _CHECKED_FILES = 50_000
+_CHECKED_MASKS = 5000
 
 
 def _lines(source: Source) -> Iterator[str]:
@@ -32,6 +34,35 @@ def manifest_bytes(source: Source) -> bytes:
     return (
         b"".join(packer.compress(line.encode()) for line in itertools.chain([_HEADER], _lines(source))) + packer.flush()
     )
+
+
+def evidence_checksum(train: Source, val: Source | None) -> int:
+    """Of the held-out images, and of both parts' labels, groups and masks."""
+    value = zlib.crc32("".join(_lines(val)).encode()) if val else 0
+    for source in filter(None, (train, val)):
+        for part in (
+            ascii(source.classes).encode(),
+            source.labels(source.classes).tobytes(),
+            source.groups().tobytes(),
+        ):
+            value = zlib.crc32(part, value)
+        masked = source.masked()
+        for mask in filter(None, map(source.mask, masked[:: 1 + len(masked) // _CHECKED_MASKS].tolist())):
+            with contextlib.suppress(UnreadableImage):
+                value = zlib.crc32(mask[0].read_content(mask[1]), value)
+    return value
+
+
+def is_whole(path: Path) -> bool:
+    """gzip's own checksum covers the file."""
+    try:
+        with gzip.open(path, "rt") as file:
+            headed = file.readline() == _HEADER
+            while file.read(2**22):
+                pass
+    except (OSError, EOFError, ValueError, zlib.error):
+        return False
+    return headed
 
 
 def _agree(old: str | None, new: str | None) -> bool:

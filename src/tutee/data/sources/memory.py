@@ -9,7 +9,8 @@ import cv2
 import numpy as np
 import tifffile
 
-from tutee.data.images.picture import MAX_PIXELS, Picture, Pixels, Reduction
+from tutee.config.limits import USUAL, Limits
+from tutee.data.images.picture import Picture, Pixels, Reduction
 from tutee.data.images.pixels import as_picture
 from tutee.data.sources.index import Column, Index, Listed
 from tutee.data.sources.source import Source
@@ -47,7 +48,7 @@ class Encoded(Source):
         super().__init__("image", _numbered(len(contents)))
         self.contents = contents
 
-    def content(self, number: int) -> bytes:
+    def content(self, number: int, limits: Limits) -> bytes:
         return self.contents[number]
 
 
@@ -58,7 +59,7 @@ class Noise(Source):
         super().__init__("random", _numbered(count))
         self.size, self.channels, self.seed = size, channels, seed
 
-    def content(self, number: int) -> bytes:
+    def content(self, number: int, limits: Limits) -> bytes:
         random = np.random.default_rng([self.seed, number])
         planes = [cv2.resize(random.uniform(0, 215, (5, 5)), self.size[::-1]) for _ in range(self.channels)]
         return as_tiff((np.stack(planes, 2) + random.uniform(0, 40, (*self.size, 1))).astype(np.uint8))
@@ -102,11 +103,11 @@ class FromDataset(Source):
         )
         return [names[label] if names and isinstance(label, int) else label for label in labels]
 
-    def read(self, number: int, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
+    def read(self, number: int, limits: Limits = USUAL, reduction: Reduction | None = None) -> Picture:
         try:
             return as_picture(self._item(number)[0])
         except OSError as error:
             raise UnreadableImage(str(error)) from None
 
-    def content(self, number: int) -> bytes:
+    def content(self, number: int, limits: Limits) -> bytes:
         return as_tiff(self.read(number).pixels)

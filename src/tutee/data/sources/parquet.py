@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from tutee.config.limits import Limits
+from tutee.data.images.image_file import read_image_file
 from tutee.data.sources.blocks import Block
 from tutee.data.sources.index import Column, Listed
 from tutee.data.sources.source import Source
@@ -19,6 +21,7 @@ from tutee.data.sources.storage import file_at, in_background
 from tutee.data.sources.table import Wanted, label_column
 from tutee.data.words import says_mask
 from tutee.errors import InputError, UnreadableImage, first_line
+from tutee.files import cache_file
 
 _ELSEWHERE = b"\0path:"  # datasets may store only where an image is.
 
@@ -41,8 +44,25 @@ class Parquet(Source):
     reads_blocks = True
 
     def __init__(self, file: str, wanted: Wanted) -> None:
-        arrow, self._file = _arrow(), file_at(file)
+        self._file = file_at(file)
         self.is_remote, self._self_contained = self._file.is_remote, True
+        kept = cache_file("parquet-1", ascii((self._file.stamp, wanted)).encode(), ".npz")
+        if not (self.is_remote and (stored := Listed.recall(kept))):  # A local file is as quick to read as its index.
+            stored = self._scan(wanted)
+            if self.is_remote:
+                stored[0].store(kept, stored[1], **stored[2])
+        index, (self.column, holders, masks, self._starts, names), codes = stored
+        super().__init__(file, index)
+        index.columns = {kind: Column(codes[kind], names[kind]) for kind in names}
+        self._masks = copy.copy(self) if masks and self.column not in masks else None
+        if self._masks:
+            self._masks.column = masks[0]
+        if holders[1:]:
+            paired = f", and their masks from '{masks[0]}'" if self._masks else ""
+            self.notices.append(f"Of the columns {', '.join(holders)}, images are read from '{self.column}'{paired}.")
+
+    def _scan(self, wanted: Wanted) -> tuple[Listed, Any, dict[str, np.ndarray]]:
+        arrow, file = _arrow(), self._file.path
         try:
             with self._file.open(whole=False) as opened, arrow.parquet.ParquetFile(opened, pre_buffer=False) as table:
                 schema, groups = table.schema_arrow, [table.metadata.row_group(n) for n in range(table.num_row_groups)]
@@ -56,23 +76,20 @@ class Parquet(Source):
                     raise InputError(f"{file} has no column of images; its columns are {', '.join(schema.names)}")
                 masks = [name for name in holders if wanted.masks and holders[1:] and says_mask(name)]
                 pictures = [name for name in holders if name not in masks] or holders
-                self.column = next((name for name in pictures if name.lower() in ("image", "img")), pictures[0])
+                images = next((name for name in pictures if name.lower() in ("image", "img")), pictures[0])
                 plain = [name for name in schema.names if name not in holders]
                 place = label_column(plain, wanted.label, file)
                 named = {"label": None if place is None else plain[place], "group": wanted.group}
                 columns = {kind: _texts(table, name) for kind, name in named.items() if name and name in plain}
         except (arrow.ArrowException, OSError) as error:
             raise InputError(f"cannot read {file}: {first_line(error)}") from None
-        self._starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
+        starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
         sizes = (group.total_byte_size // group.num_rows for group in groups for _ in range(group.num_rows))
-        super().__init__(file, Listed((f"row {row}", size) for row, size in enumerate(sizes)))
-        self.index.columns = columns
-        self._masks = copy.copy(self) if masks and self.column not in masks else None
-        if self._masks:
-            self._masks.column = masks[0]
-        if holders[1:]:
-            paired = f", and their masks from '{masks[0]}'" if self._masks else ""
-            self.notices.append(f"Of the columns {', '.join(holders)}, images are read from '{self.column}'{paired}.")
+        return (
+            Listed((f"row {row}", size) for row, size in enumerate(sizes)),
+            [images, holders, masks, starts, {kind: column.names for kind, column in columns.items()}],
+            {kind: column.codes for kind, column in columns.items()},
+        )
 
     def mask(self, number: int) -> tuple[Source, int] | None:
         return (self._masks, number) if self._masks else None
@@ -100,14 +117,14 @@ class Parquet(Source):
         for group, block in map(self._group_of, numbers):
             in_background(block, functools.partial(self._unpack, group))
 
-    def content(self, number: int) -> bytes:
+    def content(self, number: int, limits: Limits) -> bytes:
         group, block = self._group_of(number)
         unpack = functools.partial(self._unpack, group)
         start, stop = np.frombuffer(block.read(8 * (number - self._starts[group]), 16, unpack), np.int64).tolist()
         if not (cell := block.read(start, stop - start, unpack)).startswith(_ELSEWHERE):
             return cell
         self._self_contained = False
-        return (Path(self.location).parent / os.fsdecode(cell.removeprefix(_ELSEWHERE))).read_bytes()
+        return read_image_file(Path(self.location).parent / os.fsdecode(cell.removeprefix(_ELSEWHERE)), limits)
 
 
 def _stored_cell(cell: bytes | dict[str, Any] | None) -> bytes:

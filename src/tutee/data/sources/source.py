@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tutee.config.limits import USUAL, Limits
 from tutee.data.images.decode import decode
 from tutee.data.images.masks import Mask, decode_mask
-from tutee.data.images.picture import MAX_PIXELS, Picture, Reduction
+from tutee.data.images.picture import Picture, Reduction
 from tutee.data.sources.index import Index
 from tutee.errors import UnreadableImage
 
@@ -37,7 +38,7 @@ class Source(ABC):
         return len(self.index)
 
     @abstractmethod
-    def content(self, number: int) -> bytes:
+    def content(self, number: int, limits: Limits) -> bytes:
         """The encoded image."""
 
     def path(self, number: int) -> str:
@@ -55,14 +56,14 @@ class Source(ABC):
         """The first image of each stretch that is stored in sequence."""
         return np.zeros(1, np.int64)
 
-    def read_content(self, number: int) -> bytes:
+    def read_content(self, number: int, limits: Limits = USUAL) -> bytes:
         try:
-            return self.content(number)
+            return self.content(number, limits)
         except OSError as error:
             raise UnreadableImage(error.strerror or str(error)) from None
 
-    def read(self, number: int, limit: int = MAX_PIXELS, reduction: Reduction | None = None) -> Picture:
-        return decode(self.read_content(number), limit, reduction)
+    def read(self, number: int, limits: Limits = USUAL, reduction: Reduction | None = None) -> Picture:
+        return decode(self.read_content(number, limits), limits, reduction)
 
     @property
     def classes(self) -> list[str]:
@@ -89,11 +90,11 @@ class Source(ABC):
         """The images that have a mask."""
         return np.flatnonzero(self.has_mask())
 
-    def read_mask(self, number: int, limit: int = MAX_PIXELS) -> Mask:
+    def read_mask(self, number: int, limits: Limits = USUAL) -> Mask:
         if (found := self.mask(number)) is None:
             raise UnreadableImage("it has no mask")
         try:
-            mask = decode_mask(found[0].read_content(found[1]), limit)
+            mask = decode_mask(found[0].read_content(found[1], limits), limits)
         except UnreadableImage as error:
             raise UnreadableImage(f"its mask {found[0].path(found[1])}: {error}") from None
         return mask._replace(values=mask.values[self.region(number)])

@@ -4,6 +4,7 @@ import functools
 import io
 import itertools
 import os
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,7 @@ from tutee.urls import is_url, with_secrets
 Value = TypeVar("Value")
 BLOCK_BYTES, CONNECTIONS = 8 * 2**20, 16
 _PAUSES = (0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 30)
+_FETCHER = "fetch"
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
 _VERSIONS = ("ETag", "etag", "generation", "Last-Modified", "LastModified")
 _REFUSALS = {401: "access is denied", 403: "access is denied", 404: "it does not exist"}
@@ -84,7 +86,8 @@ def patiently(url: str, ask: Callable[[Any], Value]) -> Value:
     The libraries' messages are never quoted, since they hold the address with its credentials.
     """
     system = _file_system(url)
-    for pause in (*_PAUSES, 0):
+    ahead = threading.current_thread().name.startswith(_FETCHER)  # Python waits for these threads at its exit.
+    for pause in (*_PAUSES[: 3 if ahead else None], 0):
         try:
             return ask(system)
         except Exception as error:
@@ -99,7 +102,7 @@ def patiently(url: str, ask: Callable[[Any], Value]) -> Value:
 @functools.cache
 def _fetchers(process: int) -> ThreadPoolExecutor:
     """Each process has its own, since a fork inherits no threads."""
-    return ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="fetch")
+    return ThreadPoolExecutor(CONNECTIONS, thread_name_prefix=_FETCHER)
 
 
 _fetching: dict[tuple[int, str], Future[Any]] = {}

@@ -148,9 +148,18 @@ class Table:
                 for line in lines
             )
         else:
-            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
+            rows = self._quoted_rows(lines, delimiter)
         stripped = ([cell.strip() for cell in row] for row in rows)
         return (row for row in stripped if any(row))
+
+    def _quoted_rows(self, lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
+        reader, self._line = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t"), 1
+        try:
+            for row in reader:
+                yield row
+                self._line = reader.line_num + 1
+        except csv.Error as error:
+            raise csv.Error(f"a quote is not closed, or a cell is too long, in line {self._line} ({error})") from None
 
     def _image_column(self, heads: dict[str | None, list[list[str]]]) -> tuple[str | None, int] | None:
         """The one that names the most images. Row numbers and classes may pass for IDs, so a heading counts too."""
@@ -250,12 +259,14 @@ class Table:
     def _check_quotes(self, row: list[str]) -> None:
         """A cell may have several lines, but not one that is another image's row."""
         for column, cell in enumerate(row):
-            if "\n" not in cell or self._json:
+            if "\n" not in cell or self._json or (column == self._image and self._finds(cell)):
                 continue
-            lines = (line.split(self._delimiter) for line in cell.splitlines()[1:])
-            swallows = any(self._is_image(_cell(line, self._image).strip(' "')) for line in lines if line[1:])
+            first, *later = (line.split(self._delimiter) for line in cell.split("\n"))
+            lines = [[""] * column + first, *(line for line in later if line[1:])]
+            swallows = any(self._is_image(_cell(line, self._image).strip(' "')) for line in lines)
             if column in (self._image, self._label) or (swallows and self._wanted.strict):
-                raise csv.Error(f"a quote is not closed in the row of '{_cell(row, self._image).splitlines()[0]}'")
+                named = _cell(row, self._image).partition("\n")[0] or first[0]
+                raise csv.Error(f"a quote is not closed in the row of '{named}' (line {self._line})")
 
     def rows(self) -> Iterator[Row]:
         try:

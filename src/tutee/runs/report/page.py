@@ -99,9 +99,14 @@ def write_page(file: Path, template: str, **values: Any) -> None:
 def write_report(run: RunFolder) -> None:
     from tutee.runs.report.curves import curves  # matplotlib is slow to import, and only one rank needs it.
 
-    if not run.started or not (summary := run.read_summary()):
+    if not run.started:
         raise InputError(f"{run.path} is not a tutee run")
+    if not (summary := run.read_summary()):
+        raise InputError(f"{run.summary} is missing or damaged; {run.remedy}")
     settings, gallery, assessment = run.read_settings(), run.read_gallery(), run.read_assessment(summary)
+    rows, every = read_metrics(run.metrics), settings["monitor"]["log_every"]
+    if lost := len(set(range(every, summary.steps + 1, every)) - {row["step"] for row in rows}):
+        run.notices.append(f"{run.metrics} is missing or damaged, so the curves lack {lost:,} of their points.")
     labels = sorted({image["label"] for image in gallery.get("images", ()) if image["label"] is not None})
     write_page(
         run.report,
@@ -114,8 +119,8 @@ def write_report(run: RunFolder) -> None:
         verdict=verdict(summary, assessment),
         caption=assessment.caption,
         figures=_figures(summary),
-        warnings=_warnings(summary),
-        curves=list(curves(read_metrics(run.metrics), summary, assessment.panels)),
+        warnings=[*_warnings(summary), *run.notices],
+        curves=list(curves(rows, summary, assessment.panels)),
         gallery=gallery,
         colours=dict(zip(labels, _COLOURS, strict=False)) if 1 < len(labels) <= len(_COLOURS) else {},
         views=_views(run),

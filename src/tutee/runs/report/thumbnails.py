@@ -33,7 +33,7 @@ def class_colours(count: int) -> list[str]:
 
 
 def viewable(source: Source, number: int, reading: PixelFormat, side: int) -> Image.Image:
-    pixels = reading.conform(reading.samples(source.read(number, reading.max_pixels)))
+    pixels = reading.conform(reading.samples(source.read(number, reading)))
     step = max(1, max(pixels.shape[:2]) // (4 * side))
     unit = as_rgb(to_unit(torch.from_numpy(pixels[None, ::step, ::step].copy())))[0]
     image = Image.fromarray(unit.mul(255).round().byte().permute(1, 2, 0).numpy())

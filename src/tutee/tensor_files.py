@@ -1,0 +1,54 @@
+"""safetensors files with a checksum in their metadata, where other libraries ignore it."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tutee.errors import InputError, TrainingError, first_line
+
+_KEY = "tutee_crc32"
+
+
+class TensorFile(NamedTuple):
+    """What one file holds."""
+
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> int:
+    value = 0
+    for _, tensor in sorted(tensors.items()):
+        value = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, value)
+    return value
+
+
+def save_checked(tensors: Mapping[str, Tensor], file: Path, metadata: Mapping[str, str] | None = None) -> None:
+    try:
+        safetensors.torch.save_file(dict(tensors), file, {**(metadata or {}), _KEY: str(checksum(tensors))})
+    except safetensors.SafetensorError as error:
+        raise TrainingError(f"cannot write {file}: {first_line(error)}") from None
+    with file.open("r+b") as stored:  # safetensors orders the metadata at random, and equal runs give equal files.
+        header = json.loads(stored.read(size := int.from_bytes(stored.read(8), "little")))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        stored.seek(8)
+        stored.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(size))
+
+
+def load_checked(file: Path, remedy: str) -> TensorFile:
+    """A file without a checksum, as the first release and other programs write them, is taken as it is."""
+    try:
+        with safetensors.safe_open(file, "pt") as stored:
+            found = TensorFile({name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata() or {})  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{file} is missing or damaged ({first_line(error)}); {remedy}") from None
+    if _KEY in found.metadata and found.metadata[_KEY] != str(checksum(found.tensors)):
+        raise InputError(f"{file} is damaged: its weights fail their checksum; {remedy}")
+    return found

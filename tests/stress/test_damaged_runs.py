@@ -1,0 +1,188 @@
+"""Whichever file of a run is damaged, each verb gives the right result or one line that says what is wrong."""
+
+import json
+import os
+import random
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+import tutee
+from tests.support import assert_same, final_state, heavy_but, pretrain, teacher_folder, tiny
+from tutee.cli.main import run as command_line
+from tutee.tensor_files import checksum
+
+DAMAGES = ("deleted", "emptied", "truncated", "zeroed")
+
+
+def damage(file, how, draw):
+    content = file.read_bytes()
+    cut = draw.randrange(1, len(content) - 1)
+    if how == "deleted":
+        file.unlink()
+    else:
+        zeroed = content[:cut] + bytes(len(content[cut : cut + 64])) + content[cut + 64 :]
+        file.write_bytes({"emptied": b"", "truncated": content[:cut], "zeroed": zeroed}[how])
+
+
+def train(kind, split, **options):
+    if kind == "fitted":
+        found = tutee.fit(teacher_folder("vit"), split, "run", quiet=True, workers=0)
+        return found["scores"], checksum(load_file("run/backbone/head.safetensors"))
+    settings = tiny("inpaint" if kind == "painter" else "distill-stored", {"train.steps": 6, "checkpoint.every": 2})
+    if (
+        kind != "painter"
+    ):  # It has every other kind of file: a start, stored targets, best weights and a held-out share.
+        settings = {name: value for name, value in settings.items() if not name.startswith("backbone.")}
+        settings |= {"backbone.init": teacher_folder("vit"), "monitor.select_every": 2, "data.val_share": 0.25}
+    summary = pretrain(split / "train", "run", settings | {"monitor.eval_every": 3, "monitor.sample": 4}, **options)
+    scores = [summary[name] for name in ("steps", "knn", "comparison", "selection", "validation")]
+    return scores, checksum(load_file("run/backbone/model.safetensors"))
+
+
+def verbs(kind, split):
+    image = split / "val/a/000.png"
+
+    def exported():
+        tutee.export("run", "run/exported")
+        return [checksum(load_file(file)) for file in sorted(Path("run/exported").glob("*.safetensors"))]
+
+    def predicted():
+        tutee.predict("run", split / "val", "run/said.csv", quiet=True, workers=0)
+        return Path("run/said.csv").read_text()
+
+    def reported():
+        if command_line(["report", "run"]):
+            raise tutee.InputError("run: the command line has printed it")
+
+    found = {
+        "embed": lambda: tutee.embed("run", split / "val", quiet=True, workers=0)["embeddings"].tolist(),
+        "export": exported,
+        "check": lambda: tutee.check(split / "val", model="run", quiet=True, workers=0)["suspects"],
+        "fit": lambda: tutee.fit("run", split, "run/fitted", quiet=True, workers=0)["scores"],
+    }
+    if kind == "fitted":
+        found |= {"predict": predicted, "load": lambda: tutee.load("run").predict(image)}
+    else:
+        found["eval"] = lambda: tutee.evaluate("run", probe="knn", quiet=True, workers=0, **HELD_OUT[kind == "painter"])
+    if kind == "painter":
+        found["load"] = lambda: tutee.load("run").inpaint(image, np.eye(24, 28)).tolist()
+    return found | {"report": reported, "train": lambda: train(kind, split)}
+
+
+HELD_OUT = [{}, {"val": 0.25}]
+
+
+def outcome(verb):
+    result = verb()
+    return result["results"] if isinstance(result, dict) and "results" in result else result
+
+
+@pytest.mark.parametrize("how", heavy_but(DAMAGES, "zeroed"))
+@pytest.mark.parametrize("kind", heavy_but(["finished", "interrupted", "painter", "fitted"], "fitted"))
+def test_every_verb_on_every_damaged_file(split, tmp_path, monkeypatch, kind, how):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tutee.runs.report.curves.curves", lambda *_: ())  # Drawing takes most of a report's time.
+    if kind == "interrupted":
+        with pytest.raises(tutee.TrainingError, match="Stopped at step 5"):
+            train(kind, split, callback=lambda row: row["step"] == 4 and os.kill(os.getpid(), signal.SIGTERM))
+    else:
+        train(kind, split)
+    whole, draw, tried = Path("run").rename("whole"), random.Random(f"{kind} {how}"), verbs(kind, split)
+    shutil.copytree(whole, "run")
+    expected = {name: outcome(verb) for name, verb in tried.items()}
+    refused = set()
+    for file in sorted(path.relative_to(whole) for path in whole.rglob("*") if path.is_file() and path.stat().st_size):
+        shutil.rmtree("run")
+        damage(shutil.copytree(whole, Path("run")) / file, how, draw)
+        for name, verb in tried.items():
+            try:
+                assert outcome(verb) == expected[name], f"{name} with {file} {how}"
+            except tutee.InputError as error:
+                assert "\n" not in str(error) and "run" in str(error), f"{name} with {file} {how}"
+                refused.add((name, file.parts[0]))
+    assert ("embed", "backbone") in refused
+    cannot_be_rebuilt = {"run.json", "held_out.json", "best", "fit.json"}
+    assert {file for name, file in refused if name == "train"} <= cannot_be_rebuilt
+
+
+@pytest.fixture
+def copied(run, tmp_path):
+    return shutil.copytree(run, tmp_path / "run")
+
+
+def test_lost_settings_do_not_switch_the_checks_off(copied, split, capsys):
+    (copied / "config.toml").unlink()
+    with pytest.raises(tutee.InputError, match=r"another recipe: optimizer\.lr"):
+        pretrain(split, copied, tiny("byol", {"optimizer.lr": 0.2}))
+    origin = json.loads((copied / "run.json").read_text())
+    del origin["settings"]  # As the first release wrote it.
+    (copied / "run.json").write_text(json.dumps(origin))
+    with pytest.raises(tutee.InputError, match=r"config\.toml is missing; restore it"):
+        pretrain(split, copied, tiny("byol"))
+
+
+@pytest.mark.parametrize("summary", ["kept", "lost"])
+def test_a_run_without_checkpoints_keeps_its_results(copied, run, split, summary):
+    shutil.rmtree(copied / "checkpoints")
+    path = copied / "summary.json"
+    path.unlink() if summary == "lost" else path.write_text(path.read_text().replace("finished", "interrupted"))
+    with pytest.raises(tutee.InputError, match="no checkpoint to go on from"):
+        pretrain(split, copied, tiny("byol"))
+    assert (copied / "metrics.jsonl").read_bytes() == (run / "metrics.jsonl").read_bytes()
+
+
+def test_starting_again_is_announced(copied, run, split, capsys):
+    for lost in ("checkpoints", "backbone"):
+        shutil.rmtree(copied / lost)
+    (copied / "summary.json").unlink()
+    pretrain(split, copied, tiny("byol"), quiet=False)
+    assert "reached step 8 but has no checkpoint" in capsys.readouterr().out
+    assert_same(final_state(copied), final_state(run))
+
+
+def _swap_labels(data):
+    for name, other in ("ab", "bc", "ca"):
+        for file in (data / "val" / name).glob("0*"):
+            file.rename(data / "val" / other / f"x{file.name}")
+
+
+def _swap_contents(data):
+    """The names and the sizes stay."""
+    a, b = (sorted((data / "val" / name).iterdir()) for name in "ab")
+    for first, second in zip(a, b, strict=True):
+        first.rename(spare := data / "spare"), second.rename(first), spare.rename(second)
+
+
+@pytest.mark.parametrize("change", [_swap_labels, _swap_contents])
+@pytest.mark.parametrize("stopped", [False, True])
+def test_scores_follow_held_out_data_that_changed_in_place(split, tmp_path, change, stopped):
+    data, settings = shutil.copytree(split, tmp_path / "data"), tiny("byol", {"monitor.eval_every": 2})
+    for file in data.glob("val/*/*"):
+        file.write_bytes(file.read_bytes().ljust(4000, b"\0"))
+    stop = lambda row: stopped and row["step"] == 4 and os.kill(os.getpid(), signal.SIGTERM)  # noqa: E731
+    with pytest.raises(tutee.TrainingError) if stopped else open(os.devnull):
+        pretrain(data, tmp_path / "run", settings, callback=stop)
+    before = json.loads((tmp_path / "run/summary.json").read_text())
+    change(data)
+    again, fresh = (pretrain(data, tmp_path / name, settings) for name in ("run", "fresh"))
+    assert again["baselines"] == fresh["baselines"] != before["baselines"]
+    assert again["comparison"] == fresh["comparison"]
+
+
+def test_scores_follow_a_corrected_table_of_labels(images, tmp_path):
+    table, names = tmp_path / "labels.csv", sorted(file.name for file in images.glob("*/*"))
+    val = shutil.copytree(images, tmp_path / "val")
+    for file in val.glob("*/*"):
+        file.rename(file.with_name(f"v{file.name}"))
+
+    def trained(folder, shift):
+        rows = [f"{name},{'xyz'[n % 3]}\nv{name},{'xyz'[(n + shift) % 3]}\n" for n, name in enumerate(names)]
+        table.write_text("image,label\n" + "".join(rows))
+        return pretrain(images, tmp_path / folder, tiny("byol"), val=val, labels=table)["comparison"]
+
+    assert trained("run", 0) != trained("run", 1) == trained("fresh", 1)
