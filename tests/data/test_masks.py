@@ -10,6 +10,7 @@ from PIL import Image, ImageFilter
 
 import tutee
 from tests.support import open_source, write_scenes
+from tutee.config.limits import USUAL
 from tutee.config.settings import Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import MASK, ViewMaker
@@ -201,4 +202,4 @@ def test_translucent_paint_is_a_class(tmp_path):
 
 def test_fractions_are_no_classes():
     with pytest.raises(tutee.InputError, match="fractions"):
-        decode_mask(as_tiff(np.full((4, 4, 1), 0.4, np.float32)), 100)
+        decode_mask(as_tiff(np.full((4, 4, 1), 0.4, np.float32)), USUAL)

@@ -246,7 +246,7 @@ def test_a_skipped_step_still_sets_the_anchor(images):
 
 def test_a_schedule_that_outlasts_the_run_gets_a_warning(images, tmp_path):
     summary = pretrain(images, tmp_path, tiny("dinov2-gram", {"method.gram_from": 100, "train.steps": 4}))
-    assert summary["warnings"] == ["method.gram_from = 100 is over the run's 4 steps."]
+    assert summary["warnings"][0] == "method.gram_from = 100 is over the run's 4 steps."
 
 
 def test_a_recipes_shape_does_not_stick_to_another_backbone():

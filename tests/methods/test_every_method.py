@@ -15,6 +15,7 @@ from tests.support import (
     tiny,
     train_step_for,
     trained,
+    under,
 )
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import World
@@ -102,4 +103,6 @@ def test_a_non_finite_step_changes_nothing(images, method):
     outcome = train_step.step(step + 1, bad)
     assert outcome.skipped
     assert next(iter(outcome.terms)) in outcome.culprit()
+    for copy, original in train_step.method.teacher_copies(step + 1).items():  # They are due whatever the step does.
+        before |= {f"teacher.{copy}{n}": before[f"teacher.{original}{n}"] for n in under(f"teacher.{copy}", before)}
     assert_same(train_step.state(), before)

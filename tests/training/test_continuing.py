@@ -115,7 +115,7 @@ def test_a_start_that_is_best_at_its_own_size_is_exported_at_that_size(split, tm
 
 def test_later_evaluations_run_the_last_blocks_only_and_score_what_timm_gives(run, split, tmp_path, monkeypatch):
     run_stages, trunks = trunk.run_stages, []
-    monkeypatch.setattr(trunk, "run_stages", lambda s, x: trunks.append(x.ndim == 4) or run_stages(s, x))
+    monkeypatch.setattr(trunk, "run_stages", lambda s, x: trunks.append(x["x"].ndim == 4) or run_stages(s, x))
     summary = pretrain(split, tmp_path, SHORT | {"monitor.select_every": 1}, init=run)
     assert sum(trunks) == 2 < len(trunks)
     found = tutee.evaluate(tmp_path, probe="knn")

@@ -175,7 +175,7 @@ def export(name: str, kind: str | None, out: Path, backbone: str | None = None) 
                 f"loaded back, the export differs from {name} by {error:.1e}, over {TOLERANCE:g}; nothing was written"
             )
         if not one_file:
-            (draft / "README.md").write_text(card, encoding="utf-8")
+            (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
     return {
         "out": os.fspath(out),
         "format": kind,
