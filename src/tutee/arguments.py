@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,6 +22,10 @@ def _are_paths(value: Any) -> bool:
     return all(map(_is_path, value)) if several else _is_path(value)
 
 
+def _are_names(value: Any) -> bool:
+    return _are_paths(value) and all(isinstance(name, str) for name in (value if isinstance(value, Iterable) else [0]))
+
+
 def _is_table(value: Any) -> bool:
     return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
 
@@ -29,7 +33,8 @@ def _is_table(value: Any) -> bool:
 _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "a path or a name": (_is_path, "model run out report record against config path"),
     "text": (lambda value: isinstance(value, str), "recipe task format backbone"),
-    "a name or a list of names": (_are_paths, "probe only"),
+    "a name or a list of names": (_are_names, "probe only"),
+    "a path, a name or a list of them": (_are_paths, "several"),
     "a dict with text as keys": (_is_table, "settings tolerances"),
     "a number": (lambda value: isinstance(value, Real), "max_pixels lr layer_decay"),
     "a whole number": (lambda value: isinstance(value, Integral), "steps epochs batch_size"),
@@ -50,8 +55,8 @@ def checking_arguments(function: Callable[Arguments, Result]) -> Callable[Argume
             parameter = signature.parameters.get(name)
             if name not in _WANTED or (value is None and (parameter is None or parameter.default is None)):
                 continue
-            several = parameter and "Sequence" in str(parameter.annotation)
-            kind, fits = _WANTED["only" if several else name]
+            several = parameter and "Sequence" in str(parameter.annotation) and _WANTED[name][1] is _is_path
+            kind, fits = _WANTED["several" if several else name]
             if not fits(value):
                 raise InputError(f"{name} must be {kind}, not {value!r:.60}")
         return function(*given, **named)

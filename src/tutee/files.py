@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -189,3 +190,31 @@ def store(target: Path, write: Callable[[Path], object]) -> None:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _crc32(file: Path, size: int) -> bytes:
+    value = 0
+    with file.open("rb") as stream:
+        for start in range(0, size, 2**22):
+            value = zlib.crc32(stream.read(min(2**22, size - start)), value)
+    return value.to_bytes(4)
+
+
+def store_sealed(target: Path, write: Callable[[Path], object]) -> None:
+    """Store an entry with a checksum at its end, for a format that has none and ignores what follows its data."""
+
+    def sealing(draft: Path) -> None:
+        write(draft)
+        seal = _crc32(draft, draft.stat().st_size)
+        with draft.open("ab") as stream:
+            stream.write(seal)
+
+    store(target, sealing)
+
+
+def is_sealed(file: Path) -> bool:
+    if not file.is_file() or (size := file.stat().st_size - 4) <= 0:
+        return False
+    with file.open("rb") as stream:
+        stream.seek(size)
+        return stream.read() == _crc32(file, size)

@@ -60,7 +60,7 @@ class Model(nn.Module):
 
     def preprocess(self, image: Any) -> Tensor:
         """A path, Pillow image, (H, W, C) array or (C, H, W) tensor as the (C, H, W) input of this model."""
-        crop = torch.from_numpy(self._preprocessing.crop(as_picture(image)).copy())
+        crop = torch.from_numpy(self._preprocessing.crop(as_picture(image, self._preprocessing.pixel_format)).copy())
         return self._preprocessing.normalise(to_unit(crop[None]))[0]
 
     @torch.no_grad()
@@ -75,10 +75,13 @@ class Model(nn.Module):
             raise no_head(self._name)
         task, predictor = self._head.task, self._predictor
         if isinstance(predictor, Segmenter) and task.code:
-            picture = as_picture(image)
+            picture = as_picture(image, self._preprocessing.pixel_format)
             crops = torch.from_numpy(predictor.windows.crops(picture, self._preprocessing))
             return task.code.values_of(predictor.segment(crops, picture.size)[0])
-        if task.tile and any(side > 2 * tile for side, tile in zip(as_picture(image).size, task.tile, strict=True)):
+        if task.tile and any(
+            side > 2 * tile
+            for side, tile in zip(as_picture(image, self._preprocessing.pixel_format).size, task.tile, strict=True)
+        ):
             raise InputError(
                 f"{self._name} classifies tiles of {task.tile[0]}x{task.tile[1]}; give one, or use tutee.predict"
             )

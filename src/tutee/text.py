@@ -10,6 +10,7 @@ from tutee.errors import InputError
 
 # Unicode, and Excel's plain "CSV" in the west. Of other code pages only the Cyrillic one can be told from it reliably.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+_MOST_BYTES = 2**32
 _CYRILLIC_WORD = re.compile(rb"[\x80-\xff]{3}")  # Without one, the detector may take a lone "à" for a Cyrillic letter.
 
 
@@ -23,6 +24,8 @@ class Text(NamedTuple):
 
 def read_text(path: str | Path) -> Text:
     try:
+        if (size := Path(path).stat().st_size) > _MOST_BYTES:
+            raise InputError(f"{path} has {size:,} bytes, which is over the limit of {_MOST_BYTES:,} for text")
         raw = Path(path).read_bytes()
         candidates = (*_ENCODINGS, "cp1251") if _CYRILLIC_WORD.search(raw) else _ENCODINGS
         found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=candidates, prefer_superset=True)

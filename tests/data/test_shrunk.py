@@ -40,6 +40,9 @@ def test_a_changed_image_or_a_damaged_copy_is_decoded_again(tmp_path, cache):
     for file in cache.rglob("*.npy"):
         file.write_bytes(file.read_bytes()[:200])
     assert shrunk.read(0).pixels.mean() == 200
+    for file in cache.rglob("*.npy"):
+        file.write_bytes(file.read_bytes().replace(bytes([200] * 9), bytes(9)))
+    assert shrunk.read(0).pixels.mean() == 200
 
 
 def test_the_setting_changes_a_run_and_the_cache_does_not(images, tmp_path, cache, monkeypatch):

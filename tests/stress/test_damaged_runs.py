@@ -186,3 +186,47 @@ def test_scores_follow_a_corrected_table_of_labels(images, tmp_path):
         return pretrain(images, tmp_path / folder, tiny("byol"), val=val, labels=table)["comparison"]
 
     assert trained("run", 0) != trained("run", 1) == trained("fresh", 1)
+
+
+def test_a_finished_run_is_scored_again_on_fewer_queries(copied, run, split, tmp_path):
+    again, fresh = (pretrain(split, out, tiny("byol", {"monitor.queries": 5})) for out in (copied, tmp_path / "fresh"))
+    assert again["comparison"] == fresh["comparison"] != json.loads((run / "summary.json").read_text())["comparison"]
+
+
+def test_scores_of_unknown_labels_get_a_warning(copied, split, capsys):
+    summary = json.loads((copied / "summary.json").read_text())
+    del summary["judged_on"]  # As the first release wrote it.
+    (copied / "summary.json").write_text(json.dumps(summary))
+    pretrain(split, copied, tiny("byol"), quiet=False)
+    assert "kept no record of the labels" in " ".join(capsys.readouterr().out.split())
+
+
+def test_growing_a_run_names_its_damaged_summary(copied, split):
+    (copied / "summary.json").write_text("{")
+    with pytest.raises(tutee.InputError, match=r"summary\.json is missing or damaged"):
+        pretrain(split, copied, tiny("byol", {"train.steps": 20}))
+
+
+def test_a_limit_that_decides_which_images_train_is_part_of_the_recipe(copied, split):
+    with pytest.raises(tutee.InputError, match=r"another recipe: data\.max_aspect"):
+        pretrain(split, copied, tiny("byol", {"data.max_aspect": 50}))
+
+
+def test_a_backbone_is_usable_without_its_runs_settings(copied, run, split):
+    origin = json.loads((copied / "run.json").read_text())
+    del origin["settings"]
+    (copied / "run.json").write_text(json.dumps(origin))
+    (copied / "config.toml").unlink()
+    ours, whole = (tutee.embed(model, split / "val")["embeddings"] for model in (copied, run))
+    assert (ours == whole).all()
+
+
+@pytest.mark.parametrize("how", ["emptied", "truncated", "zeroed"])
+def test_damaged_tiles_in_the_cache_are_cut_again(images, tmp_path, monkeypatch, run, how):
+    monkeypatch.setenv("TUTEE_CACHE", str(tmp_path))
+    expected = tutee.embed(run, images, settings={"data.tile": 8})["embeddings"]
+    files = list(tmp_path.rglob("*.npy"))
+    assert files
+    for file in files:
+        damage(file, how, random.Random(0))
+    assert (tutee.embed(run, images, settings={"data.tile": 8})["embeddings"] == expected).all()

@@ -138,3 +138,28 @@ def test_huge_values_are_refused(images, tmp_path, name, value):
 
 def test_a_pattern_of_too_many_shards_is_refused():
     refused(lambda: open_source(["s-{0..99999}-{0..99999}.tar"]), "over 1,000,000 shards")
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "value"),
+    [
+        ("dino", "views.blur_sigma", [0.1, 1e9]),
+        ("dino", "backbone.args.depth", 10**6),
+        ("dino", "backbone.args.depth", object()),
+        ("mae", "method.decoder_depth", 10**6),
+        ("dino", "data.group", "a{99999999999}"),
+    ],
+)
+def test_other_settings_without_an_end_are_refused(images, tmp_path, method, name, value):
+    refused(lambda: pretrain(images, tmp_path, tiny(method, {name: value})), ".".join(name.split(".")[:2]), 500)
+
+
+def test_too_many_tiles_are_refused(run, tmp_path):
+    Image.new("L", (8000, 8000)).save(tmp_path / "a.png")
+    refused(lambda: tutee.embed(run, tmp_path, settings={"data.tile": 1}), "over 50,000,000 tiles", 1000)
+
+
+def test_a_huge_list_is_not_read(tmp_path):
+    (tmp_path / "a.csv").touch()
+    os.truncate(tmp_path / "a.csv", 20 * 2**30)
+    refused(lambda: open_source([str(tmp_path / "a.csv")]), "over the limit")

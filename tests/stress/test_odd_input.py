@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import tutee
@@ -112,3 +113,22 @@ def test_leaks_are_found_among_files_of_one_size(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(leaks, "_MOST_FILES", 40)
     assert leaks.leak_notices(split.train, split.val)[0].startswith("Only 40 of 66 training images")
+
+
+def test_a_stray_quote_in_the_header_names_its_line(images, tmp_path):
+    notes = ["fine", 'a 12" pipe', "fine", "fine"]
+    rows = [f"{images}/a/{3 * n:03d}.png,x,{note}" for n, note in enumerate(notes)]
+    (tmp_path / "list.csv").write_text("\n".join(['path,label,"note', *rows]))
+    with pytest.raises(tutee.InputError, match=r"a quote is not closed.*line 1"):
+        open_source([str(tmp_path / "list.csv")])
+
+
+def test_odd_objects_in_place_of_images(run):
+    model, image = tutee.load(run), torch.rand(3, 16, 16).bfloat16()
+    assert torch.equal(model.preprocess(image), model.preprocess(image.float()))
+    with pytest.raises(tutee.InputError, match="real numbers"):
+        model.preprocess(np.full((16, 16), "a"))
+    with pytest.raises(tutee.InputError, match="must be a path, or a Dataset"):
+        tutee.embed(run, {"a": 1})
+    with pytest.raises(tutee.InputError, match="probe must be a name"):
+        tutee.evaluate(run, probe=[run])

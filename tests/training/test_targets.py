@@ -1,4 +1,5 @@
 import shutil
+import sqlite3
 
 import numpy as np
 import pytest
@@ -41,10 +42,14 @@ def test_the_cache_spares_the_teacher_and_changes_nothing(images, tmp_path, monk
     with monkeypatch.context() as patch:
         patch.setattr(CachedFeatures, "_encode", None)
         pretrain(shutil.copytree(images, tmp_path / "moved"), tmp_path / "warm", settings)
+    with sqlite3.connect(next((tmp_path / "cache").rglob("*.sqlite"))) as table:
+        table.execute("UPDATE features SET feature = zeroblob(length(feature)) WHERE rowid % 2")
+    table.close()
+    pretrain(images, tmp_path / "zeroed", settings)
     for file in (tmp_path / "cache").rglob("*.sqlite"):
         file.write_bytes(b"damaged" * 999)
     pretrain(images, tmp_path / "none", settings)
-    for name in ("warm", "none"):
+    for name in ("warm", "zeroed", "none"):
         assert_same(final_state(tmp_path / name), final_state(tmp_path / "cold"))
 
 

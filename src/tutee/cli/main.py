@@ -289,8 +289,10 @@ def report(
     from tutee.runs.report.page import write_report
 
     run = RunFolder(folder)
-    if not (FittedRun(folder).read() and run.report.is_file()):  # A fitted run's is written once, with its pictures.
+    if not FittedRun(folder).read():
         write_report(run)
+    elif not run.report.is_file():  # A fitted run's is written once, with its pictures.
+        raise InputError(f"{run.report} is missing; `tutee fit` with a new --out writes another")
     for notice in run.notices:
         print(f"Warning: {printable(notice)}")
     print(f"Open {printable(str(run.report))}")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tutee.config.limits import LIMITS
-from tutee.config.settings import Data, Layout, Settings
+from tutee.config.settings import Data, Layout
 from tutee.config.tables import flatten, validate
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
@@ -64,7 +64,7 @@ class LoadedModel:
         self.size = weights.rounded(size) if size else weights.preprocessing.size
         self.architecture = fitted(weights.architecture, self.size, weights.channels)
         self.run = RunFolder.behind(model)
-        self.settings = validate(Settings, self.run.read_settings()) if self.run.started else None
+        self.settings = self.run.readable_settings()
         self.summary = self.run.read_summary() if self.settings else None
         self.head = read_head(weights.name)
         self.notices = [*weights.notices, *self.run.notices]

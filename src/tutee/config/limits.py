@@ -6,6 +6,8 @@ from typing import Any
 
 from tutee.errors import UnreadableImage
 
+MOST_BLOCKS = 1000
+"""Of a backbone or a decoder. This limit has no setting."""
 _ALWAYS_UNPACKED = 2**28  # A blank mask shrinks a thousandfold, and is no bomb.
 
 
@@ -24,11 +26,11 @@ class Limits:
         return Limits(**{name: data[name] for name in LIMITS if name in data})
 
     def check_shape(self, height: int, width: int, bands: int = 1) -> None:
-        """Sixteen bands count as one pixel."""
+        """Thirty-two bands count as one pixel."""
         if bands > self.max_bands:
             raise self._over(f"{bands:,} bands", "max_bands")
-        if height * width * -(-bands // 16) > self.max_pixels:
-            raise self._over(f"{height} x {width}{f' x {bands}' if bands > 16 else ''} pixels", "max_pixels")
+        if height * width * -(-bands // 32) > self.max_pixels:
+            raise self._over(f"{height} x {width}{f' x {bands}' if bands > 32 else ''} pixels", "max_pixels")
         if max(height, width) > self.max_aspect * min(height, width):
             raise self._over(f"the aspect ratio of {height} x {width}", "max_aspect")
 

@@ -229,7 +229,7 @@ class Views(Section):
     """Chance of losing all colour."""
     blur: PerView = (1.0, 0.1, 0.5)
     """Chance of blur in the first, second and local views."""
-    blur_sigma: Span = (0.1, 2.0)
+    blur_sigma: Annotated[tuple[Positive, Annotated[Positive, Field(le=1000)]], AfterValidator(_rising)] = (0.1, 2.0)
     """Its deviation, in pixels."""
     solarise: PerView = (0.0, 0.2, 0.0)
     """Chance of inverting the bright half of the range, in the same views."""

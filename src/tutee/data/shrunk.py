@@ -14,7 +14,7 @@ from tutee.data.augment.render_host import resize_antialiased
 from tutee.data.images.picture import Picture, Pixels
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.sources.source import Source
-from tutee.files import cache_file, store
+from tutee.files import cache_file, is_sealed, store_sealed
 
 _VERSIONS = cv2.__version__, PIL.__version__, torch.__version__  # Another release may round differently.
 _LEFT_FREE = 5 * 2**30  # Checkpoints may share the disk.
@@ -33,15 +33,16 @@ class Shrunk:
         return Picture(pixels, (pixels.shape[0], pixels.shape[1]))
 
     def _cached(self, number: int, stamp: str) -> Pixels:
-        file = cache_file("shrunk-2", ascii((stamp, self.pixel_format, self.side, _VERSIONS)).encode(), ".npy")
+        file = cache_file("shrunk-3", ascii((stamp, self.pixel_format, self.side, _VERSIONS)).encode(), ".npy")
         file = file.parent / file.name[:2] / file.name
-        with contextlib.suppress(OSError, ValueError, EOFError):
-            return np.load(file, allow_pickle=False)
+        with contextlib.suppress(OSError):
+            if is_sealed(file):
+                return np.load(file, allow_pickle=False)
         pixels = self._shrink(number)
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             if self.source.stamp(number) == stamp and shutil.disk_usage(file.parent).free > _LEFT_FREE:
-                store(file, functools.partial(np.save, arr=pixels))
+                store_sealed(file, functools.partial(np.save, arr=pixels))
         return pixels
 
     def _shrink(self, number: int) -> Pixels:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import sqlite3
+import zlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -20,6 +21,11 @@ from tutee.model_io.pretrained import Pretrained
 _CACHE_FAULTS = (OSError, sqlite3.Error)  # A cache that is missing, full, locked or damaged only costs time.
 
 
+def _sealed(key: bytes, feature: bytes) -> bytes:
+    """SQLite does not notice damage within a value."""
+    return feature + zlib.crc32(key + feature).to_bytes(4)
+
+
 class CachedFeatures:
     """Features are rounded to fp16 whether or not the cache had them, so that the result does not depend on it."""
 
@@ -34,7 +40,7 @@ class CachedFeatures:
             device.type,
             inference_precision.get(),
         )
-        self._file = cache_file("features-1", ascii(identity).encode(), ".sqlite")
+        self._file = cache_file("features-2", ascii(identity).encode(), ".sqlite")
         self._encoder: Encoder | None = None
 
     @contextlib.contextmanager
@@ -56,13 +62,14 @@ class CachedFeatures:
     def _batch(self, crops: Tensor) -> np.ndarray:
         keys, found = [hashlib.sha256(crop.numpy().tobytes()).digest()[:16] for crop in crops], {}
         with contextlib.suppress(*_CACHE_FAULTS), self._table() as table:
-            found = dict(table.execute(f"SELECT * FROM features WHERE image IN ({','.join('?' * len(keys))})", keys))
+            rows = table.execute(f"SELECT * FROM features WHERE image IN ({','.join('?' * len(keys))})", keys)
+            found = {key: x for key, x in rows if type(x) is type(key) is bytes and x == _sealed(key, x[:-4])}
         if not found.keys() >= set(keys):  # The whole batch, since a product's last bit depends on its shape.
-            made = {key: x.tobytes() for key, x in zip(keys, self._encode(crops), strict=True)}
+            made = {key: _sealed(key, x.tobytes()) for key, x in zip(keys, self._encode(crops), strict=True)}
             with contextlib.suppress(*_CACHE_FAULTS), self._table() as table:
                 table.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", made.items())
             found |= made
-        return np.stack([np.frombuffer(found[key], np.float16) for key in keys])
+        return np.stack([np.frombuffer(found[key][:-4], np.float16) for key in keys])
 
     def of(
         self, source: Source, numbers: np.ndarray, workers: int, advance: Callable[[int], None]

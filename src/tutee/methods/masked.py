@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tutee.config.defaults import Scale, is_small
+from tutee.config.limits import MOST_BLOCKS
 from tutee.config.presets import GEOMETRY_ONLY, IMAGENET_DATA, IMAGENET_SIZE
 from tutee.config.settings import Count, Section, Settings
 from tutee.config.tables import Table
@@ -35,7 +36,7 @@ class MaskedOptions(Section):
     """Standardise each target patch by its own mean and deviation."""
     decoder_dim: Count = 512
     """Width of the decoder."""
-    decoder_depth: Count = 8
+    decoder_depth: Annotated[int, Field(gt=0, le=MOST_BLOCKS)] = 8
     """Its number of blocks."""
     decoder_heads: Count = 16
     """Its number of attention heads."""

@@ -138,6 +138,13 @@ class RunFolder:
         self._note(f"{self.config} is missing or damaged, so the copy in {self.marker.name} is used.")
         return origin["settings"]
 
+    def readable_settings(self) -> Settings | None:
+        """For using the run's backbone, which does not need them."""
+        if self.started:
+            with self._getting_around():
+                return validate(Settings, self.read_settings())
+        return None
+
     def data_again(self, given: Table) -> tuple[Table, list[str] | None]:
         """The `data` settings over those by which the run found its images, and the names that it held out."""
         stored = with_added(self.read_settings(), Section)["data"]

@@ -11,17 +11,26 @@ from tutee.training.baselines import read_baselines
 from tutee.training.resolve import ResolvedRun
 from tutee.training.resume import has_more_time
 
+_SCORED = ("queries", "bank", "mask_images", "sample")
 
-def _is_judged(resolved: ResolvedRun, run: RunFolder, summary: Summary) -> bool:
+
+def _is_judged(request: Request, resolved: ResolvedRun, run: RunFolder, summary: Summary) -> bool:
     """Other held-out images, labels or baselines ask for a new verdict. Leaving `--val` out does not."""
     stored, now, inputs = run.read_settings(), resolved.settings, resolved.inputs
     named = not now.data.val or list(now.data.val) == stored["data"]["val"]
     named = named and all(list(getattr(now.data, n)) == stored["data"].get(n, []) for n in ("labels", "ignore"))
     if not (named and set(now.monitor.baselines) <= set(stored["monitor"].get("baselines", ()))):
         return False
+    if any(request.asked(f"monitor.{name}") not in (None, stored["monitor"].get(name)) for name in _SCORED):
+        return False
     scored = baselines.checksums if (baselines := read_baselines(run)) else {}
     if any(scored.get(lasting_name(model.name)) not in (None, model.checksum()) for model in inputs.baselines):
         return False
+    if summary.judged_on is None and inputs.val:
+        run.notices.append(
+            f"An earlier release scored {run.path}, and kept no record of the labels. If they have changed since, "
+            "score it with `tutee eval`."
+        )
     return summary.judged_on is None or (summary.held_out and not inputs.val) or summary.judged_on == inputs.evidence
 
 
@@ -43,4 +52,4 @@ def is_complete(request: Request, resolved: ResolvedRun, run: RunFolder, summary
     end = Length.of(resolved.settings, resolved.timeline).end or 0
     if summary.status != "finished" or summary.steps < end or has_more_time(request, summary):
         return False
-    return _is_judged(resolved, run, summary) and _is_whole(resolved, run, summary)
+    return _is_judged(request, resolved, run, summary) and _is_whole(resolved, run, summary)

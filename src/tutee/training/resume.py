@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tutee.config.limits import LIMITS
 from tutee.config.settings import RECIPE_SECTIONS, Layout, Train
 from tutee.config.tables import LENGTHS, Table, flatten, merge, validate, with_added
 from tutee.config.timeline import Length, Timeline
@@ -27,7 +26,7 @@ from tutee.training.resolve import ResolvedRun, resolve
 
 # Data and trained models are compared by content, so they may move. The limit only decides when a run gives up.
 _FREE = (
-    *(f"data.{name}" for name in (*Layout.model_fields, *LIMITS[1:], "max_unreadable")),
+    *(f"data.{name}" for name in (*Layout.model_fields, "max_unreadable")),
     "backbone.init",
     "teacher.model",
 )
@@ -94,6 +93,8 @@ def resolve_resumed(request: Request, inputs: OpenedInputs, run: RunFolder) -> t
     if changed := [
         name for name in sorted(asked if length is None else asked - _LENGTH) if old.get(name) != new.get(name)
     ]:
+        if set(changed) <= _LENGTH and run.backbone.is_dir() and not run.read_summary():
+            raise InputError(f"{run.summary} is missing or damaged; repeat the run's own length first, to rebuild it")
         listed = (f"{name} was {old.get(name, 'not set')} and is now {new.get(name, 'not set')}" for name in changed)
         raise InputError(f"{run.path} has another recipe: {some(listed)}; repeat its settings, or give a new --out")
     recipe = {name: stored.get(name, {}) for name in RECIPE_SECTIONS}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from tutee.config.limits import LIMITS, Limits
+from tutee.config.limits import LIMITS, USUAL, Limits
 from tutee.config.settings import Data
 from tutee.data.images.decode import pillow_picture, read_picture
 from tutee.data.images.picture import Picture, Pixels, bands_last, full_scale
@@ -77,19 +77,22 @@ def select_bands(pixels: Pixels, bands: tuple[int, ...] | None) -> Pixels:
     return np.ascontiguousarray(pixels[..., list(bands)])
 
 
-def as_picture(image: Any) -> Picture:
+def as_picture(image: Any, limits: Limits = USUAL) -> Picture:
     """A path, a Pillow image, an (H, W[, C]) array or a ([C, ]H, W) tensor."""
     if isinstance(image, str | os.PathLike):
-        return read_picture(image)
+        return read_picture(image, limits)
     if isinstance(image, Image.Image):
         return pillow_picture(ImageOps.exif_transpose(image))
     if isinstance(image, np.ndarray):
         image = bands_last(image)
     elif isinstance(image, torch.Tensor):
+        image = image.float() if image.dtype == torch.bfloat16 else image
         image = (image.permute(1, 2, 0) if image.ndim == 3 else image).numpy(force=True)
     if not isinstance(image, np.ndarray) or image.ndim not in (2, 3) or not image.size:
         found = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
         raise UnreadableImage(f"expected a Pillow image, an (H, W, C) array or a (C, H, W) tensor, not {found}")
+    if image.dtype.kind not in "buif":
+        raise UnreadableImage(f"expected an image of real numbers, not of {image.dtype}")
     if image.dtype == bool:
         image = image.astype(np.uint8) * 255
     return Picture.of(image)

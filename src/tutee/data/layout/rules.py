@@ -209,7 +209,7 @@ def _groups(inventory: Inventory, layout: Layout) -> None:
         return
     try:
         pattern = re.compile(layout.group)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise InputError(
             f"data.group = '{layout.group}' is neither a column nor a regular expression ({error})"
         ) from None

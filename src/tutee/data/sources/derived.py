@@ -18,7 +18,9 @@ from tutee.data.sources.index import Chain, Listed, Numbers, Part
 from tutee.data.sources.memory import as_tiff
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, UnreadableImage
-from tutee.files import cache_file, store
+from tutee.files import cache_file, is_sealed, store_sealed
+
+_MOST_TILES = 50_000_000
 
 
 class _View(Source):
@@ -126,10 +128,13 @@ class Tiled(Source):
         self._decoded: list[str | UnreadableImage] = []
         self._nodata: dict[int, float | None] = {}
         self._places = array("q")  # Image, top and left of each tile.
-        entries = []
+        entries: list[tuple[str, int]] = []
         for image in range(len(whole)):
             height, width, pixel_bytes = self._decode(image, limits, channels if channels in (2, 4) else None, bands)
-            for top, left in itertools.product(_corners(height, tile[0]), _corners(width, tile[1])):
+            tops, lefts = _corners(height, tile[0]), _corners(width, tile[1])
+            if len(entries) + len(tops) * len(lefts) > _MOST_TILES:
+                raise InputError(f"data.tile cuts these images into over {_MOST_TILES:,} tiles; give a larger size")
+            for top, left in itertools.product(tops, lefts):
                 self._places.extend((image, top, left))
                 entries.append((f"{whole.index.name(image)}#{top},{left}", tile[0] * tile[1] * pixel_bytes))
         super().__init__(whole.location, Listed(entries))
@@ -139,9 +144,9 @@ class Tiled(Source):
     def _decode(self, image: int, limits: Limits, channels: int | None, bands: Sequence[int] | None) -> tuple[int, ...]:
         try:
             content = self.whole.read_content(image, limits)
-            file = cache_file(f"tiles-2/{'bands' if bands else channels or 'shown'}", content, ".npy")
-            if not file.is_file():
-                store(file, functools.partial(np.save, arr=decode(content, limits).samples(channels, bands)))
+            file = cache_file(f"tiles-3/{'bands' if bands else channels or 'shown'}", content, ".npy")
+            if not is_sealed(file):
+                store_sealed(file, functools.partial(np.save, arr=decode(content, limits).samples(channels, bands)))
             if sniff(content[:HEAD]) == "TIFF":
                 self._nodata[image] = declared_nodata(content)
         except UnreadableImage as error:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cv2
@@ -69,7 +69,8 @@ class FromDataset(Source):
     """Items are images, (image, label) pairs, or mappings with "image" and "label"."""
 
     def __init__(self, dataset: Any, labelled: bool, name: str = "dataset") -> None:
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or not len(dataset):
+        numbered = hasattr(dataset, "__getitem__") and not (isinstance(dataset, Mapping) and 0 not in dataset)
+        if not (numbered and hasattr(dataset, "__len__") and len(dataset)):
             raise InputError(f"{name} must be a path, or a Dataset that has a length and items by number")
         self.dataset = dataset
         super().__init__(name, _numbered(len(dataset), self._labels() if labelled else None))
@@ -105,7 +106,7 @@ class FromDataset(Source):
 
     def read(self, number: int, limits: Limits = USUAL, reduction: Reduction | None = None) -> Picture:
         try:
-            return as_picture(self._item(number)[0])
+            return as_picture(self._item(number)[0], limits)
         except OSError as error:
             raise UnreadableImage(str(error)) from None
 

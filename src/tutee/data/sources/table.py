@@ -256,7 +256,7 @@ class Table:
     def _is_image(self, cell: str) -> bool:
         return cell.lower().endswith(IMAGE_SUFFIXES) or bool(cell and self._finds(cell))
 
-    def _check_quotes(self, row: list[str]) -> None:
+    def _check_quotes(self, row: list[str], is_entry: bool) -> None:
         """A cell may have several lines, but not one that is another image's row."""
         for column, cell in enumerate(row):
             if "\n" not in cell or self._json or (column == self._image and self._finds(cell)):
@@ -264,14 +264,16 @@ class Table:
             first, *later = (line.split(self._delimiter) for line in cell.split("\n"))
             lines = [[""] * column + first, *(line for line in later if line[1:])]
             swallows = any(self._is_image(_cell(line, self._image).strip(' "')) for line in lines)
-            if column in (self._image, self._label) or (swallows and self._wanted.strict):
+            if (is_entry and column in (self._image, self._label)) or (swallows and self._wanted.strict):
                 named = _cell(row, self._image).partition("\n")[0] or first[0]
                 raise csv.Error(f"a quote is not closed in the row of '{named}' (line {self._line})")
 
     def rows(self) -> Iterator[Row]:
         try:
-            for row in itertools.islice(self._cells(self._delimiter), self._start, None):
-                self._check_quotes(row)
+            for number, row in enumerate(self._cells(self._delimiter)):
+                self._check_quotes(row, number >= self._start)
+                if number < self._start:
+                    continue
                 cells = (_cell(row, column) for column in (self._label, self._split, self._group, self._mask))
                 label, split, group, mask = (None if cell in _MISSING else cell for cell in cells)
                 split = split and self._parts.get(split.lower(), split)

@@ -9,6 +9,7 @@ from typing import Any
 import timm
 import torch
 
+from tutee.config.limits import MOST_BLOCKS
 from tutee.errors import InputError, first_line, unknown
 from tutee.nets.layers.channels_last import guard_fragile_convolutions
 
@@ -64,7 +65,15 @@ class Architecture:
         return cls(architecture)
 
     def with_args(self, args: Mapping[str, Any]) -> "Architecture":
-        return Architecture(self.name, json.loads(json.dumps({**self.args, **args})))
+        try:
+            merged = json.loads(json.dumps({**self.args, **args}))
+        except (TypeError, ValueError):
+            raise InputError(f"backbone.args may hold only numbers, text and lists, not {args!r:.80}") from None
+        for name in merged.keys() & {"depth", "depths", "layers"}:
+            counts = merged[name] if isinstance(merged[name], list) else [merged[name]]
+            if sum(count for count in counts if isinstance(count, int)) > MOST_BLOCKS:
+                raise InputError(f"backbone.args.{name} is over the limit of {MOST_BLOCKS:,} blocks")
+        return Architecture(self.name, merged)
 
     def create(self, **training_args: Any) -> Any:
         """The model without a classifier. `training_args` do not change its weights' shapes."""
