@@ -1,8 +1,10 @@
 """The plan changes the speed, never the result: real processes in fp64 against one process."""
 
 import functools
+import gc
 import json
 
+import psutil
 import pytest
 import torch
 from torch import distributed as dist
@@ -274,3 +276,19 @@ def test_fine_tuning_gives_the_same_weights_under_every_plan(two_ranks, images, 
     whole = trained(data, settings | {"runtime.micro_batch_size": 10})
     found = two_ranks(trained_on_ranks, data, settings | PLANS[plan])
     assert_same({name: torch.from_numpy(value) for name, value in found.items()}, whole, 1e-8)
+
+
+def _threads_gained_by_joining():
+    def threads_after_a_job():
+        with joined(CPU) as world:
+            world.gather(None)
+        del world
+        gc.collect()
+        return psutil.Process().num_threads()
+
+    counts = [threads_after_a_job() for _ in range(4)]
+    return counts[-1] - counts[0]
+
+
+def test_jobs_in_a_callers_own_group_leave_no_threads(two_ranks):
+    assert two_ranks(_threads_gained_by_joining) <= 0

@@ -95,6 +95,6 @@ def joined(device: torch.device) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
-    yield World(device, dist.new_group(backend="gloo", timeout=_HOST_PATIENCE))
-    if ours:  # Not after a failure: it would wait for ranks that are gone.
-        dist.destroy_process_group()
+    yield World(device, host := dist.new_group(backend="gloo", timeout=_HOST_PATIENCE))
+    # Not after a failure: it would wait for ranks that are gone. A caller's own default group stays.
+    dist.destroy_process_group(None if ours else host)
