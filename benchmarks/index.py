@@ -26,7 +26,7 @@ def fill(root, count):
 
 
 def index(root):
-    from tutee.data.layout.split import open_split
+    from tutee.data.catalogue.split import open_split
 
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     count = len(open_split({"train": [root]}).train)
@@ -44,8 +44,8 @@ def worker_memory(root, epochs=3):
     from tutee.config.settings import Views
     from tutee.data.augment.draws import ViewGroup
     from tutee.data.augment.views import ViewMaker
+    from tutee.data.catalogue.split import open_split
     from tutee.data.images.pixels import PixelFormat
-    from tutee.data.layout.split import open_split
     from tutee.data.loader import Loader
     from tutee.data.order import GlobalOrder
 

@@ -26,8 +26,8 @@ from tutee.allocator import keeping_freed_memory
 from tutee.config.settings import Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import ViewMaker
+from tutee.data.catalogue.split import open_split
 from tutee.data.images.pixels import PixelFormat
-from tutee.data.layout.split import open_split
 from tutee.data.loader import Loader
 from tutee.data.order import ShardOrder
 from tutee.data.sources.archives import Tar

@@ -16,7 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import tutee
-from tutee.data.layout.split import open_images
+from tutee.data.catalogue.split import open_images
 from tutee.data.preprocess import Preprocessing
 from tutee.methods.supervised import Classify, Segment
 from tutee.model_io.timm_folder import write_timm_folder
@@ -216,7 +216,7 @@ def in_a_browser(file, look):
 
 
 def open_source(paths):
-    return open_images({"train": paths})
+    return open_images({"train": paths}).source
 
 
 def resolved_for(data, settings):

@@ -12,7 +12,7 @@ import torch
 import tutee
 from tests.support import FIXTURES, assert_same, final_state, pretrain
 from tutee.cli.main import run as command_line
-from tutee.data.layout import held_out
+from tutee.evaluation.comparison import Comparison
 from tutee.runs.fitted import FittedRun
 
 STORED = FIXTURES / "stored" / "format-1"
@@ -52,7 +52,7 @@ def test_a_record_replays():
 )
 def test_a_newer_format_is_refused_with_the_remedy(copy, tmp_path, file, old):
     path = tmp_path / "stored/finished" / file
-    path.write_text(path.read_text().replace(old, old.replace("1", "2"), 1))
+    path.write_text(path.read_text().replace(old, old.replace("1", "9"), 1))
     with pytest.raises(tutee.InputError, match="upgrade tutee"):
         pretrain("images", "finished", None, config="finished/config.toml")
 
@@ -75,10 +75,8 @@ def test_a_run_resumes_from_its_own_copies_of_models_that_are_gone(continued):
     summary = pretrain(None, "stopped", None, config="stopped/config.toml")
     assert_same(final_state("stopped"), final_state("finished"), 1e-6)
     expected = json.loads(Path("finished/summary.json").read_text())
-    assert (summary["selection"], summary["comparison"]) == (
-        expected["selection"] | {"masks": 0},
-        expected["comparison"],
-    )
+    assert summary["selection"] == expected["selection"] | {"masks": 0}
+    assert Comparison(**summary["comparison"]) == Comparison(**expected["comparison"], independent=3)
 
 
 def test_a_finished_run_shows_its_table_and_grows(continued):
@@ -94,7 +92,7 @@ def test_fitted_runs_still_give_their_answers(tmp_path, monkeypatch):
     assert (tutee.load("segmenter").predict("image.png") == tutee.read_image("answer.png")[..., 0]).mean() > 0.99
     for name in ("classifier", "segmenter"):
         assert "held-out images" in FittedRun(Path(name)).read().verdict.sentence
-    Path("classifier/fit.json").write_text('{"format": 2}')
+    Path("classifier/fit.json").write_text('{"format": 9}')
     with pytest.raises(tutee.InputError, match="upgrade tutee"):
         tutee.export("classifier", "exported")
 
@@ -102,6 +100,15 @@ def test_fitted_runs_still_give_their_answers(tmp_path, monkeypatch):
 def test_a_run_keeps_its_held_out_share_and_its_verdict_by_masks(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "stored" / "held-out-1", tmp_path / "stored"))
     before = json.loads(Path("run/summary.json").read_text())["segmentation"]
-    monkeypatch.setattr(held_out, "choose", None)
     after = pretrain("scenes", "run", None, config="run/config.toml", steps=3)["segmentation"]
     assert (after["val_images"], after["entries"][-1]["miou"]) == (2, before["entries"][-1]["miou"])
+
+
+@pytest.mark.parametrize(("name", "images", "held_out"), [("first", 6, 0), ("share", 7, 2)])
+def test_a_run_trains_on_the_images_that_it_listed_whatever_todays_readers_say(
+    tmp_path, monkeypatch, name, images, held_out
+):
+    """One took masks and val2017 for training images, and the other a README's figure."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "stored/listed-1" / name, tmp_path / "stored"))
+    summary = pretrain("images", "run", None, config="run/config.toml", steps=3)
+    assert (summary["steps"], summary["images"], summary["knn_images"]) == (3, images, held_out)

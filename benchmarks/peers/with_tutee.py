@@ -15,8 +15,8 @@ from tutee.allocator import keeping_freed_memory
 from tutee.config.settings import Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import Batch, ViewMaker
+from tutee.data.catalogue.split import open_images
 from tutee.data.images.pixels import PixelFormat
-from tutee.data.layout.split import open_images
 from tutee.methods import recipe
 from tutee.parallel.choose import make_plan
 from tutee.parallel.world import joined
@@ -31,7 +31,7 @@ def _runtime(given):
 
 
 def views(given, folder, path):
-    source = open_images({"train": [getattr(given, folder)]})
+    source = open_images({"train": [getattr(given, folder)]}).source
     groups = [ViewGroup("global", ("first", "second")), ViewGroup("local", ("local",) * 8)]
     settings, shrink = Views(**recipe("dino-vit-small")["views"]), 448 if path == "shrunk" else None
     maker = ViewMaker(source, groups, settings, PixelFormat(), 0, "device" if path == "device" else "host", shrink)

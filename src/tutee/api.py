@@ -140,11 +140,13 @@ def check(
     data: Any,
     *,
     val: Any = None,
+    layout: str | None = None,
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
     model: PathLike | None = None,
     report: PathLike | None = None,
+    table: PathLike | None = None,
     image_size: int | str | tuple[int, int] | None = None,
     device: str | None = None,
     workers: int | None = None,
@@ -154,15 +156,16 @@ def check(
     """Read every image of `data` (and `val`), and report counts, sizes, values and problems.
 
     With a `model` or a `report`, "suspects" also lists near-duplicates, leaks, outliers, likely wrong labels and images
-    to label next. The report is an HTML file of their pictures, with a CSV of each list beside it.
+    to label next. The report is an HTML file of their pictures, with a CSV of each list beside it. A list that
+    was not checked is None, and "not_checked" says why. `table` is a CSV file for the catalogue, which is valid `data`.
     """
     from tutee.commands import check as command
 
-    layout: dict[str, Any] = {"val": val, "labels": labels, "masks": masks, "exclude": exclude}
-    request = Request.of(data, image_size=image_size, device=device, workers=workers, settings=settings, **layout)
-    page = Path(report).expanduser() if report else None
+    reading: dict[str, Any] = {"layout": layout, "val": val, "labels": labels, "masks": masks, "exclude": exclude}
+    request = Request.of(data, image_size=image_size, device=device, workers=workers, settings=settings, **reading)
+    page, file = (Path(path).expanduser() if path else None for path in (report, table))
     with running_backbones(request):
-        return command.check(request, os.fspath(model) if model else None, page, Terminal(quiet, stderr=True))
+        return command.check(request, os.fspath(model) if model else None, page, file, Terminal(quiet, stderr=True))
 
 
 @checking_arguments
@@ -182,8 +185,8 @@ def fit(
     Args:
         task: "classification" or "segmentation"; by default whichever the data has labels for.
         finetune: Train the backbone too.
-        **options: `val`, `labels`, `masks`, `ignore`, `exclude`, `image_size`, `seed`, `device`, `precision` and
-            `workers`. With `finetune`, also those of `pretrain`, such as `time`, `epochs`, `lr` and `devices`.
+        **options: `val`, `layout`, `labels`, `masks`, `ignore`, `exclude`, `image_size`, `seed`, `device`,
+            `precision` and `workers`. With `finetune`, also those of `pretrain`, such as `time`, `lr` and `devices`.
 
     Returns:
         The content of fit.json, with the held-out "scores", and the "verdict".
@@ -218,6 +221,7 @@ def predict(
     data: Any,
     out: PathLike,
     *,
+    layout: str | None = None,
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
@@ -231,13 +235,14 @@ def predict(
     """Write a fitted run's answers to `out`: a .csv or .parquet file of classes, or a new folder of masks.
 
     Returns:
-        "out", "task", "images", and the unreadable images as "skipped_files" and "skip_reasons".
+        "out", "task", "images", and the unreadable images as "skipped_files" and "skip_reasons". Where the images have
+        labels or masks, also "scores", "with_twins" and "verdict", as `evaluate` gives them.
     """
     from tutee.commands import predict as command
 
-    layout: dict[str, Any] = {"labels": labels, "masks": masks, "exclude": exclude}
-    layout |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
-    request = Request.of(data, settings=settings, **layout)
+    reading: dict[str, Any] = {"layout": layout, "labels": labels, "masks": masks, "exclude": exclude}
+    reading |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
+    request = Request.of(data, settings=settings, **reading)
     with running_backbones(request):
         return command.predict(os.fspath(run), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
 
@@ -248,11 +253,12 @@ def evaluate(
     train: Any = None,
     val: Any = None,
     *,
+    layout: str | None = None,
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
     ignore: int | str | Sequence[int | str] | None = None,
-    probe: str | Sequence[str] = ("knn", "linear", "few-label"),
+    probe: str | Sequence[str] | None = None,
     baselines: bool = True,
     backbone: str | None = None,
     image_size: int | str | tuple[int, int] | None = None,
@@ -275,9 +281,10 @@ def evaluate(
         model: A run, a timm name, a Hugging Face id or a model folder; or a list of them, to compare with the first.
         train: Labelled images, as for `pretrain`; a run's own if None.
         val: Held-out labelled images, or the share of `train` to hold out.
-        labels, masks, exclude: As for `pretrain`.
+        layout, labels, masks, exclude: As for `pretrain`.
         ignore: The values in masks that mark unlabelled pixels.
-        probe: Any of "knn", "linear", "few-label" and "finetune", which all include kNN; and "segmentation".
+        probe: Any of "knn", "linear", "few-label" and "finetune", which all include kNN; and "segmentation". If None,
+            the first three; but fitted runs without `train` are then scored as they are, on `val`.
         baselines: Beside a single model, also measure the untrained backbone and the weights that a run started from.
         backbone: The timm architecture of a checkpoint file whose shapes do not settle it.
         image_size: The input size, in place of each model's own.
@@ -288,18 +295,26 @@ def evaluate(
     Returns:
         "knn" and "comparison" as in summary.json, and "results"[model][probe] with "top1", "top5" and "per_class".
         The first model is "model" there, and the others go by their names. The segmentation probe gives "miou".
+        For a fitted run that is scored as it is: "scores", "with_twins" and "verdict", as `fit` returns them.
     """
     from tutee.commands import evaluate as command
 
     tuning = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
-    layout: dict[str, Any] = {"val": val, "backbone": backbone, "labels": labels, "masks": masks, "exclude": exclude}
-    layout["ignore"], probes, tuner = ignore, [probe] if isinstance(probe, str) else probe, None
-    if "finetune" in probes:
+    reading: dict[str, Any] = {
+        "layout": layout,
+        "val": val,
+        "backbone": backbone,
+        "labels": labels,
+        "masks": masks,
+        "exclude": exclude,
+    }
+    reading["ignore"], probes, tuner = ignore, [probe] if isinstance(probe, str) else probe, None
+    if probes and "finetune" in probes:
         from tutee.commands.fit.finetune import finetune_probe
 
         tuner = finetune_probe
-    layout |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
-    request = Request.of(train, image_size=image_size, seed=seed, settings=settings, **layout)
+    reading |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
+    request = Request.of(train, image_size=image_size, seed=seed, settings=settings, **reading)
     with running_backbones(request):
         return command.evaluate(
             [os.fspath(model)] if isinstance(model, str | os.PathLike) else [os.fspath(name) for name in model],
@@ -320,6 +335,7 @@ def embed(
     out: PathLike | None = None,
     *,
     patches: bool = False,
+    layout: str | None = None,
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
@@ -340,9 +356,15 @@ def embed(
     """
     from tutee.commands import embed as command
 
-    layout: dict[str, Any] = {"backbone": backbone, "labels": labels, "masks": masks, "exclude": exclude}
-    layout |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
-    request = Request.of(data, image_size=image_size, settings=settings, **layout)
+    reading: dict[str, Any] = {
+        "layout": layout,
+        "backbone": backbone,
+        "labels": labels,
+        "masks": masks,
+        "exclude": exclude,
+    }
+    reading |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
+    request = Request.of(data, image_size=image_size, settings=settings, **reading)
     file = Path(out).expanduser() if out else None
     with running_backbones(request):
         return command.embed(os.fspath(model), request, file, patches, Terminal(quiet, stderr=True))

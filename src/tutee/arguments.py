@@ -31,7 +31,7 @@ def _is_table(value: Any) -> bool:
 
 
 _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "a path or a name": (_is_path, "model run out report record against config path"),
+    "a path or a name": (_is_path, "model run out report table record against config path"),
     "text": (lambda value: isinstance(value, str), "recipe task format backbone"),
     "a name or a list of names": (_are_names, "probe only"),
     "a path, a name or a list of them": (_are_paths, "several"),

@@ -19,6 +19,8 @@ from tutee.errors import InputError, LaterFormat
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK}
 """How network file systems refuse to lock a file or to sync a folder."""
+OUTPUT_RECORD = ".tutee"
+"""In a folder that tutee wrote."""
 _PREVIOUS = ".previous.partial"
 _VISIBLE_SECONDS = 90  # NFS keeps what it knows of a folder for up to a minute.
 
@@ -218,3 +220,9 @@ def is_sealed(file: Path) -> bool:
     with file.open("rb") as stream:
         stream.seek(size)
         return stream.read() == _crc32(file, size)
+
+
+def is_own_output(path: str) -> bool:
+    """Whether a file is a table of tutee's predictions or embeddings."""
+    with open(path, "rb") as file:
+        return file.read(32).removeprefix(b"\xef\xbb\xbf").startswith((b'"path","prediction"', b'"path","e0"'))

@@ -16,6 +16,7 @@ from tutee.config.tables import (
     from_options,
     from_settings,
     merge,
+    migrated,
     read_toml,
     with_added,
 )
@@ -117,7 +118,7 @@ def _recipe(name: str, own: "type[Method[Any]] | None") -> Table:
 def _settings_file(path: Path, own: "type[Method[Any]] | None") -> Table:
     from tutee.methods import METHODS, Method
 
-    file = read_toml(path)
+    file = migrated(read_toml(path))
     if "format" in file and isinstance(stored := file.get("method"), dict):
         known = METHODS | ({own.name: own} if own else {})
         return with_added(file, known.get(str(stored.get("name")), Method).Options)

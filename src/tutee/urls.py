@@ -1,5 +1,6 @@
 """Addresses of remote data. Their credentials are set aside on the way in, so that nothing can store or print them."""
 
+import os
 import re
 from typing import Any
 
@@ -14,6 +15,11 @@ SPAN = re.compile(r"\{(\d{1,20})\.\.(\d{1,20})\}")
 
 def is_url(path: object) -> bool:
     return isinstance(path, str) and bool(_URL.fullmatch(path))
+
+
+def lasting_path(path: str) -> str:
+    """As it is found from any working folder."""
+    return path if is_url(path) else os.path.abspath(path)
 
 
 def without_secrets(path: Any) -> Any:

@@ -103,7 +103,7 @@ def test_a_leak_into_the_part_that_is_not_scored_is_found(checked, tmp_path):
     (data / "test/a").mkdir(parents=True)
     shutil.copy(data / "train/a/003.png", data / "test/a/same.png")
     found = tutee.check(data, report=tmp_path / "r.html", workers=0)
-    assert [pair[1].rpartition("/")[2] for pair in found["leaks"]] == ["same.png"]
+    assert [pair[1].rpartition("/")[2] for pair in found["leaks"]] == ["same.png", "leak.jpg"]
     assert "same.png" in names(found["suspects"]["leaks"], "held_out")
 
 
@@ -118,4 +118,4 @@ def test_an_image_between_the_clusters_is_the_first_outlier():
     )
     features[40] = torch.eye(8)[:3].sum(0)
     similarity, _ = neighbours(features, 10, torch.device("cpu"))
-    assert suspects.outliers(similarity, torch.ones(90, 4, 4)).rows[0] == 40
+    assert suspects.outliers(similarity, np.zeros(90, bool)).rows[0] == 40

@@ -116,10 +116,11 @@ def test_a_public_model_agrees_with_timm_and_scikit_learn(tmp_path):
     assert found["results"]["model"]["linear"]["top1"] == pytest.approx(linear.score(*sets[1]), abs=0.04)
 
 
-def test_held_out_images_that_were_trained_on_are_pointed_out(run, split, tmp_path):
+def test_held_out_images_that_were_trained_on_give_no_score(run, split, tmp_path):
     copy = shutil.copytree(split / "train", tmp_path / "copy")
-    assert "also training images" in tutee.evaluate(run, split / "train", copy, probe="knn")["notices"][-1]
-    assert "also training images" not in str(tutee.evaluate(run, split, probe="knn")["notices"])
+    with pytest.raises(tutee.InputError, match="every held-out image has a twin"):
+        tutee.evaluate(run, split / "train", copy, probe="knn")
+    assert "twin" not in str(tutee.evaluate(run, split, probe="knn")["notices"])
 
 
 def test_an_unfinished_run_keeps_its_last_evaluation_and_says_which(split, tmp_path):

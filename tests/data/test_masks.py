@@ -11,13 +11,13 @@ from PIL import Image, ImageFilter
 import tutee
 from tests.support import open_source, write_scenes
 from tutee.config.limits import USUAL
-from tutee.config.settings import Views
+from tutee.config.settings import Layout, Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import MASK, ViewMaker
+from tutee.data.catalogue.split import open_images
 from tutee.data.images.masks import decode_mask
 from tutee.data.images.pixels import PixelFormat
-from tutee.data.layout.split import open_images
-from tutee.data.mask_code import survey_masks
+from tutee.data.masks.survey import survey_masks
 from tutee.data.sources.memory import as_tiff
 from tutee.data.windows import Windows
 
@@ -42,7 +42,7 @@ def as_jpeg(pixels):
 
 def surveyed(root, save, ignore=()):
     source = open_source([str(write_scenes(root, 6, (96, 128), save=save))])
-    return source, survey_masks(source, range(6), ignore)
+    return source, survey_masks(source, range(6), Layout(ignore=ignore))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_masks_of_one_class_are_refused(tmp_path):
 
 
 def test_a_tile_has_its_part_of_the_mask(tmp_path):
-    tiles = open_images({"train": [str(write_scenes(tmp_path, 3))], "tile": (16, 16)})
+    tiles = open_images({"train": [str(write_scenes(tmp_path, 3))], "tile": (16, 16)}).source
     assert tiles.path(3).endswith("#8,16")
     assert np.array_equal(tiles.read_mask(3).values, np.array(Image.open(tmp_path / "masks/0_0.png"))[8:, 16:])
 
@@ -174,7 +174,7 @@ def test_compressed_masks_with_close_greys_or_an_ignored_colour(tmp_path):
         for file in list(data.glob("masks/*.png")):
             Image.fromarray(values[np.array(Image.open(file))]).save(file.with_suffix(".jpg"), quality=90)
             file.unlink()
-        assert len(survey_masks(open_source([str(data)]), range(6), ignore).code.values) == count
+        assert len(survey_masks(open_source([str(data)]), range(6), Layout(ignore=ignore)).code.values) == count
 
 
 def test_a_grey_colour_is_ignored_by_its_index(tmp_path):

@@ -26,7 +26,7 @@ def test_the_interval_is_wilsons(hits, count):
 def test_accuracies_equal_scikit_learns():
     scores, truth = clusters(200)
     scores = scores[:, :8] + nn.functional.one_hot(truth) * 2
-    found = accuracy([Ranking.of(scores.split(37))], truth, list("abcdefgh"))
+    found = accuracy([Ranking.of(scores.split(37))], truth, list("abcdefgh"), np.arange(len(truth)))
     for k in (1, 5):
         assert found[f"top{k}"] == pytest.approx(top_k_accuracy_score(truth, scores, k=k))
     recalls = recall_score(truth, scores.argmax(1), average=None)
@@ -34,7 +34,10 @@ def test_accuracies_equal_scikit_learns():
 
 
 def test_a_class_without_votes_is_not_in_the_top_five():
-    assert accuracy([Ranking.of([torch.eye(8)[[7, 7]]])], torch.tensor([0, 7]), list("abcdefgh"))["top5"] == 0.5
+    assert (
+        accuracy([Ranking.of([torch.eye(8)[[7, 7]]])], torch.tensor([0, 7]), list("abcdefgh"), np.arange(2))["top5"]
+        == 0.5
+    )
 
 
 def test_draws_that_disagree_widen_the_interval():
@@ -42,7 +45,9 @@ def test_draws_that_disagree_widen_the_interval():
     half, most = right.clone(), right.clone()
     half[:500], most[:250] = right[:500].flip(1), right[:250].flip(1)
     right, half, most = (Ranking.of([scores]) for scores in (right, half, most))
-    steady, varied = (accuracy(draws, truth, ["a", "b"]) for draws in ([most] * 4, [half, right] * 2))
+    steady, varied = (
+        accuracy(draws, truth, ["a", "b"], np.arange(len(truth))) for draws in ([most] * 4, [half, right] * 2)
+    )
     assert steady["top1"] == varied["top1"] == 0.75
     assert np.diff(varied["top1_interval"]) > 5 * np.diff(steady["top1_interval"])
 
@@ -59,7 +64,7 @@ def test_the_few_label_classifier_is_scikit_learns():
 def test_the_linear_probe_is_as_good_as_scikit_learn():
     (features, labels), (queries, truth) = clusters(2000), clusters(2000, seed=1)
     expected = LogisticRegression(max_iter=1000).fit(features, labels).score(queries, truth)
-    classify, _ = probes.linear_probe(features, labels, 8, 0, CPU)
+    classify, _ = probes.linear_probe(features, labels, np.arange(len(labels)), 8, 0, CPU)
     assert (classify(queries).argmax(1) == truth).double().mean() == pytest.approx(expected, abs=0.01)
 
 

@@ -106,7 +106,7 @@ def test_every_verb_on_every_damaged_file(split, tmp_path, monkeypatch, kind, ho
                 assert "\n" not in str(error) and "run" in str(error), f"{name} with {file} {how}"
                 refused.add((name, file.parts[0]))
     assert ("embed", "backbone") in refused
-    cannot_be_rebuilt = {"run.json", "held_out.json", "best", "fit.json"}
+    cannot_be_rebuilt = {"run.json", "catalogue.jsonl.gz", "best", "fit.json"}
     assert {file for name, file in refused if name == "train"} <= cannot_be_rebuilt
 
 

@@ -8,13 +8,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import tutee
 from tests.support import flags, open_source, pretrain, tiny
 from tutee.cli.main import run as command_line
-from tutee.data import leaks
-from tutee.data.layout.split import open_split
 
 ODD = {"bytes": os.fsdecode(b"caf\xe9"), "newline": "two\nlines", "formula": "=1+<b>"}
 
@@ -100,19 +97,6 @@ def test_a_stray_quote_names_its_line(images, tmp_path, layout, closed, rows):
     (tmp_path / "list.csv").write_text("\n".join(lines))
     with pytest.raises(tutee.InputError, match=r"a quote is not closed.*line 3"):
         open_source([str(tmp_path / "list.csv")])
-
-
-def test_leaks_are_found_among_files_of_one_size(tmp_path, monkeypatch):
-    for number in range(70):
-        (folder := tmp_path / ("train" if number < 66 else "val")).mkdir(exist_ok=True)
-        Image.new("L", (8, 8), min(number, 68) if number != 69 else 65).save(folder / f"{number:02d}.bmp")
-    split = open_split({"train": [str(tmp_path)]})
-    assert (
-        f"1 sampled held-out images are also training images ({tmp_path}/val/69.bmp)"
-        in leaks.leak_notices(split.train, split.val)[0]
-    )
-    monkeypatch.setattr(leaks, "_MOST_FILES", 40)
-    assert leaks.leak_notices(split.train, split.val)[0].startswith("Only 40 of 66 training images")
 
 
 def test_a_stray_quote_in_the_header_names_its_line(images, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 import tutee
 from tests.support import open_source
 from tutee.config.tables import SECTIONS, checked, from_settings, parse_assignments, read_toml, toml_bytes
-from tutee.data.layout.split import open_split
+from tutee.data.catalogue.split import open_split
 from tutee.data.sources.locate import expand
 
 ROUNDS = int(os.environ.get("TUTEE_TEST_ROUNDS", 100))

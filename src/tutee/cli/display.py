@@ -82,24 +82,28 @@ def timings(result: Result) -> None:
         print(f"Open {result['trace']} in Perfetto for the timeline.")
 
 
-def _listed(title: str, lines: Sequence[str]) -> None:
+def _listed(title: str, lines: Sequence[str], most: int = 10) -> None:
     if lines:
-        more = [f"and {len(lines) - 10:,} more; --json lists all"] if len(lines) > 10 else []
-        print(f"\n{title}: {len(lines):,}", *(f"  {printable(line)}" for line in [*lines[:10], *more]), sep="\n")
+        more = [f"and {len(lines) - most:,} more; --json lists all"] if len(lines) > most else []
+        print(f"\n{title}: {len(lines):,}", *(f"  {printable(line)}" for line in [*lines[:most], *more]), sep="\n")
 
 
 def contents(result: Result) -> None:
-    parts = [result, *filter(None, [result["val"]])]
-    for part in parts:
+    titled = {"Data": result, "Held out": result["val"], "Not used": result["unscored"]}
+    parts = list(filter(None, titled.values()))
+    print(f"Read as {result['layout']} (--layout chooses another reader), in {result['groups']:,} groups.\n")
+    for title, part in titled.items():
+        if not part:
+            continue
         rows = [
-            ("Held out" if part is not result else "Data", part["location"]),
+            (title, part["location"]),
             ("Images", f"{part['images']:,} ({part['readable']:,} readable)"),
         ]
         if classes := part["classes"]:
             sizes = f"{min(classes.values()):,} to {max(classes.values()):,} images each"
             rows.append(("Classes", f"{len(classes):,} ({some(classes)}), {sizes}; {part['unlabelled']:,} unlabelled"))
-        if part["masks"]:
-            rows.append(("Masks", f"for {part['masks']:,} images"))
+        targets = {"Masks": "masks", "Boxes": "boxes", "Tags": "tags", "Numbers": "number"}
+        rows += [(name, f"for {part[key]:,} images") for name, key in targets.items() if part[key]]
         if part["range"]:
             rows += [
                 ("Sizes", ", ".join(f"{name} {height}x{width}" for name, (height, width) in part["sizes"].items())),
@@ -111,14 +115,19 @@ def contents(result: Result) -> None:
         "Unreadable": [f"{path}: {reason}" for part in parts for path, reason in part["unreadable"].items()],
         "Blank": [path for part in parts for path in part["blank"]],
         "Groups of duplicates": [some(group) for part in parts for group in part["duplicates"]],
-        "Held-out images that are also training images": [" = ".join(pair) for pair in result["leaks"]],
+        "Held-out images that have a twin in training": [f"{held} ({twin})" for twin, held in result["leaks"] or ()],
     }
-    for title, lines in (problems | {"Notes": result["warnings"], "The rules behind them": result["rules"]}).items():
+    for title, lines in problems.items():
         _listed(title, lines)
+    _listed("Notes", result["warnings"], len(result["warnings"]))
     if not any(problems.values()):
         print("\nNo unreadable, blank or identical images.")
     if "suspects" in result:
         _suspects(result)
+    elif reason := result["not_checked"].get("leaks"):
+        print(f"\nLeaks between the parts: not checked, as {reason}.")
+    if result["table"]:
+        print(f"\nWrote {printable(result['table'])}. Correct it where it is wrong, and give it as DATA.")
 
 
 def _suspects(result: Result) -> None:
@@ -127,7 +136,13 @@ def _suspects(result: Result) -> None:
     print()
     tables = result.get("tables", {})
     _table(
-        [(f"{len(rows):,}", KINDS[kind].title, tables.get(kind, "")) for kind, rows in result["suspects"].items()], 3
+        [
+            ("not checked", KINDS[kind].title, result["not_checked"][kind])
+            if rows is None
+            else (f"{len(rows):,}", KINDS[kind].title, tables.get(kind, ""))
+            for kind, rows in result["suspects"].items()
+        ],
+        3,
     )
     if "report" in result:
         print(f"\nOpen {printable(result['report'])} for their pictures. --exclude and --labels take the tables back.")
@@ -135,7 +150,7 @@ def _suspects(result: Result) -> None:
         print("\n--report FILE.html shows them and writes them as tables; --json lists them.")
 
 
-def fitted(result: Result) -> None:
+def _scores(result: Result) -> None:
     print(printable(result["verdict"]))
     if scores := result["scores"]:
         key, counted = ("recall", "images") if scores["miou"] is None else ("iou", "pixels")
@@ -143,6 +158,10 @@ def fitted(result: Result) -> None:
         print()
         heading = "Weakest classes" if weakest[12:] else "By class", {"iou": "IoU"}.get(key, key), counted
         _table([heading, *((name, f"{score:.1%}", f"{count:,}") for score, name, count in weakest[:12])])
+
+
+def fitted(result: Result) -> None:
+    _scores(result)
     _listed("Unreadable", [f"{path}: {reason}" for path, reason in result["skip_reasons"].items()])
     run, out = (
         shlex.quote(printable(result["out"])),
@@ -155,6 +174,8 @@ def fitted(result: Result) -> None:
 def predicted(result: Result) -> None:
     kind = "masks" if result["task"] == "segmentation" else "predictions"
     print(f"Wrote {result['images']:,} {kind} to {printable(result['out'])}.")
+    if result["verdict"]:
+        _scores(result)
     _remarks(result)
 
 
@@ -178,6 +199,9 @@ def evaluation(result: Result) -> None:
     from tutee.evaluation.iou import MaskComparison
     from tutee.runs import comparison_table
 
+    for found in result["results"].values() if "verdict" in result else ():
+        print(printable(found["model"]), end=": ")
+        _scores(found)
     if "comparison" in result:
         _accuracies(result)
     if "segmentation" in result:

@@ -115,6 +115,12 @@ def check(
         Path | None,
         typer.Option(help="Show those as pictures, with a CSV of each list beside it.", metavar="FILE.html"),
     ] = None,
+    table: Annotated[
+        Path | None,
+        typer.Option(
+            help="Write each image's part, group and targets. Correct it, and give it as DATA.", metavar="FILE.csv"
+        ),
+    ] = None,
     image_size: ImageSize = None,
     device: Device = None,
     json: Json = False,
@@ -124,7 +130,7 @@ def check(
     """Read every image, and report counts, sizes and values, and unreadable, blank and duplicate images."""
     from tutee import api
 
-    options |= {"model": model, "report": report, "image_size": image_size, "device": device}
+    options |= {"model": model, "report": report, "table": table, "image_size": image_size, "device": device}
     _show(api.check(data or None, val=val or None, **options), json, display.contents)
 
 
@@ -218,7 +224,7 @@ def evaluate(
     *,
     options: dict[str, Any],
 ) -> None:
-    """Measure how well the features of one model or several classify or segment held-out images."""
+    """Score a fitted model on labelled images, or probe the features of one model or several."""
     from tutee import api
 
     options |= {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}

@@ -26,8 +26,14 @@ HeldOut = Annotated[
     ),
 ]
 _LAYOUT = {
+    "layout": _option(
+        str,
+        "class-folders, table, masks, mvtec, voc, yolo, coco, labelme or shards. Default: the one that fits.",
+        _DATA,
+        metavar="NAME",
+    ),
     "labels": _option(
-        list[str], "A table of labels; or 'names' for classes in the file names.", _DATA, metavar="FILE|names"
+        list[str], "A table of labels; or names, top-folders, deepest-folders or none.", _DATA, metavar="FILE|WORD"
     ),
     "masks": _option(list[str], "A folder of masks; or 'none' to take no file for a mask.", _DATA, metavar="FOLDER"),
     "exclude": _option(

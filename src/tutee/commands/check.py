@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Dataset
 
+from tutee.commands.catalogue_table import catalogue_rows, write_table
 from tutee.config.limits import LIMITS, Limits
 from tutee.config.settings import Data
 from tutee.config.tables import validate
-from tutee.data.layout.rules import RULES
-from tutee.data.layout.split import Split, open_split
+from tutee.data.catalogue.catalogue import LeftOut
+from tutee.data.catalogue.split import Split, open_split
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey, fingerprint, is_blank
 from tutee.data.workers import in_workers
 from tutee.devices import cores
 from tutee.errors import InputError, UnreadableImage
 from tutee.evaluation.neighbours import check_searchable
+from tutee.files import check_writable, replacing_file
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
 
@@ -60,9 +62,7 @@ class _Inspector(Dataset[list[_Facts | str]]):
         return [self._inspect(number) for number in range(start, min(start + _PIECE, len(self.source)))]
 
 
-def _scan(
-    source: Source, given: Mapping[str, Any], workers: int, advance: Callable[[int], None]
-) -> tuple[dict[str, Any], dict[bytes, list[int]]]:
+def _scan(source: Source, given: Mapping[str, Any], workers: int, advance: Callable[[int], None]) -> dict[str, Any]:
     shapes: Counter[tuple[int, ...]] = Counter()
     dtypes: Counter[str] = Counter()
     copies: defaultdict[bytes, list[int]] = defaultdict(list)
@@ -86,12 +86,13 @@ def _scan(
     by_area = sorted(shapes.elements(), key=lambda shape: shape[0] * shape[1])
     places = {"smallest": 0, "median": len(by_area) // 2, "largest": -1} if by_area else {}
     labels = np.bincount(source.labels(source.classes) + 1, minlength=len(source.classes) + 1).tolist()
-    report = {
+    return {
         "location": source.location,
         "images": len(source),
         "readable": len(by_area),
         "classes": dict(zip(source.classes, labels[1:], strict=True)),
         "unlabelled": labels[0],
+        **{name: int((source.index.column(name).codes >= 0).sum()) for name in ("tags", "number", "boxes")},
         "masks": len(source.masked()),
         "sizes": {name: list(by_area[place][:2]) for name, place in places.items()},
         "channels": {str(count): n for count, n in sorted(Counter(shape[2] for shape in by_area).items())},
@@ -101,15 +102,35 @@ def _scan(
         "blank": blank,
         "duplicates": [[source.path(number) for number in group] for group in copies.values() if len(group) > 1],
     }
-    return report, copies
 
 
-def check(request: Request, model: str | None, page: Path | None, terminal: Terminal) -> dict[str, Any]:
+def _check_table(table: Path) -> None:
+    if table.suffix.lower() != ".csv":
+        raise InputError(f"--table must name a .csv file, and {table} does not")
+    if table.exists():
+        raise InputError(f"{table} exists, and may hold your corrections; give another --table")
+    check_writable(table)
+
+
+def check(
+    request: Request, model: str | None, page: Path | None, table: Path | None, terminal: Terminal
+) -> dict[str, Any]:
     if request.asked("views.size") and not model:
         raise InputError("--image-size is for --model")
-    if model or page:
-        return _with_suspects(request, model, page, terminal)
-    return _read(open_split(request.given.get("data", {}), request.train, request.val), request, terminal)
+    if table:
+        _check_table(table)
+    if page:
+        from tutee.commands import cleaning  # It waits for timm, which takes longer than a plain check.
+
+        cleaning.check_outputs(page, request.given.get("data", {}))
+    with terminal.waiting("Opening the images"):
+        given, workers = request.given.get("data", {}), request.asked("runtime.workers")
+        split = open_split(given, request.train, request.val, workers=workers, thorough=True)
+    report = _with_suspects(split, request, model, page, terminal) if model or page else _read(split, request, terminal)
+    if table:
+        with replacing_file(table) as draft:
+            write_table(draft, *catalogue_rows(split))
+    return report | {"table": table and os.fspath(table)}
 
 
 def _images_in(split: Split) -> int:
@@ -122,15 +143,14 @@ def _read(split: Split, request: Request, terminal: Terminal) -> dict[str, Any]:
         return _report(split, request.given.get("data", {}), workers, advance)
 
 
-def _with_suspects(request: Request, model: str | None, page: Path | None, terminal: Terminal) -> dict[str, Any]:
-    from tutee.commands import cleaning  # These wait for timm, which takes longer than a plain check.
+def _with_suspects(
+    split: Split, request: Request, model: str | None, page: Path | None, terminal: Terminal
+) -> dict[str, Any]:
+    from tutee.commands import cleaning
     from tutee.commands.loaded_model import LoadedModel
     from tutee.runs.report.page import unreadable_notes
 
     given = request.given.get("data", {})
-    if page:
-        cleaning.check_outputs(page, given)
-    split = open_split(given, request.train, request.val)
     check_searchable(_images_in(split))
     loaded = LoadedModel(model, request.asked("views.size"), request.given.get("backbone")) if model else None
     report = _read(split, request, terminal)
@@ -140,6 +160,7 @@ def _with_suspects(request: Request, model: str | None, page: Path | None, termi
     compared = cleaning.Cleaning(split, validate(Data, report["settings"] | reading, "data"), loaded, request, terminal)
     with terminal.waiting("Looking for suspects"):
         report["suspects"] = compared.find()
+        report["not_checked"] |= compared.not_checked
         report["warnings"] += loaded.notices if loaded else []
         if page:
             unreadable = report["unreadable"] | (report["val"]["unreadable"] if split.val else {})
@@ -148,18 +169,36 @@ def _with_suspects(request: Request, model: str | None, page: Path | None, termi
     return report
 
 
+def _leaks(split: Split) -> list[list[str]] | None:
+    """Each held-out image that has a twin in training, after that twin. None if nothing is held out."""
+    catalogue, first = split.catalogue, split.grouping().first
+    if not (split.val or split.unscored):
+        return None
+    used = catalogue.pictures & ~catalogue.excluded
+    trained = {first[number]: number for number in np.flatnonzero(used & catalogue.training)[::-1].tolist()}
+    held_out = np.flatnonzero(used & ~catalogue.training).tolist()
+    return [
+        [catalogue.source.path(trained[first[n]]), catalogue.source.path(n)] for n in held_out if first[n] in trained
+    ]
+
+
 def _report(split: Split, given: Mapping[str, Any], workers: int, advance: Callable[[int], None]) -> dict[str, Any]:
     """`advance` is told how many more images have been read."""
-    warnings = split.notices
-    report, trained = _scan(split.train, given, workers, advance)
-    report |= {"val": None, "leaks": []}
-    for part in filter(None, (split.val, split.unscored)):
-        facts, held_out = _scan(part, given, workers, advance)
-        report["val"] = facts if part is split.val else report["val"]
-        pairs = (
-            (trained[same][0], number) for same, numbers in held_out.items() if same in trained for number in numbers
-        )
-        report["leaks"] += [[split.train.path(ours), part.path(theirs)] for ours, theirs in pairs]
+    warnings, catalogue, leaks = split.notices, split.catalogue, _leaks(split)
+    report = _scan(split.train, given, workers, advance)
+    for name, part in (("val", split.val), ("unscored", split.unscored)):
+        report[name] = part and _scan(part, given, workers, advance)
+    others = (LeftOut(f"as {suffix or 'other'} files", n, "") for suffix, n in (+catalogue.passed_over).items())
+    report |= {
+        "layout": catalogue.reader,
+        "groups": len(np.unique(split.grouping().first[catalogue.pictures & ~catalogue.excluded])),
+        "leaks": leaks,
+        "not_checked": {} if leaks is not None else {"leaks": "nothing is held out"},
+        "left_out": [
+            {"reason": entry.reason, "count": entry.number, "example": entry.example or None}
+            for entry in (*catalogue.left_out, *others)
+        ],
+    }
     try:
         survey = Survey.of(split.train, given)
         report["settings"] = survey.measure(given)
@@ -167,5 +206,4 @@ def _report(split: Split, given: Mapping[str, Any], workers: int, advance: Calla
     except InputError as error:
         report["settings"] = None
         warnings.append(f"Pretraining would stop: {error}.")
-    applied = {finding.rule for finding in split.findings}
-    return report | {"warnings": warnings, "rules": [rule.meaning for rule in RULES if rule.name in applied]}
+    return report | {"warnings": warnings}

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.commands.csv_cells import csv_writer, label_cell, path_cell
+from tutee.commands.catalogue_table import Row, catalogue_rows, write_table
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import place_of
 from tutee.config.settings import Data
+from tutee.data.catalogue.split import Split
+from tutee.data.groups.twins import connected
 from tutee.data.images.pixels import PixelFormat, to_unit
-from tutee.data.layout.split import Split
 from tutee.data.preprocess import Preprocessing, read_crops
-from tutee.data.sources.derived import Joined
+from tutee.data.sources.derived import Joined, Subset, Tiled
 from tutee.data.sources.source import Source
+from tutee.data.tables.headings import SHARE
 from tutee.errors import InputError
 from tutee.evaluation import suspects
 from tutee.evaluation.feature_cache import CachedFeatures
@@ -30,13 +32,14 @@ from tutee.request import Request
 from tutee.runs.report.page import check_report_path, write_page
 from tutee.runs.report.thumbnails import Shown, shown
 from tutee.runs.terminal import Terminal
+from tutee.urls import lasting_path
 
 _NEIGHBOURS, _TO_LABEL, _SHOWN = 10, 50, 48
-Row = dict[str, Any]
+_THUMBNAIL = 48
 
 
 class Kind(NamedTuple):
-    """One list. The first column is the image that `--exclude` would leave out."""
+    """One list. The first column is the image that `--exclude` would leave out, and is never a held-out one."""
 
     title: str
     columns: tuple[str, ...]
@@ -52,15 +55,17 @@ KINDS = {
     "leaks": Kind(
         "Leaks between the parts",
         ("path", "held_out", "similarity"),
-        "The training image on the left repeats the held-out one on the right, which inflates every score. "
+        "The training image on the left is a twin of the held-out one on the right, which is therefore not scored. "
         "--exclude with this table leaves out the training images.",
     ),
-    "outliers": Kind("Outliers", ("path", "deviations"), "These are the farthest from all other images."),
+    "outliers": Kind(
+        "Outliers", ("path", "deviations"), "These training images are the farthest from all other images."
+    ),
     "wrong_labels": Kind(
         "Likely wrong labels",
         ("path", "label", "given", "margin"),
-        "A classifier that never saw these takes them for another class. --exclude with this table leaves them out, "
-        "and --labels with the table of corrected labels takes every suggestion that you leave in it.",
+        "A classifier that never saw these training images takes them for another class. --exclude with this table "
+        "leaves them out, and --labels with the table of corrected labels takes every suggestion that you leave in it.",
     ),
     "to_label": Kind(
         "To label next",
@@ -68,7 +73,7 @@ KINDS = {
         "Each stands for a cluster of images with few labels or none. Fill in the table, and give it to --labels.",
     ),
 }
-_CORRECTED = "corrected_labels", ("path", "label", "given")
+_CORRECTED = "corrected_labels"
 
 
 def _table_of(report: Path, kind: str) -> Path:
@@ -84,45 +89,62 @@ def check_outputs(report: Path, given: Mapping[str, Any]) -> None:
     check_report_path(report)
     read = {os.path.abspath(name) for name in (*given.get("labels", ()), *given.get("exclude", ()))}
     page = report.read_bytes() if report.is_file() else b""
-    for file in (_table_of(report, kind) for kind in (*KINDS, _CORRECTED[0])):
+    for file in (_table_of(report, kind) for kind in (*KINDS, _CORRECTED)):
         if os.path.abspath(file) in read or (file.is_file() and _checksum(file).encode() not in page):
             raise InputError(f"{file} is in use or was edited, and would be written over; give another --report")
 
 
+def _whole(part: Source) -> Subset:
+    rows = part.whole if isinstance(part, Tiled) else part
+    assert isinstance(rows, Subset)
+    return rows
+
+
 class Cleaning:
-    """All readable images of all parts, with their features. Without a model those are the thumbnails themselves."""
+    """All readable images of all parts, with their features. Without a model those are coarse thumbnails."""
 
     def __init__(
         self, split: Split, data: Data, model: LoadedModel | None, request: Request, terminal: Terminal
     ) -> None:
-        self.source: Source = Joined([part for part in (split.train, split.val, split.unscored) if part])
+        parts = [_whole(part) for part in (split.train, split.val, split.unscored) if part]
+        self.split, self.source = split, Joined(parts)
         self.reading, self.model, self.terminal = PixelFormat.of(data), model, terminal
         self.device, workers = place_of(request)
-        self.numbers, self.details, self.features = self._thumbnails(data, workers)
+        self.numbers, self.blank, self.features = self._thumbnails(data, workers)
         if model:
-            preprocessing, _ = model.prepare_for(split.train, request)
+            preprocessing, _ = model.prepare_for(parts[0], request)
             with terminal.counting(f"Embedding with {model.weights.name}", len(self.numbers)) as advance:
                 cached = CachedFeatures(model.weights, preprocessing, self.device)
                 read, self.features = cached.of(self.source, self.numbers, workers, advance)
-            self.numbers, self.details = read, self.details[torch.from_numpy(np.isin(self.numbers, read))]
-        self.held_out = self.numbers >= len(split.train)
-        self.labels = self.source.labels(self.source.classes)[self.numbers]
-        self.groups = self.source.groups()[self.numbers]
+            self.numbers, self.blank = read, self.blank[np.isin(self.numbers, read)]
+        self.held_out = self.numbers >= len(parts[0])
+        self.labels = np.where(self.held_out, -1, self.source.labels(self.source.classes)[self.numbers])
+        """Of the training images. A held-out label is never doubted, as dropping hard ones would flatter the score."""
+        self.files = np.concatenate([part.numbers for part in parts])[self.numbers]
+        self.groups = split.grouping().first[self.files]
+        self.not_checked: dict[str, str] = {}
+        if not self.held_out.any():
+            self.not_checked["leaks"] = "nothing is held out"
+        if not model:
+            self.not_checked["wrong_labels"] = "it takes a --model"
+        elif len(np.unique(self.labels[self.labels >= 0])) < 2:
+            self.not_checked["wrong_labels"] = "the training images do not have two classes"
+        if len(self.numbers) < 2:
+            self.not_checked |= dict.fromkeys(("outliers", "wrong_labels", "to_label"), "it takes two images")
         self._pictures: dict[str, list[list[Shown]]] = {kind: [] for kind in KINDS}
 
-    def _thumbnails(self, data: Data, workers: int) -> tuple[np.ndarray, Tensor, Tensor]:
-        small = Preprocessing((suspects.THUMBNAIL,) * 2, data.mean, data.std, 1.0, "bicubic", "squash", self.reading)
-        numbers, details, coarse = [], [], []
+    def _thumbnails(self, data: Data, workers: int) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        small = Preprocessing((_THUMBNAIL,) * 2, data.mean, data.std, 1.0, "bicubic", "squash", self.reading)
+        numbers, blank, coarse = [], [], []
         with self.terminal.counting("Making thumbnails", len(self.source)) as advance:
             for crops in read_crops(self.source, np.arange(len(self.source)), small, workers):
                 if len(crops.numbers):
+                    unit = to_unit(crops.pixels)
                     numbers.append(crops.numbers)
-                    details.append(suspects.detail(unit := to_unit(crops.pixels)))
-                    coarse.append(
-                        F.adaptive_avg_pool2d(small.normalise(unit), 1 if self.model else 6).flatten(1).half()
-                    )
+                    blank.append((unit.amax((2, 3)) == unit.amin((2, 3))).all(1).numpy())
+                    coarse.append(F.adaptive_avg_pool2d(small.normalise(unit), 6).flatten(1).half())
                 advance(len(crops.numbers))
-        return np.concatenate(numbers), torch.cat(details), torch.cat(coarse)
+        return np.concatenate(numbers), np.concatenate(blank), torch.cat(coarse)
 
     def _path(self, row: int) -> str:
         return self.source.path(int(self.numbers[row]))
@@ -136,66 +158,107 @@ class Cleaning:
         rounded = (round(cell, 4) if isinstance(cell, float) else cell for cell in cells)
         return dict(zip(KINDS[kind].columns, rounded, strict=True))
 
-    def _copies(self, ranked: suspects.Ranked) -> dict[str, list[Row]]:
-        """Each image is listed once, with the one that it is most like."""
-        found: dict[str, dict[int, Row]] = {"duplicates": {}, "leaks": {}}
-        for later, earlier, score in zip(*(x.tolist() for x in ranked), strict=True):
-            leak = self.held_out[later] != self.held_out[earlier]
-            kind, row, other = ("leaks", earlier, later) if leak else ("duplicates", later, earlier)
-            if row not in found[kind] and self._path(row) != self._path(other):
-                captions = {n: os.path.basename(self._path(n)) for n in (row, other)}
-                found[kind][row] = self._entry(kind, captions, self._path(row), self._path(other), score)
-        return {kind: list(rows.values()) for kind, rows in found.items()}
+    def _pair(self, kind: str, row: int, other: int, similarity: float | None) -> Row:
+        captions = {n: self._path(n) for n in (row, other)}
+        return self._entry(kind, captions, self._path(row), self._path(other), similarity)
 
-    def find(self) -> dict[str, list[Row]]:
-        found: dict[str, list[Row]] = {kind: [] for kind in KINDS}
-        if len(self.numbers) < 2:
-            return found
-        similarity, near = neighbours(self.features, _NEIGHBOURS, self.device)
-        found |= self._copies(copies := suspects.copies(similarity, near, self.details, self.device))
-        for row, _, score in zip(*(x.tolist() for x in suspects.outliers(similarity, self.details)), strict=True):
-            found["outliers"].append(
-                self._entry("outliers", {row: os.path.basename(self._path(row))}, self._path(row), score)
-            )
-        if self.model and len(classes := self.source.classes) > 1:
-            ranked = suspects.wrong_labels(
-                self.features, torch.from_numpy(self.labels), self.groups, len(classes), self.device
-            )
-            for row, said, lead in zip(*(x.tolist() for x in ranked), strict=True):
-                given = classes[self.labels[row]]
-                caption = {row: f"labelled {given}, looks like {classes[said]}"}
-                found["wrong_labels"].append(
-                    self._entry("wrong_labels", caption, self._path(row), classes[said], given, lead)
-                )
-        free = np.setdiff1d(np.flatnonzero((self.labels < 0) & ~self.held_out), copies.rows)
-        ranked = suspects.to_label(self.features, free, np.flatnonzero((self.labels >= 0) & ~self.held_out), _TO_LABEL)
-        for row, _, share in zip(*(x.tolist() for x in ranked), strict=True):
-            caption = {row: f"stands for {share:.1%}"}
-            found["to_label"].append(self._entry("to_label", caption, self._path(row), None, share))
+    def _twins(self) -> tuple[np.ndarray, np.ndarray]:
+        """The pairs of rows whose pixels agree, and each row's best agreement."""
+        twins, row_of = self.split.grouping().twins, np.full(len(self.split.catalogue), -1)
+        row_of[self.files] = np.arange(len(self.files))
+        pairs, best = row_of[twins.pairs], np.zeros(len(self.files))
+        present = (pairs >= 0).all(1)
+        np.maximum.at(best, pairs[present], twins.similarity[present, None])
+        return pairs[present], best
+
+    def _duplicates(self, pairs: np.ndarray, similarity: np.ndarray) -> dict[int, Row]:
+        """Of each set of twins in training, all but the first."""
+        first = connected(pairs[~self.held_out[pairs].any(1)], len(self.files))
+        rows = sorted(np.flatnonzero(first != np.arange(len(first))).tolist(), key=lambda row: -similarity[row])
+        return {row: self._pair("duplicates", row, first[row], float(similarity[row])) for row in rows}
+
+    def _leaks(self, similarity: np.ndarray) -> list[Row]:
+        """Every training image whose group is held out too, so that excluding them leaves no leak."""
+        held_out = {self.groups[row]: row for row in np.flatnonzero(self.held_out)[::-1].tolist()}
+        rows = [row for row in np.flatnonzero(~self.held_out).tolist() if self.groups[row] in held_out]
+        rows.sort(key=lambda row: -similarity[row])
+        return [self._pair("leaks", row, held_out[self.groups[row]], float(similarity[row]) or None) for row in rows]
+
+    def _outliers(self) -> list[Row]:
+        similarity, _ = neighbours(self.features, _NEIGHBOURS, self.device)
+        ranked = zip(*(x.tolist() for x in suspects.outliers(similarity, self.blank)), strict=True)
+        return [
+            self._entry("outliers", {row: self._path(row)}, self._path(row), score)
+            for row, _, score in ranked
+            if not self.held_out[row]
+        ]
+
+    def _wrong_labels(self) -> list[Row]:
+        classes, found = self.source.classes, []
+        labels = torch.from_numpy(self.labels)
+        ranked = suspects.wrong_labels(self.features, labels, self.groups, len(classes), self.device)
+        for row, said, lead in zip(*(x.tolist() for x in ranked), strict=True):
+            given = classes[self.labels[row]]
+            caption = {row: f"labelled {given}, looks like {classes[said]}"}
+            found.append(self._entry("wrong_labels", caption, self._path(row), classes[said], given, lead))
         return found
 
-    def _corrected(self, wrong: list[Row]) -> list[Row]:
-        """Every label, with the suspects first and as suggested."""
-        doubted, classes = {row["path"] for row in wrong}, self.source.classes
-        kept = ((self._path(row), classes[self.labels[row]]) for row in np.flatnonzero(self.labels >= 0).tolist())
-        return wrong + [{"path": path, "label": label, "given": label} for path, label in kept if path not in doubted]
+    def _to_label(self, repeated: list[int]) -> list[Row]:
+        free = np.setdiff1d(np.flatnonzero((self.labels < 0) & ~self.held_out), repeated)
+        ranked = suspects.to_label(self.features, free.astype(int), np.flatnonzero(self.labels >= 0), _TO_LABEL)
+        return [
+            self._entry("to_label", {row: f"stands for {share:.1%}"}, self._path(row), None, share)
+            for row, _, share in zip(*(x.tolist() for x in ranked), strict=True)
+        ]
 
-    def write(self, report: Path, found: Mapping[str, list[Row]], notices: list[str]) -> dict[str, str]:
-        """The page and, beside it, a table for each list. Returns the tables' paths."""
-        tables = {kind: (KINDS[kind].columns, rows) for kind, rows in found.items()}
-        if found["wrong_labels"]:
-            tables[_CORRECTED[0]] = _CORRECTED[1], self._corrected(found["wrong_labels"])
-        else:
-            _table_of(report, _CORRECTED[0]).unlink(missing_ok=True)
-        for kind, (columns, rows) in tables.items():
-            cells = [[_cell(column, row[column]) for column in columns] for row in rows]
-            with replacing_file(_table_of(report, kind)) as draft, csv_writer(draft, map(str, cells)) as writer:
-                writer.writerows([columns, *cells])
+    def find(self) -> dict[str, list[Row] | None]:
+        """None for a list that was not checked."""
+        pairs, similarity = self._twins()
+        duplicates = self._duplicates(pairs, similarity)
+        searches: dict[str, Callable[[], list[Row]]] = {
+            "duplicates": lambda: list(duplicates.values()),
+            "leaks": lambda: self._leaks(similarity),
+            "outliers": self._outliers,
+            "wrong_labels": self._wrong_labels,
+            "to_label": lambda: self._to_label(list(duplicates)),
+        }
+        return {kind: None if kind in self.not_checked else search() for kind, search in searches.items()}
+
+    def _corrected(self, wrong: list[Row]) -> tuple[list[str], list[Row]]:
+        """The whole catalogue, so that no image changes its part, with the suspects first and as suggested."""
+        suggested = {lasting_path(row["path"]): (place, row["label"]) for place, row in enumerate(wrong)}
+        columns, rows = catalogue_rows(self.split)
+        for row in rows:
+            row["given"] = row["label"]
+            row["place"], row["label"] = suggested.get(row["path"], (len(wrong), row["label"]))
+        kept = [name for name in columns if name in ("split", "group", SHARE)]
+        return ["path", "label", "given", *kept], sorted(rows, key=lambda row: row["place"])
+
+    def _tables(self, found: Mapping[str, list[Row] | None]) -> dict[str, tuple[Sequence[str], list[Row]]]:
+        tables: dict[str, tuple[Sequence[str], list[Row]]]
+        tables = {kind: (KINDS[kind].columns, rows) for kind, rows in found.items() if rows is not None}
+        if (wrong := found["wrong_labels"]) is not None:
+            tables[_CORRECTED] = self._corrected(wrong)
+        if (share := self.split.layout.val_share) and (rows := found["to_label"]):  # New labels must not redraw it.
+            marked = [row | {"split": "train", SHARE: share} for row in rows]
+            tables["to_label"] = (*KINDS["to_label"].columns, "split", SHARE), marked
+        return tables
+
+    def write(self, report: Path, found: Mapping[str, list[Row] | None], notices: list[str]) -> dict[str, str]:
+        """The page and, beside it, a table for each list that was checked. Returns the tables' paths."""
+        tables = self._tables(found)
+        for kind in (*KINDS, _CORRECTED):
+            if kind not in tables:
+                _table_of(report, kind).unlink(missing_ok=True)
+                continue
+            with replacing_file(_table_of(report, kind)) as draft:
+                write_table(draft, *tables[kind])
         lists = [
             kind._asdict()
             | {
                 "kind": name,
-                "count": len(found[name]),
+                "count": len(found[name] or ()),
+                "not_checked": self.not_checked.get(name),
                 "file": _table_of(report, name).name,
                 "shown": self._pictures[name],
             }
@@ -213,9 +276,3 @@ class Cleaning:
             checksums=[_checksum(_table_of(report, kind)) for kind in tables],
         )
         return {kind: os.fspath(_table_of(report, kind)) for kind in tables}
-
-
-def _cell(column: str, value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    return label_cell(value) if column in ("label", "given") else path_cell(os.path.abspath(value))

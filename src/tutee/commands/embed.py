@@ -12,7 +12,7 @@ from tutee.commands.csv_cells import check_replaceable
 from tutee.commands.embedding_files import Piece, writer_for
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import devices_of, place_of
-from tutee.data.layout.split import open_images
+from tutee.data.catalogue.split import open_images
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, TrainingError
 from tutee.evaluation.features import CropSet, model_encoder, patch_encoder
@@ -44,7 +44,7 @@ def embed(model: str, request: Request, out: Path | None, patches: bool, termina
     given = loaded.data_settings(request)
     if request.train is None and not given.get("train"):
         raise InputError("name the images to embed")
-    source = open_images(given, request.train)
+    source = open_images(given, request.train).source
     if out:
         check_not_input(out, given.get("train", ()), source)
         check_replaceable(out, ("path", "e0"), "embeddings")

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tutee.commands.evaluate_fitted import evaluate_fitted
 from tutee.commands.evaluate_masks import by_masks, result_key
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import devices_of, place_of
 from tutee.config.tables import Table, merge
 from tutee.config.tuning import Tuning
-from tutee.data.layout.split import Split, open_split
-from tutee.data.leaks import leak_notices
+from tutee.data.catalogue.split import Split, open_split
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
@@ -30,7 +30,7 @@ from tutee.evaluation.cost import cost_of
 from tutee.evaluation.features import CropSet, model_encoder
 from tutee.evaluation.iou import MaskComparison
 from tutee.evaluation.knn import knn_rankings
-from tutee.evaluation.labelled import match_classes
+from tutee.evaluation.labelled import ALL_TWINNED, match_classes
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
 from tutee.runs.comparison_table import size_text
@@ -52,15 +52,18 @@ class _Encoded:
     features: Tensor
 
 
-def _open_data(loaded: LoadedModel, request: Request) -> Split:
-    """The first run among the models supplies it, unless the request names some."""
-    given, held_out = loaded.data_settings(request), None
+def _open_data(models: Sequence[LoadedModel], request: Request) -> Split:
+    """The first run among the models supplies it, unless the request names some. That run's split stays."""
+    loaded = next((model for model in models if model.own_data()), models[0])
+    given = loaded.data_settings(request)
     if request.train is None and "train" not in given:
-        if not (loaded.settings and loaded.settings.data.train):
+        if not (own := loaded.own_data()).get("train"):
             raise InputError("give labelled images with --train, and held-out ones with --val")
-        own = {"train": loaded.settings.data.train, "val": () if request.val else loaded.settings.data.val}
-        given, held_out = loaded.run.data_again(merge({"data": own}, {"data": given})["data"])
-    if (split := open_split(given, request.train, request.val, held_out)).val is None:
+        if request.val:
+            own = {name: value for name, value in own.items() if name not in ("val", "val_share")}
+        given = merge({"data": own}, {"data": given})["data"]
+    kept = next(filter(None, (model.kept() for model in models)), None)
+    if (split := open_split(given, request.train, request.val, kept, request.asked("runtime.workers"))).val is None:
         raise InputError("give held-out images with --val, or hold out a fifth of each class with --val 0.2")
     return split
 
@@ -74,6 +77,9 @@ class Probed:
         self.role, self.name, self.loaded, self.model, self.data = role, name, loaded, model, data
         self.preprocessing = sets[0].preprocessing
         self.train, self.val = (self._encode(*part) for part in zip(sets, data.labelled.labels, strict=True))
+        self._counted = torch.from_numpy(~data.held_out.twinned()[self.val.numbers])
+        if not self._counted.any():
+            raise InputError(ALL_TWINNED)
         self.said: dict[Probe, list[list[int]]] = {}
         """The classes that the probes of the comparison gave."""
 
@@ -90,18 +96,24 @@ class Probed:
     def _score(self, draws: Sequence[Ranking], probe: Probe | None = None) -> dict[str, Any]:
         if probe:
             self.said[probe] = [draw.first.tolist() for draw in draws]
-        return accuracy(draws, self.val.labels, self.data.classes)
+        counted = [Ranking(*(values[self._counted] for values in draw)) for draw in draws]
+        groups = self.data.held_out.groups()[self.val.numbers][self._counted.numpy()]
+        found = accuracy(counted, self.val.labels[self._counted], self.data.classes, groups)
+        if not self._counted.all():
+            found["top1_with_twins"] = float(torch.stack([d.first == self.val.labels for d in draws]).double().mean())
+        return found
 
     def knn(self) -> dict[str, Any]:
         queries = self.val.features.to(self.data.device)
         said = knn_rankings(self.train.features, self.train.labels, queries, len(self.data.classes))
-        by_k = {str(k): int((each.first == self.val.labels).sum()) / len(queries) for k, each in said.items()}
+        right = {k: (each.first == self.val.labels)[self._counted] for k, each in said.items()}
+        by_k = {str(k): int(hits.sum()) / len(hits) for k, hits in right.items()}
         return self._score([said[20]], "knn") | {"by_k": by_k}
 
     def linear(self) -> dict[str, Any]:
-        data = self.data
+        data, groups = self.data, self.data.split.train.groups()[self.train.numbers]
         classify, rate = probes.linear_probe(
-            self.train.features, self.train.labels, len(data.classes), data.seed, data.device
+            self.train.features, self.train.labels, groups, len(data.classes), data.seed, data.device
         )
         return self._score([probes.ranked(classify, self.val.features, len(data.classes))], "linear") | {"lr": rate}
 
@@ -152,6 +164,10 @@ class Evaluation:
         assert split.val
         self.split, self.held_out = split, split.val
         if (labelled := match_classes(split.train, split.val)) is None or not len(labelled.queries):
+            if labelled and (labelled.labels[1] >= 0).any():
+                raise InputError(ALL_TWINNED)
+            if split.catalogue.no_classes:
+                raise InputError(split.catalogue.no_classes)
             raise InputError(
                 "evaluation needs two classes or more in the training images, and labels on the held-out ones: "
                 "one folder for each class, or --labels. For masks, give --probe segmentation"
@@ -177,7 +193,6 @@ class Evaluation:
         self.preprocessing = [model.preprocessing(split.train, model.data_settings(request)) for model in models]
         self.notices = [*(n for model in models for n in model.notices), *split.notices]
         self.notices += labelled.notices
-        self.notices += leak_notices(split.train, split.val)
 
     def sets(self, preprocessing: Preprocessing) -> list[CropSet]:
         parts = (self.split.train, self.labelled.bank), (self.held_out, self.labelled.queries)
@@ -243,10 +258,17 @@ def _by_labels(
             found["finetune"] = model.finetune(tuning, tuner)
         predictions.append(model.predictions())
         unreadable |= model.train.crops.unreadable | model.val.crops.unreadable
-    comparison = compare(predictions, data.labelled.labels[1], data.held_out.groups(), data.classes, train_images)
+    comparison = compare(
+        predictions,
+        data.labelled.labels[1],
+        data.held_out.groups(),
+        data.classes,
+        train_images,
+        data.held_out.twinned(),
+    )
     return {
         "train_images": train_images,
-        "val_images": len(predictions[0].images),
+        "val_images": comparison.val_images,
         "classes": data.classes,
         "knn": results["model"]["knn"]["by_k"],
         "results": results,
@@ -260,13 +282,16 @@ def _by_labels(
 def evaluate(
     names: Sequence[str],
     request: Request,
-    wanted: Sequence[str],
+    wanted: Sequence[str] | None,
     baselines: bool,
     tuning: dict[str, Any],
     tuner: FineTuner | None,
     report: Path | None,
     terminal: Terminal,
 ) -> dict[str, Any]:
+    """Without `wanted` probes, fitted models that are given no training images are scored as they are."""
+    as_they_are = wanted is None and request.train is None and not request.asked("data.train")
+    wanted = wanted or PROBES[:3]
     for probe in set(wanted) - set(PROBES):
         raise unknown("probe", probe, PROBES)
     if tuning and "finetune" not in wanted:
@@ -276,9 +301,14 @@ def evaluate(
     if report:
         check_report_path(report)
     tuned, found = Tuning(**tuning), dict[str, Any](results={}, skip_reasons={}, notices=[])
-    with terminal.waiting("Opening the models and the images"):
+    with terminal.waiting("Opening the models"):
         models = {name: LoadedModel(name, request.asked("views.size"), request.given.get("backbone")) for name in names}
-        split = _open_data(next((model for model in models.values() if model.settings), models[names[0]]), request)
+    if as_they_are and all(model.head for model in models.values()):
+        if request.asked("views.size") or request.asked("data.ignore"):
+            raise InputError("a fitted model keeps its --image-size and --ignore; leave them out, or give a --probe")
+        return evaluate_fitted(models, request, report, terminal)
+    with terminal.waiting("Opening the images"):
+        split = _open_data(list(models.values()), request)
         data = Evaluation(list(models.values()), split, request, terminal) if set(wanted) != {"segmentation"} else None
     if data:
         found = _by_labels(data, models, wanted, baselines, tuned, tuner)

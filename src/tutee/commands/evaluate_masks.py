@@ -8,13 +8,13 @@ import torch
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.masked_parts import masked_parts
 from tutee.commands.placement import place_of
-from tutee.data.layout.split import Split
-from tutee.data.leaks import leak_notices
+from tutee.data.catalogue.split import Split
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError
 from tutee.evaluation.comparison import Role
 from tutee.evaluation.features import CropSet
 from tutee.evaluation.iou import MaskComparison, compare_masks
+from tutee.evaluation.labelled import ALL_TWINNED
 from tutee.evaluation.mask_probe import MaskProbe
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
@@ -53,7 +53,7 @@ def by_masks(
     models: Mapping[str, LoadedModel], split: Split, request: Request, baselines: bool, terminal: Terminal
 ) -> ByMasks:
     (device, workers), probe = place_of(request), None
-    keys, found, notices = [], [], [*split.notices, *leak_notices(split.train, split.val)]
+    keys, found, notices = [], [], split.notices
     for place, (name, loaded) in enumerate(models.items()):
         preprocessing, survey = loaded.prepare_for(split.train, request)
         windows = loaded.windows(survey, request)
@@ -61,6 +61,8 @@ def by_masks(
             train, val, masks = masked_parts(split, preprocessing, windows, workers, terminal)
             if val is None:
                 raise InputError("no held-out image has a mask; give their folder with --masks too")
+            if val.source.twinned()[val.numbers].all():
+                raise InputError(ALL_TWINNED)
             parts, seed = [(part.source, part.numbers) for part in (train, val)], request.asked("train.seed") or 0
             probe = MaskProbe(parts[0], parts[1], masks, seed, device, workers)
             notices += masks.notices
@@ -75,5 +77,7 @@ def by_masks(
         notices += loaded.notices
     assert probe
     assert split.val
-    comparison = compare_masks(found, split.val.groups(), probe.masks.code.names, len(probe.train[1]))
+    comparison = compare_masks(
+        found, split.val.groups(), probe.masks.code.names, len(probe.train[1]), split.val.twinned()
+    )
     return ByMasks(comparison, keys, probe.unreadable, notices)

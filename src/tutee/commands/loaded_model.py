@@ -11,6 +11,7 @@ import torch
 from tutee.config.limits import LIMITS
 from tutee.config.settings import Data, Layout
 from tutee.config.tables import flatten, validate
+from tutee.data.catalogue.stored import Kept
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
@@ -24,10 +25,12 @@ from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.families import fitted
 from tutee.request import Request
+from tutee.runs.fitted import FittedRun
 from tutee.runs.folder import RunFolder
 
 _READING = ("bands", "range", *LIMITS)
-_SETTINGS = [f"data.{name}" for name in (*_READING, "tile", "splits", "group", "label_column")]
+_LAYOUT = ("splits", "group", "image_column", "label_column", "label_type", "mask_values", "max_compared")
+_SETTINGS = [f"data.{name}" for name in (*_READING, "tile", *_LAYOUT)]
 _OPTIONS = {
     *(f"data.{name}" for name in Layout.model_fields),
     "runtime.device",
@@ -119,6 +122,18 @@ class LoadedModel:
         if (init := open_pretrained(name)).checksum() != self.run.read_origin()["checksums"]["--init"]:
             raise InputError(f"{init.name} has changed since the run began")
         return init
+
+    def own_data(self) -> dict[str, Any]:
+        """The `data` settings by which its run found its images; none for a model that has no run."""
+        if self.settings:
+            return self.settings.data.model_dump(include=set(Layout.model_fields), exclude_none=True)
+        return fit.data if self.head and (fit := FittedRun(self.run.path).readable()) else {}
+
+    def kept(self) -> Kept | None:
+        """Its run's groups and held-out share."""
+        if self.settings:
+            return self.run.kept_split()
+        return FittedRun(self.run.path).kept_split() if self.head else None
 
     def data_settings(self, request: Request, also: Collection[str] = ()) -> dict[str, Any]:
         """How to read images: as the model's run did, unless the request says otherwise. `also` may be set too."""

@@ -1,7 +1,7 @@
 """The images that have masks, checked, for `tutee fit` and `tutee eval`."""
 
-from tutee.data.layout.split import Split
-from tutee.data.mask_code import MaskSurvey, survey_masks
+from tutee.data.catalogue.split import Split
+from tutee.data.masks.survey import MaskSurvey, survey_masks
 from tutee.data.preprocess import Preprocessing
 from tutee.data.windows import Windows
 from tutee.errors import InputError, some
@@ -16,7 +16,7 @@ def masked_parts(
     if not len(numbers := split.train.masked()):
         raise InputError(f"no image of {split.train.location} has a mask; give their folder with --masks")
     with terminal.counting("Reading the masks", len(numbers)) as advance:
-        masks = survey_masks(split.train, numbers.tolist(), split.settings["ignore"], advance)
+        masks = survey_masks(split.train, numbers.tolist(), split.layout, advance)
     ignored = f", and {some(masks.code.ignored_names)} is unlabelled" if masks.code.ignored else ""
     masks.notices.append(f"The masks have {len(masks.pixels)} classes ({some(masks.code.names, 16)}){ignored}.")
     train, val = WindowedImages(split.train, numbers, preprocessing, windows, masks.code, workers), None

@@ -3,51 +3,38 @@
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
 
+from tutee.commands.answers import Advance, Answering, head_of, open_for, scored_part
 from tutee.commands.csv_cells import check_replaceable, csv_writer, label_cell, path_cell, valid_text
 from tutee.commands.embed import check_not_input
 from tutee.commands.loaded_model import LoadedModel
-from tutee.commands.placement import devices_of, place_of
 from tutee.data.images.formats import IMAGE_SUFFIXES
-from tutee.data.layout.split import open_images
-from tutee.data.preprocess import Crops
+from tutee.data.masks.files import NAMES_FILE
 from tutee.data.sources.source import Source
+from tutee.data.tables.headings import PREDICTION
 from tutee.errors import InputError, require
-from tutee.evaluation.features import CropSet, model_encoder
-from tutee.evaluation.predictors import segmenter
-from tutee.evaluation.replicas import on_devices
-from tutee.evaluation.segmenter import Windowed, WindowedImages
-from tutee.files import check_writable, filling_folder, replacing_file
-from tutee.model_io.fitted_folder import Head, no_head
+from tutee.files import OUTPUT_RECORD, check_writable, filling_folder, replacing_file
+from tutee.model_io.fitted_folder import Head
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
 
-_COLUMNS = ("path", "prediction", "confidence")
+_COLUMNS = ("path", PREDICTION, "confidence")
 _ROW_GROUP = 8192
 Row = tuple[str, str | None, float | None]
-Advance = Callable[[int], None]
 
 
-def _rows(crops: CropSet, batches: Iterable[tuple[Crops, Tensor]], head: Head, advance: Advance) -> Iterator[Row]:
+def _rows(answering: Answering, advance: Advance) -> Iterator[Row]:
     """One for every image. An unreadable one has no prediction."""
-    source, following = crops.source, 0
-    for batch, features in batches:
-        confidence, classes = F.linear(features, head.state["weight"], head.state["bias"]).softmax(1).max(1)
-        for number, sure, said in zip(batch.numbers.tolist(), confidence.tolist(), classes.tolist(), strict=True):
-            yield from ((source.path(skipped), None, None) for skipped in range(following, number))
-            yield source.path(number), head.task.classes[said], round(sure, 6)
-            following = number + 1
-        advance(len(batch.numbers))
-    if not following:
-        raise crops.none_readable()
+    source, following = answering.source, 0
+    for number, name, confidence in answering.classes(np.arange(len(source)), advance):
+        yield from ((source.path(skipped), None, None) for skipped in range(following, number))
+        yield source.path(number), name, round(confidence, 6)
+        following = number + 1
     yield from ((source.path(skipped), None, None) for skipped in range(following, len(source)))
 
 
@@ -76,19 +63,16 @@ def _mask_names(source: Source) -> list[str]:
     return [(stem if uses[(stem := os.path.splitext(name)[0]).casefold()] == 1 else name) + ".png" for name in names]
 
 
-def _write_masks(
-    folder: Path, images: WindowedImages, backbone: nn.Module, devices: list[torch.device], head: Head, advance: Advance
-) -> None:
-    def prepare(own: nn.Module) -> Callable[[Windowed], np.ndarray]:
-        model = segmenter(own, images.preprocessing, head)
-        return lambda image: model.segment(image.crops, image.shape)[0]
-
-    assert head.task.code
-    names = _mask_names(images.source)
-    for image, classes in on_devices(backbone, devices, prepare, images):
-        (file := folder / names[image.number]).parent.mkdir(parents=True, exist_ok=True)
-        head.task.code.image_of(classes).save(file)
-        advance(1)
+def _write_masks(folder: Path, answering: Answering, advance: Advance) -> None:
+    """Named classes are listed beside their masks, so that `--masks` reads them back."""
+    code, names = answering.head.task.code, _mask_names(answering.source)
+    assert code
+    (folder / OUTPUT_RECORD).touch()
+    for number, classes in answering.masks(np.arange(len(names)), advance):
+        (file := folder / names[number]).parent.mkdir(parents=True, exist_ok=True)
+        code.image_of(classes).save(file)
+        if code.labels and not file.with_name(NAMES_FILE).exists():
+            file.with_name(NAMES_FILE).write_text("".join(f"{name}\n" for name in code.labels), encoding="utf-8")
 
 
 def _check_out(out: Path, head: Head) -> None:
@@ -105,42 +89,34 @@ def _check_out(out: Path, head: Head) -> None:
 
 
 def predict(model: str, request: Request, out: Path, terminal: Terminal) -> dict[str, Any]:
-    loaded, (_, workers), devices = LoadedModel(model), place_of(request), devices_of(request)
-    if (head := loaded.head) is None:
-        raise no_head(model)
+    loaded = LoadedModel(model)
+    head = head_of(loaded)
     _check_out(out, head)
     given = loaded.data_settings(request)
     if request.train is None and not given.get("train"):
         raise InputError("name the images to predict")
-    if head.task.windows and given.get("tile"):
-        raise InputError("a segmenter covers large images with windows by itself; leave out data.tile")
-    source = open_images(given, request.train)
-    preprocessing, numbers = loaded.preprocessing(source, given), np.arange(len(source))
-    backbone, notices = loaded.create(), [*loaded.notices, *source.notices]
+    with terminal.waiting("Opening the images"):
+        images = open_for(loaded, given, request.train)
+        source = images.source
+        answering = Answering(loaded, source, given, request)
+        answering.score_on(scored_part(images))
     check_writable(out / "mask" if out.is_dir() else out)
     with terminal.counting("Predicting", len(source)) as advance:
         if head.task.windows:
-            images = WindowedImages(source, numbers, preprocessing, head.task.windows, workers=workers)
             with filling_folder(out) as draft:
-                _write_masks(draft, images, backbone, devices, head, advance)
-            unreadable = images.unreadable
+                _write_masks(draft, answering, advance)
         else:
             check_not_input(out, given.get("train", ()), source)
-            crops = CropSet(source, numbers, preprocessing, workers, keep=False)
-            rows = _rows(crops, crops.through(backbone, devices, model_encoder), head, advance)
+            rows = _rows(answering, advance)
             with replacing_file(out) as draft:
                 if out.suffix.lower() == ".csv":
                     _write_csv(draft, rows, itertools.chain(head.task.classes, map(source.path, range(len(source)))))
                 else:
                     _write_parquet(draft, rows)
-            unreadable = crops.unreadable
-            if not head.task.calibrated:
-                notices.append("The run had too few labels to calibrate its confidences.")
-    return {
-        "out": os.fspath(out),
-        "task": head.task.name,
-        "images": len(source) - len(unreadable),
-        "skipped_files": sorted(unreadable),
-        "skip_reasons": unreadable,
-        "notices": notices,
-    }
+    notices = [*loaded.notices, *images.rows.notices, *answering.notices]
+    if not (head.task.windows or head.task.calibrated):
+        notices.append("The run had too few labels to calibrate its confidences.")
+    if not answering.scored and (len(answering.to_score) or given.get("labels")):
+        notices.append(f"There is no score: {images.catalogue.no_classes or answering.why_unscored}.")
+    written = {"out": os.fspath(out), "images": len(source) - len(answering.unreadable)}
+    return written | answering.result() | {"notices": notices}

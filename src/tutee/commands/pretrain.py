@@ -12,7 +12,6 @@ from typing import Any
 from tutee.allocator import keeping_freed_memory
 from tutee.config.tables import Table
 from tutee.config.timeline import Length
-from tutee.data.leaks import leak_notices
 from tutee.data.order import order_concerns
 from tutee.data.sources.manifest import manifest_bytes
 from tutee.devices import inference_precision, inferring_in
@@ -100,6 +99,9 @@ def pretrain(
 
     with joined(built.device) as world, contextlib.ExitStack() as held:
         held.enter_context(inferring_in(inference_precision.get(), built.resolved.settings.runtime.fast))
+        if resolved.settings.monitor.select and inputs.init and (inputs.train.classes or len(inputs.train.masked())):
+            with terminal.waiting("Looking for twins"):  # Before the time is planned, as choosing weights needs them.
+                inputs.train.groups()
         budget, cost = request.asked("train.time"), None
         if budget and not resuming:
             with terminal.waiting("Measuring the speed"), keeping_freed_memory(built.device):
@@ -107,7 +109,7 @@ def pretrain(
         evaluator = Evaluator(built.resolved, built.method, built.workers, terminal)
         for notice in () if inner else (*inputs.notices, *evaluator.notices):
             terminal.say(notice)
-        concerns = inputs.survey.concerns() + world.on_first(lambda: leak_notices(inputs.train, inputs.val))
+        concerns = inputs.survey.concerns()
         concerns += order_concerns(inputs.train, built.resolved.settings.data.shuffle)
         concerns += [*rate_concerns(built.resolved.settings.optimizer), *built.method.concerns()]
         if idle := sorted(built.resolved.copied & built.method.ignored_settings()):
@@ -182,7 +184,8 @@ def _claim(run: RunFolder, world: World, held: contextlib.ExitStack, seen: tuple
 def _begin_folder(request: Request, chosen: Table, resolved: ResolvedRun, run: RunFolder) -> None:
     inputs = resolved.inputs
     origin = {"request": request.given, "chosen": chosen, "checksums": inputs.checksums()}
-    run.start(origin, resolved.settings, manifest_bytes(inputs.train), inputs.held_out)
+    assert inputs.split
+    run.start(origin, resolved.settings, manifest_bytes(inputs.train), inputs.split.stored())
 
 
 def _start(request: Request, built: BuiltRun, run: RunFolder, evaluator: Evaluator, changes: list[str]) -> Reporter:

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from tutee.config.limits import USUAL
 
-FORMAT = 1
+FORMAT = 2
 
 # These decide the result, so a run resumes only with the values it started with.
 RECIPE_SECTIONS = ("method", "backbone", "teacher", "data", "views", "train", "optimizer")
@@ -66,8 +66,9 @@ PerView = Annotated[
     tuple[Share, Share, Share], BeforeValidator(lambda v: (v,) * 3 if isinstance(v, int | float) else v)
 ]
 Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
-
-
+ColumnName = Annotated[str | None, BeforeValidator(lambda v: str(v) if isinstance(v, int) else v)]
+LabelType = Literal["class", "tags", "number"]
+ReaderName = Literal["voc", "mvtec", "coco", "labelme", "yolo", "masks", "table", "shards", "class-folders"]
 Models = Annotated[str | tuple[str, ...], AfterValidator(lambda v: v[0] if isinstance(v, tuple) and len(v) == 1 else v)]
 
 ADDED = "added after the first release"
@@ -121,6 +122,8 @@ class Layout(Section):
 
     train: Paths = ()
     """The training images."""
+    layout: ReaderName | None = None
+    """The reader of the files; the one that explains them if absent."""
     val: Paths = ()
     """Held-out images."""
     val_share: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -130,19 +133,25 @@ class Layout(Section):
     splits: bool = True
     """Recognise train, val and test. False trains on all of them."""
     labels: Paths = ()
-    """Tables of labels; or "names" for classes in the file names, or "none"."""
-    label_column: Annotated[str | None, BeforeValidator(lambda v: str(v) if isinstance(v, int) else v)] = None
+    """Tables of labels; or where the classes are: "names", "top-folders", "deepest-folders" or "none"."""
+    image_column: ColumnName = None
+    """The heading of the images in a table, or their column's number."""
+    label_column: ColumnName = None
     """The heading of the labels in a table, or their column's number."""
+    label_type: LabelType | None = None
+    """Whether a table's cell is one class, several labels or a measurement; told from the cells if absent."""
     masks: Paths = ()
     """Folders of masks; or "none" to take no file for a mask."""
+    mask_values: Literal["classes", "instances"] | None = None
+    """Whether a mask's values are classes, or each is one object; told from the masks if absent."""
     ignore: Annotated[tuple[int | str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, int | str) else v)] = ()
     """The values in masks that mark unlabelled pixels: numbers, or colours such as "#e0e0c0"."""
     exclude: Paths = ()
     """Shell patterns of paths to leave out, or tables that list them."""
     max_classes: Annotated[Count, ADDED] = 100_000
     """The most classes that are scored or fitted."""
-    rules: Annotated[Literal[1, 2], ADDED] = 1
-    """Which release's rules find the images. New runs store 2, and those of the first release keep 1."""
+    max_compared: Annotated[Count, ADDED] = 300_000
+    """The most images that are searched for twins across your own split. A share of --val searches any number."""
 
 
 class Data(Layout):
@@ -393,7 +402,7 @@ class Monitor(Section):
 class Settings(Section):
     """Every resolved setting of a run, as its config.toml holds them."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     method: dict[str, Any]
     """`name`, and the options of that method."""
     backbone: Backbone

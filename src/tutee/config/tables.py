@@ -27,7 +27,7 @@ OPTIONS = {
     "init": "backbone.init",
     "teacher": "teacher.model",
     "data": "data.train",
-    **{name: f"data.{name}" for name in ("val", "labels", "masks", "ignore", "exclude")},
+    **{name: f"data.{name}" for name in ("val", "layout", "labels", "masks", "ignore", "exclude")},
     "epochs": "train.epochs",
     "steps": "train.steps",
     "time": "train.time",
@@ -62,6 +62,18 @@ _MAY_BE_ADDRESSES = {
 }
 # TOML cannot hold the bytes of a path that are not UTF-8, so private-use characters stand in for them.
 _STAND_INS = {0xDC00 + byte: 0x10FE00 + byte for byte in range(0x80, 0x100)}
+
+
+def migrated(stored: Table) -> Table:
+    """Stored settings in today's format."""
+    if stored.get("format") != 1:
+        return stored
+    table = copy.deepcopy(stored) | {"format": 2}
+    if isinstance(data := table.get("data"), dict):
+        data.pop("rules", None)  # It chose among the rules for finding images. A run's own list does that now.
+    if isinstance(method := table.get("method"), dict) and isinstance(code := method.get("code"), dict):
+        method["code"] = {"labels": [], "ignored_labels": [], "instances": False} | code
+    return table
 
 
 def with_added(stored: Table, options: type[Section]) -> Table:

@@ -47,6 +47,11 @@ def words(name: str) -> list[str]:
     return [part for word in found for part in _GLUED.sub(r"\1 \2", word).split()]
 
 
+def word_spans(name: str) -> list[tuple[int, int, list[str]]]:
+    """Where each word of a name starts and ends, with the words that it is glued from."""
+    return [(*match.span(), words(match[0])) for match in _WORD.finditer(name)]
+
+
 def split_of(name: str) -> tuple[Role, tuple[str, ...]] | None:
     """The part of a data set that a name speaks of, and the name's other telling words."""
     said = words(name)

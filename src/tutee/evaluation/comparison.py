@@ -9,6 +9,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from tutee.data.groups.held_out import independent
+from tutee.errors import InputError
 from tutee.evaluation import probes
 from tutee.evaluation.accuracy import Ranking
 from tutee.evaluation.knn import knn_rankings
@@ -59,6 +61,8 @@ class Entry(Contender):
     """kNN accuracy on each class that has held-out images."""
     confusion: list[list[int]] | None
     """kNN's counts, by true and then by predicted class; None for very many classes."""
+    with_twins: float | None = None
+    """kNN accuracy with the twins of training images counted too, if there are any."""
 
 
 class Comparison(BaseModel):
@@ -68,6 +72,10 @@ class Comparison(BaseModel):
     val_images: int
     classes: list[str]
     entries: list[Entry]
+    twinned: int = 0
+    """Held-out images that have a twin in training, and are not among `val_images`."""
+    independent: float | None = None
+    """How many independent images the held-out groups are worth."""
 
 
 class Features(NamedTuple):
@@ -79,14 +87,14 @@ class Features(NamedTuple):
 
 
 def predict(
-    train: Features, val: Features, classes: int, wanted: Collection[Probe], device: torch.device
+    train: Features, groups: np.ndarray, val: Features, classes: int, wanted: Collection[Probe], device: torch.device
 ) -> dict[Probe, list[list[int]]]:
-    """No probe sees a held-out label."""
+    """No probe sees a held-out label. `groups` are those of the training images."""
     scores: dict[Probe, list[Ranking]] = {
         "knn": [knn_rankings(train.values, train.labels, val.values.to(device), classes, [20])[20]]
     }
     if "linear" in wanted:
-        classify, _ = probes.linear_probe(train.values, train.labels, classes, 0, device)
+        classify, _ = probes.linear_probe(train.values, train.labels, groups, classes, 0, device)
         scores["linear"] = [probes.ranked(classify, val.values, classes)]
     if "five_labels" in wanted:
         scores["five_labels"] = probes.few_label(train.values, train.labels, val.values, classes, 5, 0, device)
@@ -107,11 +115,24 @@ def paired_difference(differences: np.ndarray, groups: np.ndarray) -> Difference
     return Difference(mean=mean, low=max(-1.0, mean - half), high=min(1.0, mean + half))
 
 
+def without_twins(images: np.ndarray, twinned: np.ndarray | None) -> np.ndarray:
+    clean = images if twinned is None else images[~twinned[images]]
+    if not len(clean):
+        raise InputError("every held-out image that can be read has a twin in training, so no score would be true")
+    return clean
+
+
 def compare(
-    models: Sequence[Predictions], labels: np.ndarray, groups: np.ndarray, classes: Sequence[str], train_images: int
+    models: Sequence[Predictions],
+    labels: np.ndarray,
+    groups: np.ndarray,
+    classes: Sequence[str],
+    train_images: int,
+    twinned: np.ndarray | None = None,
 ) -> Comparison:
-    """On the images that all models could read. `labels` and `groups` cover every held-out image."""
-    shared = np.array(sorted(set.intersection(*(set(model.images) for model in models))), np.int64)
+    """On the images that all models could read. `labels`, `groups` and `twinned` cover every held-out image."""
+    read = np.array(sorted(set.intersection(*(set(model.images) for model in models))), np.int64)
+    shared = without_twins(read, twinned)
     truth, entries = labels[shared], []
     first: dict[Probe, np.ndarray] = {}
     for model in models:
@@ -135,7 +156,17 @@ def compare(
                 balanced=float(np.mean(list(per_class.values()))),
                 per_class=per_class,
                 confusion=confusion,
+                with_twins=(labels[model.images] == model.classes["knn"][0]).mean()
+                if len(read) > len(shared)
+                else None,
             )
         )
         first = first or hits
-    return Comparison(train_images=train_images, val_images=len(shared), classes=list(classes), entries=entries)
+    return Comparison(
+        train_images=train_images,
+        val_images=len(shared),
+        classes=list(classes),
+        entries=entries,
+        twinned=len(read) - len(shared),
+        independent=independent(groups[shared]),
+    )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tutee import keyed
 from tutee.data.augment.render_mask import pick
-from tutee.data.mask_code import MaskSurvey
+from tutee.data.masks.survey import MaskSurvey
 from tutee.errors import InputError
 from tutee.evaluation.iou import confusion, mean_iou, overlaps
 from tutee.evaluation.segmenter import WINDOWS_AT_ONCE, Segmenter, WindowedImages
@@ -69,13 +69,11 @@ class WindowFeatures:
         return shaped, self.classes[rows].to(device).long()
 
     def set_aside(self, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """The windows to fit on, and those to judge on. A group stays on one side, unless there is only one."""
-        groups = self.groups if len(set(self.groups.tolist())) > 1 else np.arange(len(self.groups))
-        distinct = np.unique(groups)
-        aside = np.isin(
-            groups, distinct[keyed.permutation(len(distinct), seed, "aside")[: math.ceil(share * len(distinct))]]
-        )
-        return np.flatnonzero(aside if aside.all() else ~aside), np.flatnonzero(aside)
+        """The windows to fit on, and those to judge on. With only one group, there are none to judge on."""
+        distinct = np.unique(self.groups)
+        count = min(math.ceil(share * len(distinct)), len(distinct) - 1)
+        aside = np.isin(self.groups, distinct[keyed.permutation(len(distinct), seed, "aside")[:count]])
+        return np.flatnonzero(~aside), np.flatnonzero(aside)
 
     @torch.no_grad()
     def score(self, head: SegmentationHead, rows: np.ndarray) -> float:
@@ -128,14 +126,15 @@ class HeadFitter:
 
     def probe(self, aside: float = 0.0) -> tuple[SegmentationHead, float]:
         """A linear head, and its mIoU on the share of the training images that is kept aside from it."""
-        everything = np.arange(len(self.features.rows))
-        rows, judged = self.features.set_aside(aside, self.seed) if aside else (everything, None)
+        rows, judged = self.features.set_aside(aside, self.seed)
         head = self._train(rows, 0, 0.0, self._steps(6, 100))
-        return head, 0.0 if judged is None else self.features.score(head, judged)
+        return head, self.features.score(head, judged) if len(judged) else 0.0
 
     def best(self) -> tuple[SegmentationHead, float]:
         """The head to keep, and the dropout that did best in short trials on a part of the training images."""
         rows, judged = self.features.set_aside(0.2, self.seed)
         steps = self._steps(12, 300)
-        dropout = max(DROPOUTS, key=lambda p: self.features.score(self._train(rows, HIDDEN, p, steps // 4), judged))
+        dropout = DROPOUTS[1]
+        if len(judged):
+            dropout = max(DROPOUTS, key=lambda p: self.features.score(self._train(rows, HIDDEN, p, steps // 4), judged))
         return self._train(np.arange(len(self.features.rows)), HIDDEN, dropout, steps), dropout

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel, Field
 
-from tutee.evaluation.comparison import Contender, Difference
+from tutee.evaluation.comparison import Contender, Difference, without_twins
 
 _DRAWS = 1000
 
@@ -44,6 +44,8 @@ class MaskEntry(Contender):
     lead: Difference | None
     """The first row's lead over this one."""
     per_class: dict[str, float]
+    with_twins: float | None = None
+    """With the twins of training images counted too, if there are any."""
 
 
 class MaskComparison(BaseModel):
@@ -52,6 +54,8 @@ class MaskComparison(BaseModel):
     train_images: int
     val_images: int
     entries: list[MaskEntry]
+    twinned: int = 0
+    """Held-out images that have a twin in training, and are not among `val_images`."""
 
 
 def _resampled(each: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -63,10 +67,15 @@ def _resampled(each: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def compare_masks(
-    models: Sequence[MaskPredictions], groups: np.ndarray, classes: Sequence[str], train_images: int
+    models: Sequence[MaskPredictions],
+    groups: np.ndarray,
+    classes: Sequence[str],
+    train_images: int,
+    twinned: np.ndarray | None = None,
 ) -> MaskComparison:
-    """On the images that all models could read. `groups` covers every held-out image."""
-    shared, entries = sorted(set.intersection(*(set(model.images) for model in models))), list[MaskEntry]()
+    """On the images that all models could read. `groups` and `twinned` cover every held-out image."""
+    read = np.array(sorted(set.intersection(*(set(model.images) for model in models))), np.int64)
+    shared, entries = without_twins(read, twinned).tolist(), list[MaskEntry]()
     several, first = len(set(groups[shared].tolist())) > 1, np.zeros(_DRAWS)
     for model in models:
         by_image = dict(zip(model.images, model.overlaps, strict=True))
@@ -85,9 +94,12 @@ def compare_masks(
                 miou=score,
                 interval=(min(low, score), max(high, score)),
                 lead=lead,
+                with_twins=float(mean_iou(np.sum(model.overlaps, 0))) if len(read) > len(shared) else None,
                 per_class={
                     name: both / either for name, (both, either) in zip(classes, total.T, strict=True) if either
                 },
             )
         )
-    return MaskComparison(train_images=train_images, val_images=len(shared), entries=entries)
+    return MaskComparison(
+        train_images=train_images, val_images=len(shared), entries=entries, twinned=len(read) - len(shared)
+    )

@@ -9,6 +9,11 @@ from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, some
 
+ALL_TWINNED = (
+    "every held-out image has a twin in training, so no score would be true. Hold out other images, or give all of "
+    "them as DATA with --val 0.2 and --set data.splits=false"
+)
+
 
 class Labelled(NamedTuple):
     """The labels of both parts, in one numbering."""
@@ -39,7 +44,11 @@ def match_classes(train: Source, val: Source | None) -> Labelled | None:
     if isinstance(val, Tiled):
         notices.append(
             f"Accuracies count {len(val):,} tiles of {len(val.whole):,} held-out images. Tiles of one image are alike, "
-            "so they count as one in a difference between models, and a single score's interval is too narrow."
+            "so they count as one in every interval."
         )
     labels, order = (train.labels(classes), val.labels(classes) if val else np.empty(0, np.int64)), shuffled(train)
-    return Labelled(classes, labels, order[labels[0][order] >= 0], np.flatnonzero(labels[1] >= 0), notices)
+    queries = np.flatnonzero(labels[1] >= 0)
+    if val and len(queries) and val.twinned()[queries].all():
+        queries = queries[:0]
+        notices.append(f"Nothing is scored: {ALL_TWINNED}.")
+    return Labelled(classes, labels, order[labels[0][order] >= 0], queries, notices)

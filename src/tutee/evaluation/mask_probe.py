@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from tutee.data.mask_code import MaskSurvey
+from tutee.data.masks.survey import MaskSurvey
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.windows import Windows

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tutee import keyed
+from tutee.data.groups.held_out import draw_groups
 from tutee.evaluation.accuracy import Ranking, rows_at_once
 
 Classifier = Callable[[Tensor], Tensor]
@@ -73,12 +74,11 @@ def _descend(
 
 
 def linear_probe(
-    features: Tensor, labels: Tensor, classes: int, seed: int, device: torch.device
+    features: Tensor, labels: Tensor, groups: np.ndarray, classes: int, seed: int, device: torch.device
 ) -> tuple[Classifier, float]:
     """The rate that does best on a tenth of each class, kept aside; then trained with it on all the images."""
-    sizes = labels.bincount()[labels]
-    aside = place_in_class(labels, seed, "aside") < torch.minimum((sizes + 9) // 10, sizes - 1)
-    rate = 1e-2  # With one image in each class there is nothing to choose on.
+    aside = torch.from_numpy(draw_groups(groups, labels.numpy(), keyed.key(seed, "aside", np.arange(len(groups))), 0.1))
+    rate = 1e-2  # With one group in each class there is nothing to choose on.
     if aside.any():
         trials = _descend(features, labels, torch.where(~aside)[0], classes, RATES, seed, device)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from tutee.data.mask_code import MaskCode, value_name
+from tutee.data.masks.code import MaskCode
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.windows import Windows
@@ -51,9 +51,9 @@ class WindowedImages(Dataset[Windowed | InputError]):
     """Whether a value that is no class is an error, or counts as unlabelled."""
     unreadable: dict[str, str] = field(default_factory=dict)
 
-    def _classes(self, number: int, shape: tuple[int, int]) -> Tensor | None:
-        if self.code is None:
-            return None
+    def classes(self, number: int, shape: tuple[int, int]) -> np.ndarray:
+        """Of an image's mask."""
+        assert self.code
         path, limit = self.source.path(number), self.preprocessing.pixel_format
         classes, strangers = self.code.classes_of(self.source.read_mask(number, limit))
         if classes.shape != shape:
@@ -63,15 +63,15 @@ class WindowedImages(Dataset[Windowed | InputError]):
             )
         if strangers and self.strict:
             raise InputError(
-                f"the mask of {path} has {some(map(value_name, strangers))}, which no training mask has; add training "
-                f"images of that class, or give --ignore {value_name(strangers[0])}"
+                f"the mask of {path} has {some(strangers)}, which no training mask has; add training "
+                f"images of that class, or give --ignore {strangers[0]}"
             )
-        return torch.from_numpy(classes)
+        return classes
 
     def __getitem__(self, number: int) -> Windowed | InputError:
         try:
             picture = self.source.read(number, self.preprocessing.pixel_format)
-            classes = self._classes(number, picture.size)
+            classes = torch.from_numpy(self.classes(number, picture.size)) if self.code else None
             return Windowed(
                 number, picture.size, torch.from_numpy(self.windows.crops(picture, self.preprocessing)), classes
             )

@@ -13,7 +13,7 @@ from tutee.config.settings import Section, Settings
 from tutee.config.tables import Table, validate
 from tutee.config.timeline import Timeline
 from tutee.data.augment.draws import ViewGroup
-from tutee.data.mask_code import MaskCode
+from tutee.data.masks.code import MaskCode
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError
 from tutee.evaluation.health import Symptom

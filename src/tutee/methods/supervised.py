@@ -12,7 +12,7 @@ from tutee.config.settings import BelowOne, Section
 from tutee.config.tables import Table
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import MASK
-from tutee.data.mask_code import MaskCode
+from tutee.data.masks.code import MaskCode
 from tutee.methods.base import LABEL, Loss, Method, Sum
 from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.backbones.levels import carried_levels, dense_levels, levels_in

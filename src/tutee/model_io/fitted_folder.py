@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.data.mask_code import MaskCode
+from tutee.data.masks.code import MaskCode
 from tutee.data.windows import Windows
 from tutee.errors import InputError
 from tutee.files import check_format, standing
@@ -20,7 +20,7 @@ from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.tensor_files import load_checked, save_checked
 
-FORMAT = 1
+FORMAT = 2
 _FILE = "head.safetensors"
 TaskName = Literal["classification", "segmentation"]
 
@@ -32,6 +32,8 @@ class Task(BaseModel):
     name: TaskName
     classes: list[str]
     calibrated: bool = False
+    commonest: int | None = None
+    """The class that most training images, or their pixels, have."""
     tile: tuple[int, int] | None = None
     """A classifier of tiles has their size here."""
     code: MaskCode | None = None

@@ -17,10 +17,19 @@ def title(entry: Contender) -> str:
     return public_name(entry.name) + (f" ({_ROLES[entry.role]})" if entry.role in _ROLES else "")
 
 
+def _twins(comparison: Comparison | MaskComparison, measure: str) -> str:
+    if not comparison.twinned:
+        return ""
+    return (
+        f" Another {comparison.twinned:,} have a twin in training and are left out; with them the first row's "
+        f"{measure} would seem to be {comparison.entries[0].with_twins:.1%}."
+    )
+
+
 def caption(comparison: Comparison) -> str:
     return (
-        f"{comparison.val_images:,} held-out images, by probes on {comparison.train_images:,} training images. "
-        "The lead is the first row's in kNN, in points, with its 95% interval."
+        f"{comparison.val_images:,} held-out images, by probes on {comparison.train_images:,} training images."
+        f"{_twins(comparison, 'kNN accuracy')} The lead is the first row's in kNN, in points, with its 95% interval."
     )
 
 
@@ -55,8 +64,8 @@ def lines(comparison: Comparison) -> list[str]:
 
 def mask_caption(comparison: MaskComparison) -> str:
     return (
-        f"{comparison.val_images:,} held-out masks, by a linear probe on {comparison.train_images:,} training masks. "
-        "The lead is the first row's, in points. Intervals are at 95%."
+        f"{comparison.val_images:,} held-out masks, by a linear probe on {comparison.train_images:,} training masks."
+        f"{_twins(comparison, 'mIoU')} The lead is the first row's, in points. Intervals are at 95%."
     )
 
 

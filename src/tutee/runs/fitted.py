@@ -2,46 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from tutee.errors import InputError
-from tutee.evaluation.calibration import Calibration
+from tutee.data.catalogue.stored import Kept
+from tutee.errors import InputError, LaterFormat
+from tutee.evaluation.scores import Scored, Scores, WithTwins
 from tutee.files import check_format, check_holds_weights, is_draft, write_json
 from tutee.methods.assessment import Verdict
 from tutee.model_io.fitted_folder import TaskName
 
-FORMAT = 1
-MOST_CONFUSED = 100
-
-
-class ClassScore(BaseModel):
-    """Of one class on the held-out images."""
-
-    count: int
-    """Its images, or its pixels."""
-    recall: float | None
-    precision: float | None
-    iou: float
-
-
-class Scores(BaseModel):
-    """On held-out images, which chose nothing."""
-
-    images: int
-    accuracy: float
-    """Of images, or of labelled pixels."""
-    balanced_accuracy: float
-    miou: float | None = None
-    interval: tuple[float, float]
-    """At 95%, of a segmenter's mIoU or a classifier's accuracy."""
-    commonest: float
-    """That same score for always answering the commonest training class."""
-    per_class: dict[str, ClassScore]
-    confusion: list[list[int]] | None
-    """By true and then by predicted class; None for very many classes."""
-    calibration: Calibration
+FORMAT = 2
+_ALIKE = "images of this same collection. Another day, place or camera may score far lower"
 
 
 class Fit(BaseModel):
@@ -60,22 +33,28 @@ class Fit(BaseModel):
     cross_validated: float | None = None
     """A classifier's accuracy on training images that it was not fitted to."""
     scores: Scores | None = None
+    with_twins: WithTwins | None = None
+    data: dict[str, Any] = {}
+    """The settings that find its images again."""
     skipped_files: list[str] = []
     skip_reasons: dict[str, str] = {}
     notices: list[str] = []
 
     @property
     def verdict(self) -> Verdict:
+        if not (self.scores or self.with_twins):
+            sentence = "Nothing was held out, so the score is unknown; --val 0.2 measures it."
+            if self.cross_validated is not None:
+                sentence += f" Cross-validation suggests {self.cross_validated:.0%}, as an estimate for other {_ALIKE}."
+            return Verdict("unsure", sentence)
+        sentence = Scored(self.scores, self.with_twins).sentence()
         if (scores := self.scores) is None:
-            tried = "" if self.cross_validated is None else f" Cross-validation suggests {self.cross_validated:.0%}."
-            return Verdict("unsure", f"Nothing was held out, so the score is unknown; --val 0.2 measures it.{tried}")
-        name, score = ("Accuracy", scores.accuracy) if scores.miou is None else ("mIoU", scores.miou)
-        low, high = scores.interval
-        sentence = f"{name} is {score:.1%} (95% interval {low:.1%} to {high:.1%}) on {scores.images:,} held-out images"
-        if scores.miou is None:
-            sentence += f", and {scores.balanced_accuracy:.1%} with every class counted alike"
-        sentence += f". Always answering the commonest class gives {scores.commonest:.1%}."
-        return Verdict("good" if low > scores.commonest else "bad" if score <= scores.commonest else "unsure", sentence)
+            return Verdict("unsure", sentence)
+        if self.data.get("val_share"):
+            sentence += f" The score is an estimate for other {_ALIKE}."
+        if scores.interval[0] > scores.commonest:
+            return Verdict("good", sentence)
+        return Verdict("bad" if scores.headline <= scores.commonest else "unsure", sentence)
 
 
 class FittedRun:
@@ -84,6 +63,7 @@ class FittedRun:
     def __init__(self, path: Path) -> None:
         self.path, self.record, self.report = path, path / "fit.json", path / "report.html"
         self.backbone, self.training = path / "backbone", path / "training"
+        self.catalogue, self.seen = path / "catalogue.jsonl.gz", path / "seen.safetensors"
 
     def read(self) -> Fit | None:
         if not self.record.is_file():
@@ -98,6 +78,23 @@ class FittedRun:
             raise InputError(
                 f"{self.record} is damaged; the model beside it still loads. To fit again, give a new --out"
             ) from None
+
+    def readable(self) -> Fit | None:
+        """For using the model, which does not need it."""
+        try:
+            return self.read()
+        except LaterFormat:
+            raise
+        except InputError:
+            return None
+
+    def kept_split(self) -> Kept | None:
+        """None for a run of format 1, which stored none."""
+        if not ((fit := self.readable()) and fit.data):
+            return None
+        kept = Kept.read(self.catalogue, "restore it, or fit again with a new --out")
+        kept.trains_all, kept.taught = False, fit.finetune
+        return kept
 
     def check_free_for(self, fit: Fit) -> None:
         """The same model and task may be fitted again, as after correcting labels."""

@@ -14,7 +14,9 @@ import filelock
 from pydantic import BaseModel, ValidationError
 
 from tutee.config.settings import Layout, Section, Settings
-from tutee.config.tables import Table, checked, merge, read_toml, toml_bytes, validate, with_added
+from tutee.config.tables import Table, checked, merge, migrated, read_toml, toml_bytes, validate, with_added
+from tutee.data.catalogue.stored import Kept
+from tutee.data.sources.manifest import is_whole, listed_names
 from tutee.errors import InputError, LaterFormat
 from tutee.files import (
     UNSUPPORTED,
@@ -30,7 +32,8 @@ from tutee.methods import METHODS
 from tutee.runs.assessment import Assessment
 from tutee.runs.summary import Summary
 
-FORMAT = 1
+FORMAT = 2
+"""Of run.json and summary.json. The other small files are at 1."""
 # A killed run's loading workers share its lock, and take five seconds to notice that they are orphans.
 _LOCK_WAIT = 7.0
 _START_AGAIN = "restore it, or give a new --out, with --init and a copy of backbone/ to keep what was learned"
@@ -47,7 +50,7 @@ class RunFolder:
         self.marker = self.path / "run.json"
         self.config = self.path / "config.toml"
         self.manifest = self.path / "images.jsonl.gz"
-        self.held_out = self.path / "held_out.json"
+        self.catalogue = self.path / "catalogue.jsonl.gz"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.assessment = self.path / "assessment.json"
@@ -114,12 +117,11 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(self, origin: Table, settings: Settings, manifest: bytes, held_out: list[str] | None) -> None:
+    def start(self, origin: Table, settings: Settings, manifest: bytes, catalogue: bytes) -> None:
         """The marker comes first and the settings last, so a kill in between leaves a run that starts again."""
         write_json(self.marker, {"tutee": "run", "format": FORMAT, "images_crc32": zlib.crc32(manifest)} | origin)
         write_bytes(self.manifest, manifest)
-        if held_out:
-            write_json(self.held_out, {"format": FORMAT, "images": held_out})
+        write_bytes(self.catalogue, catalogue)
         self.write_settings(settings)
 
     def write_settings(self, settings: Settings) -> None:
@@ -132,11 +134,11 @@ class RunFolder:
             stored = read_toml(self.config)
             # A file that was cut short may still be TOML. Every release has written this setting last.
             if "report" in stored.get("monitor", ()):
-                return stored
+                return migrated(stored)
         if "settings" not in (origin := self.read_origin()):
             raise self._damaged(self.config, _START_AGAIN)
         self._note(f"{self.config} is missing or damaged, so the copy in {self.marker.name} is used.")
-        return origin["settings"]
+        return migrated(origin["settings"])
 
     def readable_settings(self) -> Settings | None:
         """For using the run's backbone, which does not need them."""
@@ -145,13 +147,32 @@ class RunFolder:
                 return validate(Settings, self.read_settings())
         return None
 
-    def data_again(self, given: Table) -> tuple[Table, list[str] | None]:
-        """The `data` settings over those by which the run found its images, and the names that it held out."""
+    def data_again(self, given: Table) -> Table:
+        """The `data` settings over those by which the run found its images."""
         stored = with_added(self.read_settings(), Section)["data"]
         kept = {name: stored[name] for name in Layout.model_fields if name in stored and name not in ("train", "val")}
-        data = merge(checked({"data": kept}), {"data": given})["data"]
-        same = all(data.get(name) == stored.get(name) for name in ("val_share", "group"))
-        return data, self._read(self.held_out, _START_AGAIN)["images"] if same and data.get("val_share") else None
+        return merge(checked({"data": kept}), {"data": given})["data"]
+
+    def kept_split(self) -> Kept | None:
+        """Its groups and its held-out share. A run that drew no share and was given no groups has nothing to keep."""
+        data = self.read_settings()["data"]
+        if not (data.get("val_share") or data.get("group")):
+            return None
+        if self.read_origin()["format"] > 1:
+            return Kept.read(self.catalogue, _START_AGAIN)
+        if not data.get("val_share"):
+            return None
+        held_out = self._read(self.path / "held_out.json", _START_AGAIN)["images"]
+        return Kept(str(self.path), data["val_share"], held_names=frozenset(held_out))
+
+    def listed_images(self) -> list[str] | None:
+        """What a run of format 1 trained on, with each image once in place of its tiles."""
+        if self.read_origin()["format"] > 1 or not is_whole(self.manifest):
+            return None
+        names = listed_names(self.manifest)
+        if self.read_settings()["data"].get("tile"):
+            return list(dict.fromkeys(name.rpartition("#")[0] for name in names))
+        return names
 
     def read_origin(self) -> Table:
         """What the first command asked for, what its budget chose, and the checksums of the models that it named."""
@@ -177,7 +198,7 @@ class RunFolder:
 
     def write_gallery(self, gallery: dict[str, Any]) -> None:
         self.pictures.mkdir(exist_ok=True)
-        write_bytes(self.gallery, strict_json({"format": FORMAT} | gallery).encode())
+        write_bytes(self.gallery, strict_json({"format": 1} | gallery).encode())
 
     def read_gallery(self) -> dict[str, Any]:
         if self.gallery.is_file():
@@ -216,5 +237,5 @@ class RunFolder:
             ours = False
         if not ours:
             raise self._damaged(path, remedy)
-        check_format(path, stored["format"], FORMAT)
+        check_format(path, stored["format"], FORMAT if path in (self.marker, self.summary) else 1)
         return stored

@@ -37,7 +37,7 @@ class Selection(BaseModel):
 class Summary(BaseModel):
     """The file's content, in its order. Accuracies are fractions, and a number that was not finite is None."""
 
-    format: int = 1
+    format: int = 2
     status: Status
     method: str
     backbone: str

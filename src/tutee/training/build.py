@@ -11,7 +11,7 @@ from tutee import keyed
 from tutee.data.augment.views import Batch, ViewMaker, input_path
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.loader import Loader
-from tutee.data.mask_code import MaskCode
+from tutee.data.masks.code import MaskCode
 from tutee.data.order import GlobalOrder, ShardOrder
 from tutee.data.workers import check_shared_memory
 from tutee.devices import choose_device, configure_cuda, default_workers

@@ -62,6 +62,7 @@ class Evaluator:
         # A method's own validation needs no labels. Without held-out images it looks at training ones.
         shown = train if val is None else val
         order, watched = keyed.permutation(len(shown), "sample"), resolved.settings.monitor
+        order = order if shown.twinned().all() else order[~shown.twinned()[order]]
         self.sample = self.whole_sample = CropSet(shown, order[: watched.sample], self.preprocessing, workers)
         self._watched = CropSet(shown, order[: watched.health_images], self.preprocessing, workers)
         self._model: nn.Module | None = None
@@ -81,13 +82,19 @@ class Evaluator:
             self.notices.append(f"The masks cannot judge this run: {error}.")
         if self.masks:
             self.notices += self.masks.probe.masks.notices
-        if val and not (labelled and len(labelled.queries)) and not (self.masks and self.masks.probe.val):
+        if (
+            val
+            and not val.twinned().any()
+            and not (labelled and len(labelled.queries))
+            and not (self.masks and self.masks.probe.val)
+        ):
             self.notices.append("No kNN monitor: it needs class labels for both the training and the held-out images.")
         if labelled and (len(labelled.queries) or (resolved.inputs.init and watched.select)):
             self.classes, self.labels = labelled.classes, labelled.labels
             self.bank = self.whole_bank = CropSet(train, labelled.bank[: watched.bank], self.preprocessing, workers)
         if labelled and val and len(labelled.queries):
-            some = np.sort(labelled.queries[keyed.permutation(len(labelled.queries), "queries")[: watched.queries]])
+            some = labelled.queries[keyed.permutation(len(labelled.queries), "queries")]
+            some = np.sort(some[np.argsort(val.twinned()[some], kind="stable")][: watched.queries])
             self.queries = CropSet(val, some, self.preprocessing, workers)
         self.bank_checksum = _checksum(train, self.bank, 0)
         self.labels_checksum = _checksum(val, self.queries, self.bank_checksum)
@@ -195,10 +202,16 @@ class Evaluator:
 
     def knn(self, bank: Features, queries: Features) -> dict[str, float]:
         """The accuracy for each number of neighbours."""
+        clean = torch.from_numpy(self.counted(queries.numbers))
         hits = self.world.on_first(
-            lambda: knn_hits(bank.values, bank.labels, queries.values.to(self.device), queries.labels)
+            lambda: knn_hits(bank.values, bank.labels, queries.values[clean].to(self.device), queries.labels[clean])
         )
-        return {str(k): hits[k] / len(queries.numbers) for k in NEIGHBOURS}
+        return {str(k): hits[k] / max(int(clean.sum()), 1) for k in NEIGHBOURS}
+
+    def counted(self, held_out: np.ndarray | list[int]) -> np.ndarray:
+        """Whether each of these images counts in a score, as it has no twin in training."""
+        assert self.resolved.inputs.val
+        return ~self.resolved.inputs.val.twinned()[held_out]
 
     def predictions(
         self,
@@ -214,7 +227,10 @@ class Evaluator:
         assert queries
         wanted, began = PROBES if probes and role not in ("untrained", "pixels", "trained") else (), time.perf_counter()
         with self.terminal.waiting("Fitting the probes"):
-            classes = self.world.on_first(lambda: predict(bank, queries, len(self.classes), wanted, self.device))
+            groups = self.resolved.inputs.train.groups()[bank.numbers]
+            classes = self.world.on_first(
+                lambda: predict(bank, groups, queries, len(self.classes), wanted, self.device)
+            )
         self.probe_seconds = time.perf_counter() - began if wanted else self.probe_seconds
         cost = cost_of(architecture, size, self.resolved.settings.data.channels) if architecture else Cost(0.0, 0)
         return Predictions(

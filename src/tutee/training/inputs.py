@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tutee.config.settings import Teacher
 from tutee.config.tables import Table
-from tutee.data.layout.split import open_split
+from tutee.data.catalogue.split import Split, open_split
 from tutee.data.sources.manifest import evidence_checksum
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
@@ -37,8 +37,7 @@ class OpenedInputs:
     """On a resume, by option: why a model cannot be read any more. The run's own copies then stand in for it."""
     fetch_seconds: float = 0.0
     """The time spent getting the models, which a time budget leaves out."""
-    held_out: list[str] | None = None
-    """The names that `data.val_share` chose."""
+    split: Split | None = None
 
     @functools.cached_property
     def evidence(self) -> int:
@@ -54,11 +53,21 @@ class OpenedInputs:
         }
 
 
+def _open_images(request: Request, resumed: RunFolder | None) -> Split:
+    given, workers = request.given.get("data", {}), request.asked("runtime.workers")
+    if resumed is None:
+        start = RunFolder.behind(request.asked("backbone.init") or "") if request.asked("backbone.init") else None
+        kept = start.kept_split() if start and start.started else None
+        return open_split(given, request.train, request.val, kept, workers)
+    given, kept = resumed.data_again(given), resumed.kept_split()
+    if kept and kept.share != given.get("val_share"):
+        kept = None
+    return open_split(given, request.train, request.val, kept, workers, listed=resumed.listed_images())
+
+
 def open_inputs(request: Request, resumed: RunFolder | None = None) -> OpenedInputs:
-    given, held_out = request.given.get("data", {}), None
-    if resumed:
-        given, held_out = resumed.data_again(given)
-    split, began = open_split(given, request.train, request.val, held_out), time.time()
+    split, began = _open_images(request, resumed), time.time()
+    given = request.given.get("data", {})
     gone: dict[str, InputError] = {}
 
     def opened(option: str, names: tuple[str, ...], copy: Path | None = None) -> list[Pretrained]:
@@ -90,6 +99,4 @@ def open_inputs(request: Request, resumed: RunFolder | None = None) -> OpenedInp
         given = {"bands": init.preprocessing.pixel_format.bands} | given
     survey = Survey.of(split.train, given)
     notices = [*split.notices, *(notice for model in (init, *models, *baselines) if model for notice in model.notices)]
-    return OpenedInputs(
-        split.train, split.val, survey, paths, notices, init, models, baselines, gone, seconds, split.held_out
-    )
+    return OpenedInputs(split.train, split.val, survey, paths, notices, init, models, baselines, gone, seconds, split)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tutee import keyed
-from tutee.data.mask_code import survey_masks
+from tutee.data.masks.survey import survey_masks
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.windows import Windows
@@ -27,12 +27,15 @@ from tutee.runs.terminal import Terminal
 from tutee.training.resolve import ResolvedRun
 
 _LEAST_MASKS, _LARGEST_SIDE, _MOST_PATCHES = 4, 224, 16
+_IN_THE_MASKS = {"labels", "ignored_labels", "instances"}  # The masks' own checksum and the values cover these.
 
 
 def _sample(source: Source | None, most: int) -> Part | None:
     if source is None or not len(numbers := source.masked()):
         return None
-    return source, np.sort(numbers[keyed.permutation(len(numbers), "masks")[:most]])
+    numbers = numbers[keyed.permutation(len(numbers), "masks")]
+    twinned = source.twinned()[numbers]
+    return None if twinned.all() else (source, np.sort(numbers[np.argsort(twinned, kind="stable")][:most]))
 
 
 def masks_can_judge(resolved: ResolvedRun) -> bool:
@@ -63,12 +66,12 @@ class MaskMonitor:
             _sample(part, settings.monitor.mask_images) for part in (resolved.inputs.train, resolved.inputs.val)
         )
         assert train
-        masks = survey_masks(train[0], train[1].tolist(), settings.data.ignore)
+        masks = survey_masks(train[0], train[1].tolist(), settings.data)
         size = probe_size(resolved, resolved.architecture, settings.views.size)
         model = fitted(resolved.architecture, size, settings.data.channels).meta_model
         dense_levels(adaptor_for(model)(model, size), settings.data.channels)
         self.probe = MaskProbe(train, val, masks, 0, torch.device("cpu"), workers, aside=1 / 3)
-        self.checksum = zlib.crc32(masks.code.model_dump_json().encode(), masks.checksum)
+        self.checksum = zlib.crc32(masks.code.model_dump_json(exclude=_IN_THE_MASKS).encode(), masks.checksum)
         """Of the training masks."""
         self.checksum_with_held_out = 0
         for part in filter(None, (train, val)):
@@ -102,4 +105,5 @@ class MaskMonitor:
     def compare(self, models: list[MaskPredictions]) -> MaskComparison | None:
         if self.probe.val is None:
             return None
-        return compare_masks(models, self.probe.val[0].groups(), self.probe.masks.code.names, len(self.probe.train[1]))
+        val, classes = self.probe.val[0], self.probe.masks.code.names
+        return compare_masks(models, val.groups(), classes, len(self.probe.train[1]), val.twinned())

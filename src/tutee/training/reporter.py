@@ -102,7 +102,10 @@ class Reporter:
         for entry in self.baselines.predictions:
             if entry.role in ("start", "untrained", "pixels") and entry.size == evaluator.preprocessing.size:
                 right = evaluator.labels[1][entry.images] == entry.classes["knn"][0]
-                progress.baselines["init" if entry.role == "start" else entry.role] = int(right.sum()) / len(right)
+                right = right[evaluator.counted(entry.images)]
+                progress.baselines["init" if entry.role == "start" else entry.role] = int(right.sum()) / max(
+                    len(right), 1
+                )
         health_before = progress.health_seconds
         self.health.begin()
         if not progress.finish_seconds:
@@ -198,7 +201,9 @@ class Reporter:
             own = self.resolved.architecture, evaluator.preprocessing.size
             models.append(evaluator.predictions("trained", f"step {self.progress.step:,}", *own, *kept.passed_over))
         models += sorted(self.baselines.predictions, key=lambda entry: entry.role in ("untrained", "pixels"))
-        return compare(models, evaluator.labels[1], val.groups(), evaluator.classes, len(kept.bank.numbers))
+        return compare(
+            models, evaluator.labels[1], val.groups(), evaluator.classes, len(kept.bank.numbers), val.twinned()
+        )
 
     def evaluate(self) -> dict[str, float]:
         """Refresh the backbone and the summary, and return the new metrics."""
@@ -226,7 +231,7 @@ class Reporter:
         if self.world.first:
             with replacing_folder(self.run.backbone) as draft:
                 write_timm_folder(draft, kept.architecture, kept.state, kept.preprocessing)
-        judged = len(kept.queries.numbers) if kept.queries else 0
+        judged = int(evaluator.counted(kept.queries.numbers).sum()) if kept.queries else 0
         self.evaluated = _Evaluated(
             self.progress.step, knn, judged, validation, comparison, kept.selection, segmentation
         )

@@ -17,7 +17,7 @@ from torchvision.datasets import ImageFolder
 import tutee
 from tests.support import assert_same, final_state, open_source, pretrain, tiny
 from tutee.cli.main import run
-from tutee.data.layout.split import open_split
+from tutee.data.catalogue.split import open_split
 from tutee.data.sources.archives import Tar
 
 
@@ -230,7 +230,7 @@ def test_check_finds_blanks_duplicates_and_leaks_and_pretrain_warns(split, tmp_p
     assert report["leaks"] == [[f"{data}/train/c/002.png", f"{data}/val/c/leak.png"]]
     assert run(["check", str(data)]) == run(["pretrain", str(data), "--dry-run"]) == 0
     said = capsys.readouterr().out
-    assert all(said.count(name) == 2 for name in ("blank.png", "copy.bmp", "leak.png"))
+    assert all(said.count(name) == times for name, times in (("blank.png", 2), ("copy.bmp", 2), ("leak.png", 3)))
 
 
 def test_a_dataset_of_tensors_is_read_as_images():

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tutee.config.settings import Settings
-from tutee.config.tables import Table, merge, validate
+from tutee.config.tables import Table, merge, migrated, validate
 from tutee.config.timeline import Timeline
 from tutee.data.sources.memory import Encoded
 from tutee.data.survey import Survey
@@ -85,7 +85,7 @@ class Record:
     def resolved(self, request: Request, runtime: Table) -> ResolvedRun:
         """The recorded set-up under another runtime. `request` may give the user's method, and a moved teacher."""
         description = self.description()
-        stored = description["settings"] | {"runtime": runtime}
+        stored = migrated(description["settings"]) | {"runtime": runtime}
         settings = validate(Settings, merge(stored, {"teacher": request.given.get("teacher", {})}))
         online = description["teacher_crc32"] is not None
         teacher = open_pretrained(settings.teacher.models[0]) if online else None

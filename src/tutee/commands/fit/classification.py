@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tutee import keyed
 from tutee.commands.fit.finetune import class_options, finetune
-from tutee.commands.fit.job import Fitted, Job, Pictures, class_scores
+from tutee.commands.fit.job import Fitted, Job, Pictures
+from tutee.data.groups.held_out import FREE, TRAINED, draw_groups
 from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, some
-from tutee.evaluation.accuracy import wilson
-from tutee.evaluation.calibration import Reliability, best_sharpness
+from tutee.evaluation.calibration import best_sharpness
 from tutee.evaluation.comparison import Features
 from tutee.evaluation.feature_cache import CachedFeatures
-from tutee.evaluation.iou import confusion
-from tutee.evaluation.linear_head import fit_linear_head, folds
+from tutee.evaluation.linear_head import fit_linear_head
+from tutee.evaluation.scores import Answers, score_classes
 from tutee.methods.supervised import Classify
 from tutee.model_io.fitted_folder import Head, Task
 from tutee.model_io.pretrained import Pretrained
-from tutee.runs.fitted import MOST_CONFUSED, Scores
 from tutee.runs.report.thumbnails import shown
 
 _MISTAKES = 24
@@ -29,7 +29,9 @@ _IMAGES_SEEN = 40_000  # By a default fine-tuning, within 3 to 30 epochs.
 _LEAST_ASIDE, _MOST_ASIDE = 20, 400
 
 
-def _check_classes(train: Source, val: Source | None) -> None:
+def _check_classes(train: Source, val: Source | None, why_none: str | None) -> None:
+    if why_none and len(train.classes) < 2:
+        raise InputError(why_none)
     if len(train.classes) < 2:
         found = f"only '{train.classes[0]}'" if train.classes else "no labels"
         raise InputError(
@@ -74,11 +76,13 @@ def _frozen(job: Job, numbers: np.ndarray) -> tuple[Pretrained, dict[str, Tensor
 def _finetuned(job: Job, numbers: np.ndarray) -> tuple[Pretrained, dict[str, Tensor], bool]:
     """Up to a tenth of each large class is not trained on, and calibrates the confidences."""
     source, fit = job.split.train, job.fit
-    labels, parts = torch.from_numpy(source.labels(fit.classes)[numbers]), max(10, len(numbers) // _MOST_ASIDE)
-    aside = (folds(labels, source.groups()[numbers], parts, job.seed) == 0) & (labels.bincount()[labels] >= 10)
-    aside &= torch.isin(labels, labels[~aside])
+    labels, groups = source.labels(fit.classes)[numbers], source.groups()[numbers]
+    large = np.where(np.bincount(labels)[labels] >= 10, labels, -1)
+    share = min(0.1, _MOST_ASIDE / len(numbers))
+    sides = np.where(large < 0, TRAINED, FREE)
+    aside = draw_groups(groups, large, keyed.key(job.seed, "calibration", numbers), share, sides)
     calibrated = int(aside.sum()) >= _LEAST_ASIDE
-    trained = numbers[~aside.numpy()] if calibrated else numbers
+    trained = numbers[~aside] if calibrated else numbers
     fit.train_images = len(trained)
     epochs = min(30, max(3, math.ceil(_IMAGES_SEEN / len(trained))))
     length = {"epochs": epochs, "batch_size": min(32, max(2, len(trained) // 4))}
@@ -86,31 +90,20 @@ def _finetuned(job: Job, numbers: np.ndarray) -> tuple[Pretrained, dict[str, Ten
     model, head = finetune(job, Classify, trained, chosen, len(numbers) - len(trained) + len(job.split.val or ()))
     job.preprocessing = model.preprocessing
     if calibrated:
-        judged = _features(job, model, source, numbers[aside.numpy()])
+        judged = _features(job, model, source, numbers[aside])
         sharpness, _ = best_sharpness(F.linear(judged.values, **head), judged.labels)
         head = {name: x * sharpness for name, x in head.items()}
     return model, head, calibrated
 
 
-def _score(job: Job, source: Source, val: Features, logits: Tensor) -> Pictures:
+def _score(job: Job, source: Source, val: Features, logits: Tensor, commonest: int) -> Pictures:
     classes, truth = job.fit.classes, val.labels.numpy()
     confidence, said = (x.numpy() for x in logits.softmax(1).max(1))
-    right, reliability = said == truth, Reliability()
-    reliability.add(confidence, right)
-    hits, members, answers = (np.bincount(x, minlength=len(classes)) for x in (truth[right], truth, said))
-    commonest = np.bincount(job.split.train.labels(classes) + 1)[1:].argmax()
-    low, high = wilson(float(right.mean()), len(set(source.groups()[val.numbers].tolist())))
-    job.fit.scores = Scores(
-        images=len(truth),
-        accuracy=right.mean(),
-        balanced_accuracy=(hits[members > 0] / members[members > 0]).mean(),
-        interval=(low, high),
-        commonest=(truth == commonest).mean(),
-        per_class=class_scores(classes, hits, members, answers),
-        confusion=confusion(truth, said, len(classes)).tolist() if len(classes) <= MOST_CONFUSED else None,
-        calibration=reliability.result(),
+    groups, twinned = source.groups()[val.numbers], source.twinned()[val.numbers]
+    job.fit.scores, job.fit.with_twins = score_classes(
+        Answers(truth, said, confidence), groups, twinned, classes, commonest
     )
-    worst = [row for row in np.argsort(-confidence, kind="stable") if not right[row]][:_MISTAKES]
+    worst = [row for row in np.argsort(-confidence, kind="stable") if said[row] != truth[row]][:_MISTAKES]
     captions = (f"{classes[truth[row]]}, taken for {classes[said[row]]} at {confidence[row]:.0%}" for row in worst)
     reading = job.preprocessing.pixel_format
     return Pictures(
@@ -120,17 +113,17 @@ def _score(job: Job, source: Source, val: Features, logits: Tensor) -> Pictures:
 
 def fit_classifier(job: Job) -> Fitted:
     train, val, fit = job.split.train, job.split.val, job.fit
-    _check_classes(train, val)
+    _check_classes(train, val, job.split.catalogue.no_classes)
     fit.classes = train.classes
     model, head, calibrated = (_finetuned if fit.finetune else _frozen)(job, _labelled(job, train))
     if not calibrated:
         job.note("There are too few labels to calibrate the confidences.")
-    pictures = Pictures()
+    pictures, commonest = Pictures(), int(np.bincount(train.labels(fit.classes) + 1)[1:].argmax())
     if val and len(numbers := _labelled(job, val)):
         held_out = _features(job, model, val, numbers)
-        pictures = _score(job, val, held_out, F.linear(held_out.values, **head))
+        pictures = _score(job, val, held_out, F.linear(held_out.values, **head), commonest)
     elif val:
         job.note("The held-out images have no labels, so they are not scored.")
     tile = train.tile if isinstance(train, Tiled) else None
-    task = Task(name="classification", classes=fit.classes, calibrated=calibrated, tile=tile)
+    task = Task(name="classification", classes=fit.classes, calibrated=calibrated, commonest=commonest, tile=tile)
     return Fitted(model.as_seen(job.preprocessing), Head(task, head), pictures)

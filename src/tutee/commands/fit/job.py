@@ -3,17 +3,16 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from tutee.commands.loaded_model import LoadedModel
-from tutee.data.layout.split import Split
+from tutee.data.catalogue.split import Split
 from tutee.data.preprocess import Preprocessing
 from tutee.data.survey import Survey
 from tutee.model_io.fitted_folder import Head
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
-from tutee.runs.fitted import ClassScore, Fit, FittedRun
+from tutee.runs.fitted import Fit, FittedRun
 from tutee.runs.report.thumbnails import Shown
 from tutee.runs.terminal import Terminal
 
@@ -65,17 +64,3 @@ class Fitted(NamedTuple):
     backbone: Pretrained
     head: Head
     pictures: Pictures
-
-
-def class_scores(classes: list[str], right: np.ndarray, true: np.ndarray, said: np.ndarray) -> dict[str, ClassScore]:
-    """From each class's right answers, true members and answers."""
-    return {
-        name: ClassScore(
-            count=members,
-            recall=hits / members if members else None,
-            precision=hits / answers if answers else None,
-            iou=hits / (members + answers - hits),
-        )
-        for name, hits, members, answers in zip(classes, right.tolist(), true.tolist(), said.tolist(), strict=True)
-        if members or answers
-    }

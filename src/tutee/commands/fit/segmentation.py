@@ -9,19 +9,17 @@ from torch import Tensor
 
 from tutee import keyed
 from tutee.commands.fit.finetune import finetune
-from tutee.commands.fit.job import Fitted, Job, MaskExample, Pictures, class_scores
+from tutee.commands.fit.job import Fitted, Job, MaskExample, Pictures
 from tutee.commands.masked_parts import masked_parts
-from tutee.data.mask_code import MaskSurvey
+from tutee.data.masks.survey import MaskSurvey
 from tutee.data.windows import STRETCH
 from tutee.evaluation import predictors
-from tutee.evaluation.calibration import Reliability
 from tutee.evaluation.dense_head import SCRATCH_BYTES, HeadFitter, WindowFeatures
-from tutee.evaluation.iou import MaskPredictions, compare_masks, confusion, mean_iou, overlaps
+from tutee.evaluation.scores import MaskTally, Scored
 from tutee.evaluation.segmenter import Segmenter, WindowedImages
 from tutee.methods.supervised import Segment
 from tutee.model_io.fitted_folder import Head, Task
 from tutee.model_io.pretrained import Pretrained
-from tutee.runs.fitted import MOST_CONFUSED, Scores
 from tutee.runs.report.thumbnails import masks_over, viewable
 
 _SHOWN = 4
@@ -60,20 +58,15 @@ def _finetuned(job: Job, images: WindowedImages, masks: MaskSurvey) -> tuple[Pre
     return replace(backbone, preprocessing=job.preprocessing), head
 
 
-def _score(job: Job, segmenter: Segmenter, images: WindowedImages, masks: MaskSurvey) -> tuple[Scores, Pictures]:
-    names, source, reliability = job.fit.classes, images.source, Reliability()
-    counts, pictures = np.zeros((len(names),) * 2, np.int64), Pictures()
-    found = MaskPredictions(role="model", name="", size=images.windows.size, gflop=0, parameters=0)
+def _score(job: Job, segmenter: Segmenter, images: WindowedImages, commonest: int) -> tuple[Scored, Pictures]:
+    names, source, pictures = job.fit.classes, images.source, Pictures()
+    tally = MaskTally(names, source.groups(), source.twinned())
     typical = set(images.numbers[keyed.permutation(len(images.numbers), "shown")[:_SHOWN]].tolist())
     with job.terminal.counting("Scoring", len(images.numbers)) as advance:
         for image in images:
             assert image.classes is not None
             truth, (said, confidence) = image.classes.numpy(), segmenter.segment(image.crops, image.shape)
-            counts += (own := confusion(truth, said, len(names)))
-            found.images.append(image.number)
-            found.overlaps.append(overlaps(own).tolist())
-            reliability.add(confidence[truth >= 0], (said == truth)[truth >= 0])
-            wrong = float((own.sum() - own.trace()) / max(own.sum(), 1))
+            wrong = tally.add(image.number, truth, said, confidence)
             among_worst = wrong > (pictures.worst[-1].wrong if len(pictures.worst) == _SHOWN else 0)
             if among_worst or image.number in typical:
                 picture = viewable(source, image.number, job.preprocessing.pixel_format, 360)
@@ -83,21 +76,7 @@ def _score(job: Job, segmenter: Segmenter, images: WindowedImages, masks: MaskSu
                 if among_worst:
                     pictures.worst = heapq.nlargest(_SHOWN, [*pictures.worst, example], lambda e: e.wrong)
             advance(1)
-    (entry,) = compare_masks([found], source.groups(), names, 0).entries
-    members, constant = counts.sum(1), np.zeros_like(counts)
-    constant[:, np.argmax(masks.pixels)] = members
-    scores = Scores(
-        images=len(found.images),
-        accuracy=counts.trace() / max(counts.sum(), 1),
-        balanced_accuracy=(counts.diagonal() / np.maximum(members, 1)).sum() / max((members > 0).sum(), 1),
-        miou=entry.miou,
-        interval=entry.interval,
-        commonest=float(mean_iou(overlaps(constant))),
-        per_class=class_scores(names, counts.diagonal(), members, counts.sum(0)),
-        confusion=counts.tolist() if len(names) <= MOST_CONFUSED else None,
-        calibration=reliability.result(),
-    )
-    return scores, pictures
+    return tally.result(commonest), pictures
 
 
 def fit_segmenter(job: Job) -> Fitted:
@@ -108,11 +87,17 @@ def fit_segmenter(job: Job) -> Fitted:
         job.note(notice)
     fit.classes = masks.code.names
     backbone, state = (_finetuned if fit.finetune else _frozen)(job, train, masks)
-    head = Head(Task(name="segmentation", classes=fit.classes, code=masks.code, windows=windows), state)
+    commonest = int(np.argmax(masks.pixels))
+    head = Head(
+        Task(name="segmentation", classes=fit.classes, commonest=commonest, code=masks.code, windows=windows), state
+    )
     segmenter = predictors.segmenter(backbone.create().to(job.device), job.preprocessing, head)
     readable = [n for n in train.numbers[:100].tolist() if train.source.path(n) not in train.unreadable]
     judged = replace(val or replace(train, numbers=np.array(readable[:_SHOWN])), preprocessing=job.preprocessing)
-    scores, pictures = _score(job, segmenter, judged, masks)
-    fit.scores, pictures.worst = (scores, pictures.worst) if val else (None, [])
+    scored, pictures = _score(job, segmenter, judged, commonest)
+    if val:
+        fit.scores, fit.with_twins = scored
+    else:
+        pictures.worst = []
     fit.skip_reasons |= train.unreadable | judged.unreadable
     return Fitted(backbone, head, pictures)

@@ -15,7 +15,7 @@ from tutee.data.augment.draws import Draws, ViewGroup
 from tutee.data.augment.render_device import colour_batch
 from tutee.data.images.picture import Picture, Pixels, Reduction
 from tutee.data.images.pixels import PixelFormat, to_unit
-from tutee.data.mask_code import MaskCode
+from tutee.data.masks.code import MaskCode
 from tutee.data.shrunk import Shrunk
 from tutee.data.sources.source import Source
 from tutee.errors import TrainingError, UnreadableImage

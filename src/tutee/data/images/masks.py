@@ -15,6 +15,8 @@ from tutee.errors import UnreadableImage
 
 COLOUR = 2**32
 """Added to a colour's 0xRRGGBB, so that no index equals it. A grey colour counts as its grey value."""
+BACKGROUND, UNLABELLED = "background", "__ignore__"
+"""Among a mask's names: what no shape covers, and LabelMe's word for what does not count."""
 _FEW_VALUES = 12
 
 
@@ -26,6 +28,11 @@ class Mask(NamedTuple):
     palette: Pixels | None = None
     """The colour of each index, if the file has a palette."""
     lossy: bool = False
+    names: tuple[str, ...] = ()
+    """The class of each index, where the annotation names them. The same index may be another class in the next."""
+
+    def name_of(self, value: int) -> str:
+        return self.names[value] if value < len(self.names) else UNLABELLED
 
 
 def packed(colours: Pixels) -> Pixels:

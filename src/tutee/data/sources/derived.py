@@ -16,7 +16,7 @@ from tutee.data.images.picture import Picture, Reduction
 from tutee.data.images.tiff import declared_nodata
 from tutee.data.sources.index import Chain, Listed, Numbers, Part
 from tutee.data.sources.memory import as_tiff
-from tutee.data.sources.source import Source
+from tutee.data.sources.source import MaskSource, Source
 from tutee.errors import InputError, UnreadableImage
 from tutee.files import cache_file, is_sealed, store_sealed
 
@@ -45,7 +45,7 @@ class _View(Source):
         source, number = self.origin(number)
         return source.read(number, limits, reduction)
 
-    def mask(self, number: int) -> tuple[Source, int] | None:
+    def mask(self, number: int) -> MaskSource | None:
         source, number = self.origin(number)
         return source.mask(number)
 
@@ -72,7 +72,8 @@ class Joined(_View):
         self.reads_blocks = any(part.reads_blocks for part in parts)
         self.notices = [notice for part in parts for notice in part.notices]
         self.passed_over = sum((part.passed_over for part in parts), Counter())
-        self.tables = [table for part in parts for table in part.tables]
+        self.documents = [document for part in parts for document in part.documents]
+        self.own_outputs = [folder for part in parts for folder in part.own_outputs]
 
     def origin(self, number: int) -> tuple[Source, int]:
         part, number = self.index.find(number)
@@ -94,19 +95,12 @@ class Subset(_View):
         self.whole, self.numbers = whole, np.asarray(numbers, np.int32)
         super().__init__(whole.location, Part(whole.index, self.numbers, skip))
         self.is_remote, self.reads_blocks = whole.is_remote, whole.reads_blocks
-        self.masks: Numbers | None = None
-        """Each image's mask as a number in `whole`, or -1."""
 
     def origin(self, number: int) -> tuple[Source, int]:
         return self.whole, int(self.numbers[number])
 
-    def mask(self, number: int) -> tuple[Source, int] | None:
-        if self.masks is not None and self.masks[number] >= 0:
-            return self.whole, int(self.masks[number])
-        return super().mask(number)
-
     def has_mask(self) -> np.ndarray:
-        return self.whole.has_mask()[self.numbers] | (self.masks is not None and self.masks >= 0)
+        return self.whole.has_mask()[self.numbers]
 
     def shard_starts(self) -> np.ndarray:
         shards = np.searchsorted(self.whole.shard_starts(), self.numbers, "right")
@@ -138,7 +132,7 @@ class Tiled(Source):
                 self._places.extend((image, top, left))
                 entries.append((f"{whole.index.name(image)}#{top},{left}", tile[0] * tile[1] * pixel_bytes))
         super().__init__(whole.location, Listed(entries))
-        self.index.columns = {name: column.take(self._images) for name, column in whole.index.columns.items()}
+        self.index.columns = {name: column.take(self.images) for name, column in whole.index.columns.items()}
         self.notices = whole.notices
 
     def _decode(self, image: int, limits: Limits, channels: int | None, bands: Sequence[int] | None) -> tuple[int, ...]:
@@ -161,13 +155,17 @@ class Tiled(Source):
         return pixels.shape[0], pixels.shape[1], pixels[0, 0].nbytes
 
     @property
-    def _images(self) -> Numbers:
+    def images(self) -> Numbers:
+        """The number of each tile's image."""
         return np.frombuffer(self._places, np.int64)[::3]
 
     def groups(self) -> np.ndarray:
-        return self.whole.groups()[self._images]
+        return self.whole.groups()[self.images]
 
-    def mask(self, number: int) -> tuple[Source, int] | None:
+    def twinned(self) -> np.ndarray:
+        return self.whole.twinned()[self.images]
+
+    def mask(self, number: int) -> MaskSource | None:
         return self.whole.mask(self._places[3 * number])
 
     def region(self, number: int) -> tuple[slice, slice]:

@@ -8,13 +8,15 @@ from tutee.data.images.formats import HEAD, IMAGE_SUFFIXES, sniff
 from tutee.data.images.image_file import read_image_file
 from tutee.data.sources.index import Listed
 from tutee.data.sources.source import Source, file_stamp
+from tutee.data.tables.cells import TABLE_SUFFIXES
 from tutee.errors import InputError
+from tutee.files import OUTPUT_RECORD
 
 # Never worth opening to look for an image, and often as many as the images.
-OTHER_SUFFIXES = (".txt", ".json", ".jsonl", ".xml", ".csv", ".md", ".yaml", ".yml", ".cls", ".db", ".ini")
+OTHER_SUFFIXES = (".txt", ".json", ".jsonl", ".xml", ".csv", ".md", ".yaml", ".yml", ".cls", ".db", ".ini", ".cache")
 COMPRESSED = (".tgz", ".tar.gz", ".tar.xz", ".tar.bz2", ".tar.zst")
 SHARD_SUFFIXES = (".tar", ".zip", ".parquet")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+_DOCUMENTS = (*TABLE_SUFFIXES, ".xml", ".yaml", ".yml", ".md", ".rst")
 _CLUTTER = {
     "DICOMDIR",
     "Thumbs.db",
@@ -62,7 +64,10 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _walk(root: str, prefix: str = "", above: tuple[tuple[int, int], ...] = ()) -> Iterator[str]:
-    """Relative paths in sorted order. Links are followed, except back to a folder that is being walked."""
+    """Relative paths in sorted order. Links are followed, except back to a folder that is being walked.
+
+    A folder that tutee wrote is given by its own path, which ends in a slash.
+    """
     folder = os.path.join(root, prefix)
     try:
         status = os.stat(folder)
@@ -72,9 +77,9 @@ def _walk(root: str, prefix: str = "", above: tuple[tuple[int, int], ...] = ()) 
             names = [e.name + "/" if _is_folder(e) else e.name for e in entries if not is_clutter(e.name)]
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}") from None
-    if "run.json" in names and (
-        "config.toml" in names or "images.jsonl.gz" in names
-    ):  # A run that was put among the data, with its pictures.
+    is_run = "run.json" in names and ("config.toml" in names or "images.jsonl.gz" in names)
+    if is_run or (prefix and os.path.isfile(folder + OUTPUT_RECORD)):
+        yield prefix or "./"
         return
     names.sort()
     for name in names:
@@ -82,6 +87,11 @@ def _walk(root: str, prefix: str = "", above: tuple[tuple[int, int], ...] = ()) 
             yield from _walk(root, prefix + name, (*above, identity))
         else:
             yield prefix + name
+
+
+def spelt(name: str) -> str:
+    """A path as a table may have it."""
+    return os.path.expanduser(name.replace("\\", "/"))
 
 
 def file_size(path: str) -> int:
@@ -115,11 +125,13 @@ class Folder(Files):
     def _images(self) -> Iterator[tuple[str, int]]:
         root = os.path.join(self.location, "")
         for name in _walk(self.location):
-            if name.lower().endswith(SHARD_SUFFIXES):
+            if name.endswith("/"):
+                self.own_outputs.append(os.path.normpath(root + name))
+            elif name.lower().endswith(SHARD_SUFFIXES):
                 self.shards.append(name)
             elif _is_image(root + name):
                 yield name, file_size(root + name)
             else:
                 self.passed_over[extension(name)] += 1
-                if name.lower().endswith(_TABLE_SUFFIXES) and os.path.isfile(root + name):
-                    self.tables.append(root + name)
+                if name.lower().endswith(_DOCUMENTS) and os.path.isfile(root + name):
+                    self.documents.append(root + name)

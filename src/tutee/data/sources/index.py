@@ -12,7 +12,7 @@ import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,18 @@ class Column:
     def __getitem__(self, number: int) -> str | None:
         return None if self.codes[number] < 0 else self.names[self.codes[number]]
 
+    def __iter__(self) -> Iterator[str | None]:
+        return map([*self.names, None].__getitem__, self.codes)
+
+    def counts(self) -> Numbers:
+        """Of each name."""
+        return np.bincount(self.codes + 1, minlength=len(self.names) + 1)[1:]
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "Column":
+        """Names that become equal are one."""
+        new = Column.of(map(rename, self.names))
+        return Column(np.append(new.codes, np.int32(-1))[self.codes], new.names)
+
     def places(self, names: Sequence[str], dtype: type[np.integer] = np.int64) -> Numbers:
         """Each image's place in `names`; -1 without a text or with another one."""
         place = {name: number for number, name in enumerate(names)}
@@ -84,7 +96,7 @@ class Index(ABC):
 
     sizes: Numbers
     columns: dict[str, Column]
-    """Any of "label", "split", "group" and "mask"."""
+    """Any of "split", "group", and the targets "label", "tags", "number", "mask" and "boxes"."""
 
     @abstractmethod
     def name(self, number: int) -> str:

@@ -17,7 +17,8 @@ from tutee.data.sources.listing import Listing
 from tutee.data.sources.parquet import Parquet
 from tutee.data.sources.source import Source
 from tutee.data.sources.storage import CONNECTIONS, listed
-from tutee.data.sources.table import SPREADSHEETS, TABLE_SUFFIXES, Wanted
+from tutee.data.tables.cells import TABLE_SUFFIXES
+from tutee.data.tables.headings import Wanted
 from tutee.errors import InputError, some
 from tutee.urls import SPAN, is_url
 
@@ -89,7 +90,7 @@ class Opener:
             raise InputError(f"{path} does not exist")
         if path.lower().endswith(".parquet"):
             return Parquet(path, self.wanted)
-        if path.lower().endswith(TABLE_SUFFIXES + SPREADSHEETS):
+        if path.lower().endswith(TABLE_SUFFIXES):
             return Listing(path, self.wanted)
         if path.lower().endswith(IMAGE_SUFFIXES):
             return Files(os.path.dirname(path), Listed([(os.path.basename(path), file_size(path))]))
@@ -111,5 +112,5 @@ class Opener:
         parts = [self.open(os.path.join(path, shard)) for shard in folder.shards]
         shards = Joined(parts, [f"{shard}/" for shard in folder.shards], path)
         shards.passed_over += folder.passed_over + Counter(map(extension, folder.index.names()))
-        shards.tables = folder.tables
+        shards.documents, shards.own_outputs = folder.documents, folder.own_outputs
         return shards

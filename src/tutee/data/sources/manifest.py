@@ -43,13 +43,15 @@ def evidence_checksum(train: Source, val: Source | None) -> int:
         for part in (
             ascii(source.classes).encode(),
             source.labels(source.classes).tobytes(),
-            source.groups().tobytes(),
+            Source.groups(source).tobytes(),  # As stated. Those that pixels add follow from the images.
         ):
             value = zlib.crc32(part, value)
+        if (twinned := source.twinned()).any():
+            value = zlib.crc32(twinned.tobytes(), value)
         masked = source.masked()
         for mask in filter(None, map(source.mask, masked[:: 1 + len(masked) // _CHECKED_MASKS].tolist())):
             with contextlib.suppress(UnreadableImage):
-                value = zlib.crc32(mask[0].read_content(mask[1]), value)
+                value = zlib.crc32(mask.content(), value)
     return value
 
 
@@ -63,6 +65,11 @@ def is_whole(path: Path) -> bool:
     except (OSError, EOFError, ValueError, zlib.error):
         return False
     return headed
+
+
+def listed_names(path: Path) -> list[str]:
+    with gzip.open(path, "rt") as file:
+        return [json.loads(line)[0] for line in itertools.islice(file, 1, None)]
 
 
 def _agree(old: str | None, new: str | None) -> bool:

@@ -14,11 +14,12 @@ import numpy as np
 
 from tutee.config.limits import Limits
 from tutee.data.images.image_file import read_image_file
+from tutee.data.masks.files import MaskFile
 from tutee.data.sources.blocks import Block
 from tutee.data.sources.index import Column, Listed
-from tutee.data.sources.source import Source
+from tutee.data.sources.source import MaskSource, Source
 from tutee.data.sources.storage import file_at, in_background
-from tutee.data.sources.table import Wanted, label_column
+from tutee.data.tables.headings import Wanted, label_column
 from tutee.data.words import says_mask
 from tutee.errors import InputError, UnreadableImage, first_line
 from tutee.files import cache_file
@@ -91,8 +92,8 @@ class Parquet(Source):
             {kind: column.codes for kind, column in columns.items()},
         )
 
-    def mask(self, number: int) -> tuple[Source, int] | None:
-        return (self._masks, number) if self._masks else None
+    def mask(self, number: int) -> MaskSource | None:
+        return MaskFile(self._masks, number) if self._masks else None
 
     def stamp(self, number: int) -> str | None:
         return f"{self._file.stamp} {number}" if self._self_contained and self._file.unchanged else None

@@ -4,17 +4,30 @@ import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tutee.config.limits import USUAL, Limits
 from tutee.data.images.decode import decode
-from tutee.data.images.masks import Mask, decode_mask
+from tutee.data.images.masks import Mask
 from tutee.data.images.picture import Picture, Reduction
 from tutee.data.sources.index import Index
 from tutee.errors import UnreadableImage
+
+
+class MaskSource(Protocol):
+    """Where one image's mask comes from."""
+
+    @property
+    def cell(self) -> str:
+        """As the catalogue's table writes it."""
+
+    def content(self) -> bytes:
+        """Bytes that change when the mask does."""
+
+    def read(self, limits: Limits) -> Mask: ...
 
 
 class Source(ABC):
@@ -31,8 +44,10 @@ class Source(ABC):
         """What the user should know about how the data was read."""
         self.passed_over: Counter[str] = Counter()
         """The files that are not images, by extension."""
-        self.tables: list[str] = []
-        """The paths of those that may hold labels."""
+        self.documents: list[str] = []
+        """The paths of those that may say something of the images: tables, annotations and descriptions."""
+        self.own_outputs: list[str] = []
+        """The folders within it that tutee wrote, which are not data."""
 
     def __len__(self) -> int:
         return len(self.index)
@@ -73,8 +88,7 @@ class Source(ABC):
         """Each image's place in `classes`, matched by name; -1 without a label or with another one."""
         return self.index.column("label").places(classes).astype(np.int64, copy=False)
 
-    def mask(self, number: int) -> "tuple[Source, int] | None":
-        """Where an image's mask is, if it has one."""
+    def mask(self, number: int) -> MaskSource | None:
         return None
 
     def region(self, number: int) -> tuple[slice, slice]:
@@ -94,15 +108,19 @@ class Source(ABC):
         if (found := self.mask(number)) is None:
             raise UnreadableImage("it has no mask")
         try:
-            mask = decode_mask(found[0].read_content(found[1], limits), limits)
+            mask = found.read(limits)
         except UnreadableImage as error:
-            raise UnreadableImage(f"its mask {found[0].path(found[1])}: {error}") from None
+            raise UnreadableImage(f"its mask {found.cell}: {error}") from None
         return mask._replace(values=mask.values[self.region(number)])
 
     def groups(self) -> NDArray[np.int64]:
         """For each image, a number that it shares with those that are not independent of it, as tiles of one are."""
         groups = self.index.column("group")
         return np.where(groups.codes >= 0, groups.codes, len(groups.names) + np.arange(len(self)))
+
+    def twinned(self) -> NDArray[np.bool_]:
+        """For each held-out image, whether its group has a training image. Those are left out of every headline."""
+        return np.zeros(len(self), bool)
 
     def spread(self, most: int) -> Iterator[int]:
         """Up to `most` image numbers, evenly spaced."""

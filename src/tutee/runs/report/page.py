@@ -40,7 +40,7 @@ def _figures(summary: Summary) -> list[tuple[str, str, str]]:
     """Name, value and remark."""
     figures, before = [], "starting weights" if summary.init else "untrained"
     if (knn := summary.knn) and summary.start_knn is not None:
-        low, high = wilson(knn["20"], summary.knn_images)
+        low, high = wilson(knn["20"], (summary.comparison and summary.comparison.independent) or summary.knn_images)
         figures += [
             ("kNN accuracy", f"{knn['20']:.1%}", f"95% interval {low:.1%} to {high:.1%}"),
             (

@@ -1,0 +1,1 @@
+"""Which images show the same thing, and the splits that keep those together."""

@@ -1,0 +1,235 @@
+"""Finding twins by their pixels: copies, exposures of one object, and neighbouring frames.
+
+Alike is not the same. A fixed camera makes every pair alike, so a pair must be far more alike than is usual in its set.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tutee import keyed
+from tutee.data.groups.candidates import nearest_pairs
+
+SIDE = 48
+"""Of a sketch."""
+_COARSE = 12
+_BAND = 15  # The highest frequency of texture that is compared, in cycles over the picture.
+_SHIFT = 10  # The most that a twin may be moved, in a sketch's pixels.
+_AT_ONCE = 1024
+_CANDIDATES = 3
+_SAME_TEXTURE = 0.5  # Unrelated pictures reach about 0.2, and very rarely 0.35.
+_SAME_OUTLINE = 0.98
+_TEXTURE_MARGIN = 3.5  # Times the usual agreement, on Fisher's scale.
+_OUTLINE_MARGIN = 20.0  # Times nearer than usual, in squared distance.
+_LATER, _DRIFTING = 5, 0.8
+_ROUNDS, _WORTH_A_ROUND = 4, 0.95
+_REFERENCES = 32
+_CROWD = 0.15
+_FEW = 12
+"""What an image has in common with this many others, and with a `_CROWD` of the rest, belongs to the camera."""
+
+Similarity = Callable[[Tensor, Tensor], Tensor]
+"""Of the pairs of images with these numbers."""
+
+
+class Twins(NamedTuple):
+    """Pairs of images that show the same thing."""
+
+    pairs: np.ndarray
+    """(pairs, 2), with the smaller number first."""
+    similarity: np.ndarray
+
+
+def _blurred(images: Tensor, deviation: float) -> Tensor:
+    places = torch.arange(SIDE)
+    weights = torch.exp(-((places[:, None] - places) ** 2) / (2 * deviation**2))
+    weights /= weights.sum(1, keepdim=True)
+    return weights @ images @ weights.T
+
+
+def _texture(sketches: Tensor) -> Tensor:
+    """Fine detail at an even strength, so that neither the lighting nor one strong edge decides."""
+    detail = sketches.float() - _blurred(sketches.float(), 2.0)
+    energy = _blurred(detail.square(), 4.0)
+    return detail * (energy + 0.1 * energy.mean((1, 2), keepdim=True) + 1e-2).rsqrt()
+
+
+def _unit(rows: Tensor) -> Tensor:
+    return F.normalize(rows - rows.mean(1, keepdim=True), dim=1)
+
+
+class _Textures:
+    """Phase correlation (Kuglin and Hines 1975) of what is left of each image without the set's mean texture."""
+
+    def __init__(self, sketches: Tensor) -> None:
+        count = len(sketches)
+        shared = _texture(sketches[:: 1 + count // _AT_ONCE]).mean(0)
+        shared *= count > _FEW  # The mean of a few images is mostly those images themselves.
+        window = torch.hann_window(SIDE + 2, periodic=False)[1:-1].sqrt()
+        down, across = torch.arange(-_BAND, _BAND + 1), torch.arange(_BAND + 1)
+        weight = torch.exp(-(down[:, None] ** 2 + across**2) / (2 * (0.2 * SIDE) ** 2))
+        mirrored = torch.where(across > 0, 2.0, 1.0)  # A real image's spectrum holds each of those columns twice.
+        self._phases = torch.empty(count, len(down), len(across), 2, dtype=torch.float16)
+        peaks = []
+        for start in range(0, count, _AT_ONCE):
+            own = _texture(sketches[start : start + _AT_ONCE]) - shared
+            spectrum = torch.fft.rfft2(own * window * window[:, None])[:, down, : len(across)]
+            strength = torch.view_as_real(spectrum).square().sum(3).sqrt()
+            gain = weight / (strength + 0.1 * strength.mean((1, 2), keepdim=True) + 1e-6)
+            gain /= ((gain * strength).square() * mirrored).sum((1, 2), keepdim=True).sqrt() + 1e-6
+            self._phases[start : start + _AT_ONCE] = torch.view_as_real(spectrum) * gain[..., None]
+            relative = strength / (F.avg_pool2d(strength, 5, 1, 2, count_include_pad=False) + 1e-6)
+            peaks.append(relative[:, _BAND - 10 : _BAND + 11, :11].flatten(1))
+        joined = torch.cat(peaks)
+        self.descriptors = _unit(joined.sub_(joined.mean(0)))
+        """The peaks and gaps of each spectrum, which a shift leaves as they are."""
+        turns = 2j * torch.pi * torch.arange(-_SHIFT, _SHIFT + 1) / SIDE
+        self._down = torch.exp(down[:, None] * turns)
+        self._across = torch.view_as_real(torch.exp(-turns[:, None] * across) * mirrored).flatten(1).T
+
+    def __call__(self, first: Tensor, second: Tensor) -> Tensor:
+        """The correlation at the shift that suits each pair best."""
+        ours, theirs = (torch.view_as_complex(self._phases[rows].float()) for rows in (first, second))
+        by_row_shift = self._down.T @ (ours * theirs.conj())
+        return (torch.view_as_real(by_row_shift).flatten(2) @ self._across).amax((1, 2))
+
+
+class _Outlines:
+    """The correlation of coarse pictures, also mirrored or turned. It finds the twins that have no texture."""
+
+    def __init__(self, sketches: Tensor) -> None:
+        coarse = torch.cat([F.avg_pool2d(some.float(), SIDE // _COARSE) for some in sketches.split(_AT_ONCE)])
+        self._outlines = _unit(coarse.flatten(1))
+        places = torch.arange(_COARSE**2).view(_COARSE, _COARSE)
+        self._turns = torch.stack([side.rot90(k).flatten() for side in (places, places.T) for k in range(4)])
+        steps = torch.arange(_COARSE)
+        cosines = torch.cos(torch.pi * steps[:, None] * (steps + 0.5) / _COARSE)
+        strength = (cosines @ self._outlines.view_as(coarse) @ cosines.T).abs().sqrt()
+        either_way = torch.maximum(strength, strength.mT).triu() + torch.minimum(strength, strength.mT).tril(-1)
+        joined = either_way.flatten(1)
+        self.descriptors = _unit(joined - joined.mean(0))
+        """The strengths of the cosine transform, which mirroring and turning leave as they are."""
+
+    def __call__(self, first: Tensor, second: Tensor) -> Tensor:
+        return (self._outlines[first][:, self._turns] @ self._outlines[second][:, :, None]).amax((1, 2))
+
+
+def _of_pairs(similarity: Similarity, pairs: Tensor) -> Tensor:
+    return torch.cat([torch.empty(0), *(similarity(*some.T) for some in pairs.split(_AT_ONCE) if len(some))])
+
+
+def _usual(similarity: Similarity, pairs: Tensor, count: int) -> Tensor:
+    """For each pair, the similarity that a crowd of the set reaches with one of its images."""
+    references = torch.from_numpy(keyed.permutation(count, "references")[:_REFERENCES])
+    if count <= _CANDIDATES + 1:  # They may all be twins.
+        return torch.zeros(len(pairs))
+    rank = min(round(len(references) * (_CROWD + _FEW / count)), len(references) - 1)
+    images, places = pairs.unique(return_inverse=True)
+    with_references = _of_pairs(similarity, torch.cartesian_prod(images, references)).view(len(images), len(references))
+    return with_references.sort(1, descending=True).values[:, rank][places].amax(1)
+
+
+def _differ_by_noise(first: Tensor, second: Tensor) -> Tensor:
+    """Whether two sketches differ by little, and nowhere by more than their noise explains."""
+    difference = first.float() - second.float()
+    noise = difference.square().mean((1, 2)).sqrt()
+    block = SIDE // _COARSE
+    largest = F.avg_pool2d(difference, block).abs().amax((1, 2))
+    return (noise < 0.2 * first.float().std((1, 2))) & (largest <= 4.5 * noise / block)
+
+
+class _Judge:
+    """Decides pairs of one set's images."""
+
+    def __init__(self, sketches: Tensor) -> None:
+        self.sketches = sketches
+        self.textures, self.outlines = _Textures(sketches), _Outlines(sketches)
+
+    def candidates(self, images: Tensor) -> Tensor:
+        kinds = self.textures, self.outlines
+        return images[torch.cat([nearest_pairs(kind.descriptors[images], _CANDIDATES) for kind in kinds])]
+
+    def twins_among(self, pairs: Tensor) -> Tensor:
+        count = len(self.sketches)
+        pairs = _each_once(pairs, count)
+        texture, outline = _of_pairs(self.textures, pairs), _of_pairs(self.outlines, pairs)
+        same = torch.zeros(len(pairs), dtype=torch.bool)
+
+        undecided = outline >= _SAME_OUTLINE
+        same[undecided] = _of_pairs(self._differ_by_noise, pairs[undecided]) > 0
+
+        undecided &= ~same
+        usual = _usual(self.outlines, pairs[undecided], count)
+        same[undecided] = _OUTLINE_MARGIN * (1 - outline[undecided]) <= 1 - usual
+
+        undecided = (texture >= _SAME_TEXTURE) & ~same
+        usual = _usual(self.textures, pairs[undecided], count).clamp(0, 0.999)
+        same[undecided] = texture[undecided] >= torch.tanh(_TEXTURE_MARGIN * usual.atanh())
+        return pairs[same]
+
+    def _differ_by_noise(self, first: Tensor, second: Tensor) -> Tensor:
+        """Whether two sketches differ by little, and nowhere by more than their noise explains."""
+        ours, theirs = self.sketches[first].float(), self.sketches[second].float()
+        noise = (ours - theirs).square().mean((1, 2)).sqrt()
+        block = SIDE // _COARSE
+        coarse, expected = F.avg_pool2d(ours - theirs, block), noise / block  # Noise averages out, and objects do not.
+        evenly = coarse.square().mean((1, 2)).sqrt() <= 1.3 * expected
+        return (noise < 0.2 * ours.std((1, 2))) & evenly & (coarse.abs().amax((1, 2)) <= 4.5 * expected)
+
+    def frames_among(self, steps: Tensor) -> Tensor:
+        """The steps within clips. A clip drifts, so its next file is more alike than a later one. A camera's is not."""
+        steps = steps[_of_pairs(self.textures, steps) >= _SAME_TEXTURE]
+        breaks = (steps[1:, 0] != steps[:-1, 1]).nonzero()[:, 0] + 1
+        clips = [steps[:0]]
+        for run in steps.tensor_split(breaks):
+            if len(run) < _FEW + _LATER:
+                continue
+            later = torch.stack([run[:-_LATER, 0], run[_LATER:, 1]], 1)
+            drifts = _of_pairs(self.textures, run[:-_LATER]) > _of_pairs(self.textures, later)
+            if drifts.float().mean() >= _DRIFTING:
+                clips.append(run)
+        return torch.cat(clips)
+
+    def similarity(self, pairs: Tensor) -> Tensor:
+        outline = _of_pairs(self.outlines, pairs)
+        return torch.where(outline >= _SAME_OUTLINE, outline, _of_pairs(self.textures, pairs)).clamp(max=1)
+
+
+def _each_once(pairs: Tensor, count: int) -> Tensor:
+    low, high = pairs.aminmax(dim=1)
+    codes = (low * count + high).unique()
+    return torch.stack([codes // count, codes % count], 1)
+
+
+def connected(pairs: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` images, the first one that a chain of these pairs joins it to."""
+    from scipy.sparse import coo_array  # Slow to import, and a run without scores does not need it.
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
+    _, first, place = np.unique(connected_components(graph, directed=False)[1], return_index=True, return_inverse=True)
+    return first[place]
+
+
+def find_twins(sketches: np.ndarray, steps: np.ndarray) -> Twins:
+    """`sketches` are (images, SIDE, SIDE), and none is blank. `steps` pair each file with the next in its folder."""
+    count = len(sketches)
+    if count < 2:
+        return Twins(np.empty((0, 2), np.int64), np.empty(0, np.float32))
+    judge, following = _Judge(torch.from_numpy(sketches)), torch.from_numpy(steps)
+    found = judge.twins_among(torch.cat([judge.candidates(torch.arange(count)), following]))
+    found = torch.cat([found, judge.frames_among(following)])
+    # An image's nearest may all be its closest twins. One image of each group then looks further.
+    searched = count
+    for _ in range(_ROUNDS):
+        firsts = torch.from_numpy(np.unique(connected(found.numpy(), count)))
+        if not 1 < len(firsts) < _WORTH_A_ROUND * searched:
+            break
+        found = torch.cat([found, judge.twins_among(judge.candidates(firsts))])
+        searched = len(firsts)
+    found = _each_once(found, count)
+    return Twins(found.numpy(), judge.similarity(found).numpy())

@@ -1,1 +1,0 @@
-"""What each image of a data set is for: training, scoring or a mask, and with which label."""

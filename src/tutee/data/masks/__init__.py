@@ -1,0 +1,1 @@
+"""Masks: where they come from, and which of their values are classes."""

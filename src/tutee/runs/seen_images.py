@@ -1,0 +1,69 @@
+"""What a fitted run keeps of its training images, so that it knows their twins when those images are gone."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tutee.config.limits import Limits
+from tutee.data.groups.finding import same_key, twins_of
+from tutee.data.groups.sketches import Sketches, read_sketches
+from tutee.data.groups.twins import connected
+from tutee.data.sources.source import Source
+from tutee.files import check_format
+from tutee.tensor_files import load_checked, save_checked
+from tutee.urls import lasting_path
+
+FORMAT = 1
+
+
+class Resemblance(NamedTuple):
+    """Of some new images."""
+
+    groups: np.ndarray
+    twinned: np.ndarray
+
+
+class SeenImages(NamedTuple):
+    """Sketches of 48 x 48 grey pixels, with each image's path and the group that the user gave it."""
+
+    sketches: Sketches
+    paths: list[str]
+    groups: list[str | None]
+
+    @classmethod
+    def of(cls, source: Source, numbers: np.ndarray, limits: Limits, workers: int | None) -> "SeenImages":
+        stated = source.index.column("group")
+        return cls(
+            read_sketches(source, numbers, limits, workers),
+            [lasting_path(source.path(number)) for number in numbers.tolist()],
+            [stated[number] for number in numbers.tolist()],
+        )
+
+    def save(self, file: Path) -> None:
+        arrays = {"pixels": self.sketches.pixels, "digests": self.sketches.digests.view(np.int64)}
+        names = np.frombuffer(json.dumps([self.paths, self.groups]).encode(), np.uint8).copy()
+        tensors = {name: torch.from_numpy(array) for name, array in (arrays | {"names": names}).items()}
+        save_checked(tensors, file, {"format": str(FORMAT)})
+
+    @classmethod
+    def load(cls, file: Path) -> "SeenImages":
+        tensors, metadata = load_checked(file, "run `tutee fit` again")
+        check_format(file, int(metadata["format"]), FORMAT)
+        sketches = Sketches(tensors["pixels"].numpy(), tensors["digests"].numpy().view(np.uint64))
+        return cls(sketches, *json.loads(tensors["names"].numpy().tobytes()))
+
+    def beside(self, earlier: "SeenImages | None") -> Resemblance:
+        """The groups of these images, and whether each has a twin among the earlier ones."""
+        both = [earlier, self] if earlier else [self]
+        sketches = Sketches.joined([part.sketches for part in both])
+        names = [name for part in both for name in part.groups]
+        stated = np.flatnonzero([name is not None for name in names])
+        pairs = twins_of(sketches, [path for part in both for path in part.paths]).pairs
+        decided = np.isin(pairs, stated).all(1) & (sketches.digests[pairs[:, 0]] != sketches.digests[pairs[:, 1]])
+        named = same_key(np.array([names[number] for number in stated], str), stated)
+        first = connected(np.concatenate([pairs[~decided], named]), len(names))
+        start = len(names) - len(self.paths)
+        return Resemblance(first[start:], first[start:] < start)
