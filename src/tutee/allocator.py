@@ -4,16 +4,18 @@ import contextlib
 import ctypes
 import platform
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 import torch
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
+_keeping = ContextVar("keeping_freed_memory", default=False)
 
 
 @contextlib.contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """By default glibc hands activations and views back to the kernel, and every step faults them in again."""
-    if platform.libc_ver()[0] != "glibc":
+    if platform.libc_ver()[0] != "glibc" or _keeping.get():
         yield
         return
     libc = ctypes.CDLL(None)
@@ -21,9 +23,11 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     libc.mallopt(_TRIM_THRESHOLD, 2**30)
     if device.type == "cpu":  # Its largest tensors are above any threshold that glibc allows.
         libc.mallopt(_MMAP_MAX, 0)
+    outer = _keeping.set(True)
     try:
         yield
     finally:
+        _keeping.reset(outer)
         # glibc's own values cannot be read. These are the ones that it reaches by itself once large arrays are freed.
         libc.mallopt(_MMAP_MAX, 65536)
         libc.mallopt(_TRIM_THRESHOLD, 64 * 2**20)

@@ -1,7 +1,10 @@
 """The words that people name folders, files and columns by."""
 
+import functools
 import re
+from collections.abc import Callable
 from enum import IntEnum
+from typing import TypeVar
 
 from tutee.data.images.formats import IMAGE_SUFFIXES
 
@@ -34,6 +37,9 @@ PERHAPS_CLASSES = frozenset(("label", "labeled", "labelled", "manual", "instance
 """Those among them that may as well name a class."""
 IMAGES = frozenset(re.split(" ", "image images img imgs pics pictures photos jpeg jpegimages jpg png rgb leftimg sat"))
 FILLERS = frozenset(re.split(" ", "set data dataset split dir folder of part shard chunk batch archive ground bit"))
+_OVERLAYS = frozenset(("viz", "vis", "visualization", "visualisation", "overlay", "overlays"))
+_ZEROS = str.maketrans("123456789", "000000000")
+Answer = TypeVar("Answer")
 _GLUED = re.compile(
     f"^({'|'.join(sorted(SPLITS.keys() - {'tr', 'ts', 'te'}))})({'|'.join(sorted(MASKS | IMAGES | FILLERS))})$"
 )
@@ -44,7 +50,13 @@ _SHARD_END = re.compile(r"(-[0-9a-f]{16})?\.(tar|zip|parquet)$", re.IGNORECASE)
 def words(name: str) -> list[str]:
     """ "trainannot", "TrainAnnot" and "train_annot.zip" are all ["train", "annot"]."""
     found = [word.lower() for word in _WORD.findall(_SHARD_END.sub("", name).replace("leftImg", "leftimg"))]
-    return [part for word in found for part in _GLUED.sub(r"\1 \2", word).split()]
+    return [part for word in found for part in _GLUED.split(word) if part]
+
+
+def _whatever_its_numbers(question: Callable[[str], Answer]) -> Callable[[str], Answer]:
+    """Asked once for study1 to study100000."""
+    cached = functools.lru_cache(4096)(question)
+    return functools.wraps(question)(lambda name: cached(name.translate(_ZEROS)))
 
 
 def word_spans(name: str) -> list[tuple[int, int, list[str]]]:
@@ -52,6 +64,7 @@ def word_spans(name: str) -> list[tuple[int, int, list[str]]]:
     return [(*match.span(), words(match[0])) for match in _WORD.finditer(name)]
 
 
+@_whatever_its_numbers
 def split_of(name: str) -> tuple[Role, tuple[str, ...]] | None:
     """The part of a data set that a name speaks of, and the name's other telling words."""
     said = words(name)
@@ -60,10 +73,18 @@ def split_of(name: str) -> tuple[Role, tuple[str, ...]] | None:
     return min(roles), tuple(w for w in said if not (w in SPLITS or w in IMAGES or w in FILLERS or w.isdigit()))
 
 
+@_whatever_its_numbers
 def says_mask(name: str) -> bool:
     return not MASKS.isdisjoint(words(name))
 
 
+@_whatever_its_numbers
+def says_overlay(name: str) -> bool:
+    """Whether a name ends like that of pictures with their masks drawn over them."""
+    return not _OVERLAYS.isdisjoint(words(name)[-1:])
+
+
+@_whatever_its_numbers
 def says_images(name: str) -> bool:
     """Whether a name says only that there are images, as "Imgs" and "train_images" do."""
     said = words(name)

@@ -25,6 +25,7 @@ _NUMBERED = re.compile(r"(^|[-_. ])\d+([-_.]|$)")
 _SEPARATORS = r"[-_. ()]*"
 # What may follow or precede the class in a file's name, from the least that is dropped to the most.
 _AROUND_CLASS = (rf"{_SEPARATORS}\d+\)?$", rf"{_SEPARATORS}\d.*$", r"^\d+[-_. ]*", r"[-_. ].*$", r"^.*[-_. ]")
+_OTHER_WIDTHS = re.compile("[\u3000\uff00-\uffef]")
 _CASE_MATTERS = 2  # In names of up to this many letters, as with the letters themselves and with genotypes.
 _MOST_NAME_TABLES = 8
 Path = tuple[str, ...]
@@ -106,11 +107,9 @@ class _Folders:
 
 def folded(name: str) -> str:
     """Equal for names that differ only in case or in the width of their characters."""
-    narrow = "".join(
-        unicodedata.normalize("NFKC", c) if unicodedata.decomposition(c).startswith(("<wide>", "<narrow>")) else c
-        for c in name
+    narrow = unicodedata.normalize(
+        "NFC", _OTHER_WIDTHS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), name)
     )
-    narrow = unicodedata.normalize("NFC", narrow)
     return narrow if len(narrow) <= _CASE_MATTERS else narrow.casefold()
 
 
@@ -170,18 +169,22 @@ def beside_tables(catalogue: Catalogue, named: np.ndarray) -> None:
     stated, is_training = catalogue.column("label"), catalogue.roles == Role.TRAIN
     if not stated.names:
         return
-    own, doubt, _ = _by_folders(catalogue, None, ())
-    # Tables that name only images without a folder's label add to those, as check's table of images to label does.
-    if not (doubt or (named & is_training & (own.codes >= 0)).any()):
-        stated = stated.over(own.without(~is_training | named))
-    held_out = _by_folders(catalogue, None, stated.names).labels.without(catalogue.training | named)
+    if (is_training & ~named).any():
+        own, doubt, _ = _by_folders(catalogue, None, ())
+        # Tables that name only images without a folder's label add to those, as check's table to label does.
+        if not (doubt or (named & is_training & (own.codes >= 0)).any()):
+            stated = stated.over(own.without(~is_training | named))
+    catalogue.columns["label"] = stated
+    if not (silent := catalogue.pictures & ~catalogue.training & ~named).any():
+        return
+    held_out = _by_folders(catalogue, None, stated.names).labels.without(~silent)
     if held_out.names and set(map(folded, held_out.names)).isdisjoint(map(folded, stated.names)):
         catalogue.notices.append(
             f"The held-out folders {some(held_out.names)} are none of the table's classes ({some(stated.names)}), so "
             "their images have no labels."
         )
-        held_out = Column.empty(len(catalogue))
-    catalogue.columns["label"] = stated.over(held_out)
+    else:
+        catalogue.columns["label"] = stated.over(held_out)
 
 
 def one_name_each(catalogue: Catalogue) -> None:

@@ -20,7 +20,7 @@ def _leaves(descriptors: Tensor, random: np.random.Generator) -> Iterator[Tensor
         if len(rows) <= _LEAF:
             yield rows
             continue
-        own = descriptors[rows]
+        own = descriptors.index_select(0, rows)
         first, second = own[random.choice(len(rows), 2, replace=False)]
         waiting += rows[(own @ (first - second)).argsort(stable=True)].chunk(2)
 

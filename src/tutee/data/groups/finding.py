@@ -9,7 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from tutee.allocator import keeping_freed_memory
 from tutee.config.limits import Limits
 from tutee.data.groups.sketches import Sketches, read_sketches
 from tutee.data.groups.twins import Twins, connected, find_twins
@@ -70,8 +72,10 @@ def _compare(source: Source, numbers: np.ndarray, limits: Limits, workers: int |
     """The digests and the twins of these images, from the cache if it has them."""
 
     def compared() -> tuple[np.ndarray, Twins]:
-        sketches = read_sketches(source, numbers, limits, workers)
-        return sketches.digests, twins_of(sketches, [source.index.name(number) for number in numbers.tolist()])
+        names = [source.index.name(number) for number in numbers.tolist()]
+        with keeping_freed_memory(torch.device("cpu")):
+            sketches = read_sketches(source, numbers, limits, workers)
+            return sketches.digests, twins_of(sketches, names)
 
     if (identity := _identity(source, numbers.tolist(), limits)) is None:
         return compared()

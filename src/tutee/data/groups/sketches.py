@@ -18,7 +18,7 @@ from tutee.data.workers import in_workers
 from tutee.devices import cores
 from tutee.errors import UnreadableImage
 
-_PIECE = 256
+_PIECE = 128
 _ENDS = SIDE**2 // 100
 """So many pixels at each end of a sketch's range are clipped, or one bright speck would be all that it shows."""
 
@@ -84,5 +84,5 @@ def read_sketches(source: Source, numbers: np.ndarray, limits: Limits, workers: 
     if workers is None:
         workers = min(16, cores()) if sys.platform == "linux" and not multiprocessing.current_process().daemon else 0
     pieces = np.array_split(numbers, 1 + len(numbers) // _PIECE)
-    made = in_workers(_Sketcher(source, limits), pieces, min(workers, len(pieces) // 2))
+    made = in_workers(_Sketcher(source, limits), pieces, min(workers, len(pieces) // 4))
     return Sketches.joined(list(made))

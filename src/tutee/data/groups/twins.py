@@ -3,6 +3,7 @@
 Alike is not the same. A fixed camera makes every pair alike, so a pair must be far more alike than is usual in its set.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ SIDE = 48
 _COARSE = 12
 _BAND = 15  # The highest frequency of texture that is compared, in cycles over the picture.
 _SHIFT = 10  # The most that a twin may be moved, in a sketch's pixels.
-_AT_ONCE = 1024
+_AT_ONCE = 256
+_MEAN_OF = 1024
 _CANDIDATES = 3
 _SAME_TEXTURE = 0.5  # Unrelated pictures reach about 0.2, and very rarely 0.35.
 _SAME_OUTLINE = 0.98
@@ -44,11 +46,16 @@ class Twins(NamedTuple):
     similarity: np.ndarray
 
 
-def _blurred(images: Tensor, deviation: float) -> Tensor:
+@functools.cache
+def _gaussian(deviation: float) -> Tensor:
     places = torch.arange(SIDE)
     weights = torch.exp(-((places[:, None] - places) ** 2) / (2 * deviation**2))
-    weights /= weights.sum(1, keepdim=True)
-    return weights @ images @ weights.T
+    weights[weights < 1e-6] = 0  # Denormal numbers are slow.
+    return weights / weights.sum(1, keepdim=True)
+
+
+def _blurred(images: Tensor, deviation: float) -> Tensor:
+    return _gaussian(deviation) @ images @ _gaussian(deviation).T
 
 
 def _texture(sketches: Tensor) -> Tensor:
@@ -56,6 +63,12 @@ def _texture(sketches: Tensor) -> Tensor:
     detail = sketches.float() - _blurred(sketches.float(), 2.0)
     energy = _blurred(detail.square(), 4.0)
     return detail * (energy + 0.1 * energy.mean((1, 2), keepdim=True) + 1e-2).rsqrt()
+
+
+def _near(count: int) -> Tensor:
+    """The matrix that averages each five neighbouring values."""
+    near = ((torch.arange(count)[:, None] - torch.arange(count)).abs() <= 2).float()
+    return near / near.sum(1, keepdim=True)
 
 
 def _unit(rows: Tensor) -> Tensor:
@@ -67,7 +80,7 @@ class _Textures:
 
     def __init__(self, sketches: Tensor) -> None:
         count = len(sketches)
-        shared = _texture(sketches[:: 1 + count // _AT_ONCE]).mean(0)
+        shared = _texture(sketches[:: 1 + count // _MEAN_OF]).mean(0)
         shared *= count > _FEW  # The mean of a few images is mostly those images themselves.
         window = torch.hann_window(SIDE + 2, periodic=False)[1:-1].sqrt()
         down, across = torch.arange(-_BAND, _BAND + 1), torch.arange(_BAND + 1)
@@ -82,7 +95,7 @@ class _Textures:
             gain = weight / (strength + 0.1 * strength.mean((1, 2), keepdim=True) + 1e-6)
             gain /= ((gain * strength).square() * mirrored).sum((1, 2), keepdim=True).sqrt() + 1e-6
             self._phases[start : start + _AT_ONCE] = torch.view_as_real(spectrum) * gain[..., None]
-            relative = strength / (F.avg_pool2d(strength, 5, 1, 2, count_include_pad=False) + 1e-6)
+            relative = strength / (_near(len(down)) @ strength @ _near(len(across)).T + 1e-6)
             peaks.append(relative[:, _BAND - 10 : _BAND + 11, :11].flatten(1))
         joined = torch.cat(peaks)
         self.descriptors = _unit(joined.sub_(joined.mean(0)))
@@ -93,7 +106,7 @@ class _Textures:
 
     def __call__(self, first: Tensor, second: Tensor) -> Tensor:
         """The correlation at the shift that suits each pair best."""
-        ours, theirs = (torch.view_as_complex(self._phases[rows].float()) for rows in (first, second))
+        ours, theirs = (torch.view_as_complex(self._phases.index_select(0, rows).float()) for rows in (first, second))
         by_row_shift = self._down.T @ (ours * theirs.conj())
         return (torch.view_as_real(by_row_shift).flatten(2) @ self._across).amax((1, 2))
 
@@ -105,7 +118,7 @@ class _Outlines:
         coarse = torch.cat([F.avg_pool2d(some.float(), SIDE // _COARSE) for some in sketches.split(_AT_ONCE)])
         self._outlines = _unit(coarse.flatten(1))
         places = torch.arange(_COARSE**2).view(_COARSE, _COARSE)
-        self._turns = torch.stack([side.rot90(k).flatten() for side in (places, places.T) for k in range(4)])
+        self._turns = torch.cat([side.rot90(k).flatten() for side in (places, places.T) for k in range(4)])
         steps = torch.arange(_COARSE)
         cosines = torch.cos(torch.pi * steps[:, None] * (steps + 0.5) / _COARSE)
         strength = (cosines @ self._outlines.view_as(coarse) @ cosines.T).abs().sqrt()
@@ -115,7 +128,8 @@ class _Outlines:
         """The strengths of the cosine transform, which mirroring and turning leave as they are."""
 
     def __call__(self, first: Tensor, second: Tensor) -> Tensor:
-        return (self._outlines[first][:, self._turns] @ self._outlines[second][:, :, None]).amax((1, 2))
+        ours, theirs = (self._outlines.index_select(0, rows).T.contiguous() for rows in (first, second))
+        return (ours.index_select(0, self._turns).view(-1, *theirs.shape) * theirs).sum(1).amax(0)
 
 
 def _of_pairs(similarity: Similarity, pairs: Tensor) -> Tensor:

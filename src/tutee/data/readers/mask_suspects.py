@@ -12,13 +12,23 @@ import numpy as np
 from tutee.data.catalogue.inventory import Batch, Inventory
 from tutee.data.images.masks import looks_like_mask
 from tutee.data.sources.source import Source
-from tutee.data.words import FILLERS, IMAGES, MASKS, PERHAPS_CLASSES, SPLITS, says_images, says_mask, stem, words
+from tutee.data.words import (
+    FILLERS,
+    IMAGES,
+    MASKS,
+    PERHAPS_CLASSES,
+    SPLITS,
+    says_images,
+    says_mask,
+    says_overlay,
+    stem,
+    words,
+)
 from tutee.errors import UnreadableImage
 
 _LOOK_AT = 7
 _NAMES_LOOKED_AT = 4096
 _PARTNERS_LOOKED_AT = 50_000
-_OVERLAYS = {"viz", "vis", "visualization", "visualisation", "overlay", "overlays"}
 
 
 class Suspects(NamedTuple):
@@ -138,11 +148,10 @@ def find_suspects(inventory: Inventory, free: np.ndarray) -> list[Suspects]:
 
 def find_overlays(inventory: Inventory) -> np.ndarray:
     """Pictures that a tool has drawn the masks over, as LabelMe's label_viz.png."""
-    files = inventory.within(lambda batch: any(_OVERLAYS.intersection(words(name)) for name in batch.folder[-1:]))
+    files = inventory.within(lambda batch: any(map(says_overlay, batch.folder[-1:])))
     sampled = _spread(np.arange(len(inventory), dtype=np.int32), _NAMES_LOOKED_AT)
-    if any(_OVERLAYS.intersection(words(inventory.file(number))) for number in sampled):
-        ends = (words(stem(inventory.file(number)))[-1:] for number in range(len(inventory)))
-        files |= np.fromiter((bool(_OVERLAYS.intersection(end)) for end in ends), bool)
+    if any(says_overlay(stem(inventory.file(number))) for number in sampled):
+        files |= np.fromiter((says_overlay(stem(inventory.file(n))) for n in range(len(inventory))), bool)
     return files & inventory.unlisted() if 2 * files.sum() < len(inventory) else np.zeros_like(files)
 
 

@@ -14,7 +14,7 @@ from tutee.errors import InputError
 
 _FILE_WORDS = {"classes", "names", "classnames", "signnames", "map", "mapping", "labelmap", "categories", "legend"}
 _KEY_WORDS = {"class", "classid", "label", "category"}
-_MOST_ROWS = 100_000
+_LOOK_AT = 50
 
 
 class ClassNames(NamedTuple):
@@ -66,11 +66,13 @@ def read_class_names(file: str) -> ClassNames | None:
     with contextlib.suppress(InputError, csv.Error):
         cells = cells_of(file)
         for delimiter in filter(None, cells.delimiters):
-            if found := _in_two_columns(file, list(itertools.islice(cells.rows(delimiter), _MOST_ROWS))):
-                return found
-        lines = list(itertools.islice(cells.rows(None), _MOST_ROWS))
+            rows = cells.rows(delimiter)
+            head = list(itertools.islice(rows, _LOOK_AT))
+            if _in_two_columns(file, head):
+                return _in_two_columns(file, [*head, *rows])
+        lines = list(cells.rows(None)) if is_named_like_one(file) else []
         names = [line[0] for line in lines if len(line) == 1 and not any(mark in line[0] for mark in ",;\t")]
         plain = not any(name[0].isdecimal() or "." in name for name in names)
-        if is_named_like_one(file) and plain and len(set(names)) == len(lines) > 1:
+        if plain and len(set(names)) == len(lines) > 1:
             return ClassNames(file, names, None)
     return None
