@@ -52,7 +52,7 @@ def measure(root, table, count):
     group_of = dict(zip((int(name[5:].partition("/")[0]) for name in split.train.index.names()), groups, strict=True))
     found = np.mean([group_of[n] == group_of[n + 1] for n in range(0, count - 1, COPIED)])
     print(
-        f"{count:>8,} images: listing and matching {matching:5.1f} s, grouping {grouping:5.1f} s, cached {cached:4.1f} s;"
+        f"{count:>8,} images: listing and matching {matching:.1f} s, grouping {grouping:.1f} s, cached {cached:.1f} s;"
         f" {found:.0%} of the copies found, {len(set(groups)):,} groups"
     )
 
@@ -89,9 +89,8 @@ def tiles(given):
     defective = [path for path in held if "MT_Free" not in path]
     print(f"{len(set(tile_of.values()))} tiles by name; {len(held)} of {len(tile_of)} images are held out.")
     for name, paths in (("held-out", held), ("defective held-out", defective)):
-        print(
-            f"{sum(tile_of[path] in trained for path in paths)} of {len(paths)} {name} images have an exposure in training."
-        )
+        leaked = sum(tile_of[path] in trained for path in paths)
+        print(f"{leaked} of {len(paths)} {name} images have an exposure in training.")
 
 
 def main():

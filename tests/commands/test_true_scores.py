@@ -296,3 +296,35 @@ def test_a_check_that_did_not_run_says_so(clips, tmp_path, capsys):
     assert (tmp_path / "c.html").read_text().count("not checked") == 2
     assert command_line(["check", str(clips), "--workers", "0"]) == 0
     assert "not checked" in capsys.readouterr().out
+
+
+def test_a_runs_rule_for_groups_holds_for_new_images(tmp_path):
+    fit(write_classes(tmp_path / "data"), run := tmp_path / "run", settings={"data.group": r"\d_\d+"})
+    new = write_classes(tmp_path / "new", each=12, seed=1)
+    assert tutee.evaluate(run, val=new, **QUIET)["with_twins"]["twinned"] == 20
+
+
+def test_a_head_on_a_fine_tuned_backbone_knows_what_that_has_learned_from(tmp_path):
+    fit(first := write_classes(tmp_path / "first"), tmp_path / "tuned", finetune=True, steps=1)
+    fit(write_classes(tmp_path / "second", seed=1), tmp_path / "run", tmp_path / "tuned")
+    assert tutee.evaluate(tmp_path / "run", val=first, **QUIET)["scores"] is None
+
+
+def test_a_table_that_moves_an_image_overrules_an_earlier_fit(tmp_path):
+    parts_by_check(write_classes(tmp_path / "data"), table := tmp_path / "t.csv", val=0.2)
+    fit(table, run := tmp_path / "run", val=0.2)
+    rows = read_rows(table)
+    next(row for row in rows if row["split"] == "train")["split"] = "val"
+    assert fit(write_rows(table, rows), run, val=0.2)["scores"]["images"] == 5
+
+
+def test_new_masks_of_one_class_keep_that_class(tmp_path):
+    data = shutil.copytree(FIXTURES / "failing/m_folder_per_class/data", tmp_path / "data")
+    fit(data, run := tmp_path / "run", image_size=32)
+    (run / "seen.safetensors").unlink()
+    shutil.rmtree(data / "masks/leaf")
+    per_class = tutee.evaluate(run, val=data, **QUIET)["scores"]["per_class"]
+    assert {name for name, score in per_class.items() if score["count"]} == {"background", "stem"}
+    (data / "masks/stem").rename(data / "masks/other")
+    with pytest.raises(tutee.InputError, match=r"label_names\.txt"):
+        tutee.evaluate(run, val=data, **QUIET)

@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file
 
 import tutee
-from tests.support import assert_same, final_state, heavy_but, pretrain, teacher_folder, tiny
+from tests.support import assert_same, final_state, heavy_but, pretrain, teacher_folder, tiny, write_images
 from tutee.cli.main import run as command_line
 from tutee.tensor_files import checksum
 
@@ -176,7 +176,7 @@ def test_scores_follow_held_out_data_that_changed_in_place(split, tmp_path, chan
 
 def test_scores_follow_a_corrected_table_of_labels(images, tmp_path):
     table, names = tmp_path / "labels.csv", sorted(file.name for file in images.glob("*/*"))
-    val = shutil.copytree(images, tmp_path / "val")
+    val = write_images(tmp_path / "val", 24, seed=1)
     for file in val.glob("*/*"):
         file.rename(file.with_name(f"v{file.name}"))
 

@@ -10,11 +10,10 @@ from torch.nn import functional as F
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import devices_of, place_of
 from tutee.config.limits import Limits
-from tutee.data.catalogue.classes import folded
 from tutee.data.catalogue.split import Images, open_images
 from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
-from tutee.data.words import Role
+from tutee.data.words import Role, folded
 from tutee.errors import InputError, UnreadableImage, some
 from tutee.evaluation.features import CropSet, model_encoder
 from tutee.evaluation.predictors import segmenter
@@ -48,7 +47,9 @@ def open_for(loaded: LoadedModel, given: Mapping[str, Any], handed: Source | Non
     task = head_of(loaded).task
     if task.windows and given.get("tile"):
         raise InputError("a segmenter covers large images with windows by itself; leave out data.tile")
-    return open_images(given, handed, known=() if task.windows else task.classes, lone_masks=not task.windows)
+    return loaded.by_its_rules(
+        dict(given), lambda own: open_images(own, handed, task.classes, lone_masks=not task.windows), columns=True
+    )
 
 
 def scored_part(images: Images) -> np.ndarray:

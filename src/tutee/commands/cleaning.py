@@ -167,7 +167,7 @@ class Cleaning:
         twins, row_of = self.split.grouping().twins, np.full(len(self.split.catalogue), -1)
         row_of[self.files] = np.arange(len(self.files))
         pairs, best = row_of[twins.pairs], np.zeros(len(self.files))
-        present = (pairs >= 0).all(1)
+        present = (pairs >= 0).all(1) & (twins.similarity > 0)
         np.maximum.at(best, pairs[present], twins.similarity[present, None])
         return pairs[present], best
 

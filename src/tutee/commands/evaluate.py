@@ -63,7 +63,9 @@ def _open_data(models: Sequence[LoadedModel], request: Request) -> Split:
             own = {name: value for name, value in own.items() if name not in ("val", "val_share")}
         given = merge({"data": own}, {"data": given})["data"]
     kept = next(filter(None, (model.kept() for model in models)), None)
-    if (split := open_split(given, request.train, request.val, kept, request.asked("runtime.workers"))).val is None:
+    workers = request.asked("runtime.workers")
+    split = loaded.by_its_rules(given, lambda own: open_split(own, request.train, request.val, kept, workers))
+    if split.val is None:
         raise InputError("give held-out images with --val, or hold out a fifth of each class with --val 0.2")
     return split
 

@@ -1,9 +1,10 @@
 """A model named by the user, the run behind it if there is one, and how it reads new images."""
 
+import contextlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -29,7 +30,9 @@ from tutee.runs.fitted import FittedRun
 from tutee.runs.folder import RunFolder
 
 _READING = ("bands", "range", *LIMITS)
-_LAYOUT = ("splits", "group", "image_column", "label_column", "label_type", "mask_values", "max_compared")
+Opened = TypeVar("Opened")
+_COLUMNS = ("image_column", "label_column", "label_type")
+_LAYOUT = ("splits", "group", *_COLUMNS, "mask_values", "max_compared")
 _SETTINGS = [f"data.{name}" for name in (*_READING, "tile", *_LAYOUT)]
 _OPTIONS = {
     *(f"data.{name}" for name in Layout.model_fields),
@@ -128,6 +131,24 @@ class LoadedModel:
         if self.settings:
             return self.settings.data.model_dump(include=set(Layout.model_fields), exclude_none=True)
         return fit.data if self.head and (fit := FittedRun(self.run.path).readable()) else {}
+
+    def by_its_rules(
+        self, given: dict[str, Any], opening: Callable[[dict[str, Any]], Opened], columns: bool = False
+    ) -> Opened:
+        """Open images with the run's rule for groups, and perhaps its choice of `columns`, wherever those fit them."""
+        own = {name: value for name, value in self.own_data().items() if name not in given}
+        group = {name: own[name] for name in ("group",) if name in own}
+        chosen = {name: own[name] for name in _COLUMNS if name in own and columns}
+        tries = [rules for rules in (group | chosen, group, chosen) if rules]
+        for rules in tries:
+            with contextlib.suppress(InputError):
+                opened = opening(given | rules)
+                break
+        else:
+            opened, rules = opening(given), {}
+        if group and "group" not in rules:
+            self.notices.append(f"The run's groups (data.group = '{own['group']}'): not checked, as these have none.")
+        return opened
 
     def kept(self) -> Kept | None:
         """Its run's groups and held-out share."""

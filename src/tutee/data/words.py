@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Callable
 from enum import IntEnum
 from typing import TypeVar
@@ -38,6 +39,8 @@ PERHAPS_CLASSES = frozenset(("label", "labeled", "labelled", "manual", "instance
 IMAGES = frozenset(re.split(" ", "image images img imgs pics pictures photos jpeg jpegimages jpg png rgb leftimg sat"))
 FILLERS = frozenset(re.split(" ", "set data dataset split dir folder of part shard chunk batch archive ground bit"))
 _OVERLAYS = frozenset(("viz", "vis", "visualization", "visualisation", "overlay", "overlays"))
+_OTHER_WIDTHS = re.compile("[\u3000\uff00-\uffef]")
+_CASE_MATTERS = 2  # In names of up to this many letters, as with the letters themselves and with genotypes.
 _ZEROS = str.maketrans("123456789", "000000000")
 Answer = TypeVar("Answer")
 _GLUED = re.compile(
@@ -98,3 +101,11 @@ def is_shard(name: str) -> bool:
 def stem(file: str) -> str:
     """A file's name without an image's extension. Any other dot is part of the name, as in a DICOM identifier."""
     return file.rpartition(".")[0] if file.lower().endswith(IMAGE_SUFFIXES) else file
+
+
+def folded(name: str) -> str:
+    """Equal for names that differ only in case or in the width of their characters."""
+    narrow = unicodedata.normalize(
+        "NFC", _OTHER_WIDTHS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), name)
+    )
+    return narrow if len(narrow) <= _CASE_MATTERS else narrow.casefold()

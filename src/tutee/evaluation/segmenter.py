@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from tutee.data.masks.code import MaskCode
+from tutee.data.masks.files import NAMES_FILE
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.windows import Windows
@@ -60,6 +61,11 @@ class WindowedImages(Dataset[Windowed | InputError]):
             raise InputError(
                 f"{path} is {shape[0]}x{shape[1]} and its mask is {classes.shape[0]}x{classes.shape[1]}; a mask needs "
                 "its image's size. Correct it, or leave the image out with --exclude"
+            )
+        if strangers and self.strict and self.code.labels and strangers[0].isdecimal():
+            raise InputError(
+                f"the mask of {path} numbers its classes, and the model's have names ({some(self.code.labels)}); "
+                f"name each number on a line of {NAMES_FILE} beside the masks"
             )
         if strangers and self.strict:
             raise InputError(

@@ -25,6 +25,8 @@ class Fit(BaseModel):
     model: str
     task: TaskName
     finetune: bool
+    taught: bool = False
+    """Whether the backbone has learned from labels, here or in the fitted run that it came from."""
     classes: list[str] = []
     train_images: int = 0
     size: tuple[int, int] = (0, 0)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from tutee.config.limits import Limits
-from tutee.data.groups.finding import same_key, twins_of
+from tutee.data.groups.finding import joined, twins_of
 from tutee.data.groups.sketches import Sketches, read_sketches
-from tutee.data.groups.twins import connected
+from tutee.data.sources.index import Column
 from tutee.data.sources.source import Source
 from tutee.files import check_format
 from tutee.tensor_files import load_checked, save_checked
@@ -55,15 +55,13 @@ class SeenImages(NamedTuple):
         sketches = Sketches(tensors["pixels"].numpy(), tensors["digests"].numpy().view(np.uint64))
         return cls(sketches, *json.loads(tensors["names"].numpy().tobytes()))
 
+    def after(self, earlier: "SeenImages") -> "SeenImages":
+        sketches = Sketches.joined([earlier.sketches, self.sketches])
+        return SeenImages(sketches, earlier.paths + self.paths, earlier.groups + self.groups)
+
     def beside(self, earlier: "SeenImages | None") -> Resemblance:
         """The groups of these images, and whether each has a twin among the earlier ones."""
-        both = [earlier, self] if earlier else [self]
-        sketches = Sketches.joined([part.sketches for part in both])
-        names = [name for part in both for name in part.groups]
-        stated = np.flatnonzero([name is not None for name in names])
-        pairs = twins_of(sketches, [path for part in both for path in part.paths]).pairs
-        decided = np.isin(pairs, stated).all(1) & (sketches.digests[pairs[:, 0]] != sketches.digests[pairs[:, 1]])
-        named = same_key(np.array([names[number] for number in stated], str), stated)
-        first = connected(np.concatenate([pairs[~decided], named]), len(names))
-        start = len(names) - len(self.paths)
+        sketches, paths, groups = self.after(earlier) if earlier else self
+        first = joined(twins_of(sketches, paths), Column.of(groups).codes, sketches.digests)
+        start = len(paths) - len(self.paths)
         return Resemblance(first[start:], first[start:] < start)

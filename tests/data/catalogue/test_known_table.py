@@ -155,7 +155,8 @@ def coco(draw, root, rows):
     flat = draw.random() < 0.5
     for part in ("train", "val"):
         own = dict(enumerate(draw.sample([row for row in rows if row.part == part], 9 if part == "train" else 3)))
-        files = {n: put_picture(root / ("images" if flat else part) / f"{row.stem}.png", row) for n, row in own.items()}
+        names = {n: f"images/{row.stem}" if flat else f"{part}/{n}" for n, row in own.items()}
+        files = {n: put_picture(root / f"{names[n]}.png", row) for n, row in own.items()}
         stored = {
             "images": [{"id": n, "file_name": file.name, "height": 16, "width": 16} for n, file in files.items()],
             "categories": [{"id": 1, "name": "x"}],

@@ -76,6 +76,8 @@ def test_several_labels_are_read_and_not_fitted(tmp_path):
         ("label", ["hot dog", "dog", "hot dog"], {"label": ["hot dog", "dog", "hot dog"]}),
         ("label", ["apple scab", "apple rot", "pear scab"], {"label": ["apple scab", "apple rot", "pear scab"]}),
         ("label", ["tench, Tinca tinca", "owl"], {"label": ["tench, Tinca tinca", "owl"]}),
+        ("labels", ["bald eagle", "bald ibis", "owl"], {"label": ["bald eagle", "bald ibis", "owl"]}),
+        ("sku", [str(1001 + n % 8) for n in range(24)], {"label": [str(1001 + n % 8) for n in range(24)]}),
         ("label", ["b|a", "a", "c"], {"tags": ["a;b", "a", "c"]}),
         ("label", ["a, b", "b", "a"], {"tags": ["a;b", "b", "a"]}),
         ("label", ["0 2", "2", "0"], {"tags": ["0;2", "2", "0"]}),
@@ -168,6 +170,8 @@ def test_a_name_beside_its_number(tmp_path):
     [
         ("#.png", "id,image,label\n0,/other/a.jpg,x\n1,/other/b.jpg,y\n", "/other/b.jpg"),
         ("#.png", ",image_id,label\n0,k3,x\n1,k4,y\n", "data.image_column"),
+        ("p_#.png", "id,photo,label\n0,P2,x\n1,P0,y\n2,P1,x\n", "data.image_column"),
+        ("#.png", "file,defect,seen,flash\n0.png,a,1,1\n1.png,b,1,0\n2.png,a,0,0\n", "data.label_column"),
         ("#.png", "id,label\n1,x\n2,y\n3,x\n", "from 1 to 3, and the images go from 0 to 2"),
         ("a_7.png b_7.png", "id,label\n7,x\n", r"a_7\.png.*b_7\.png"),
         ("a.png", "image,label\n0a1b2c3d-a.png,x\nffffffff-a.png,y\n", "'0a1b2c3d-a.png' and 'ffffffff-a.png'"),
@@ -210,8 +214,8 @@ def test_matching_looks_at_each_file_a_few_times_however_many_share_a_name(tmp_p
             looks.append(key)
             return np.asarray(self)[key]
 
-    def counting(self, roots):
-        build(self, roots)
+    def counting(self, *arguments):
+        build(self, *arguments)
         self.batch_of = self.batch_of.view(Counted)
 
     monkeypatch.setattr(Catalogue, "__init__", counting)
@@ -228,8 +232,9 @@ def test_matching_looks_at_each_file_a_few_times_however_many_share_a_name(tmp_p
         ("cat/#.png cat/more/#.png dog/#.png", None, "cat dog"),
         ("cat/day1/#.png cat/day2/#.png dog/day1/#.png", None, "cat dog"),
         ("cat/day1/#.png cat/day2/#.png dog/day1/#.png", "deepest-folders", "day1 day2"),
-        ("cat/day1/#.png dog/day1/#.png owl/#.png", None, ""),
-        ("cat/day1/#.png dog/day1/#.png owl/#.png", "top-folders", "cat dog owl"),
+        ("ant/#.png fly/2023-05/#.png fly/2023-06/#.png", None, "ant fly"),
+        ("cat/old/#.png dog/old/#.png owl/#.png", None, ""),
+        ("cat/old/#.png dog/old/#.png owl/#.png", "top-folders", "cat dog owl"),
     ],
 )
 def test_class_folders_at_any_depth(tmp_path, names, labels, classes):
@@ -271,3 +276,9 @@ def test_a_readmes_figure_is_not_data_but_its_example_is(tmp_path, figure):
     found = tutee.check(tmp_path, workers=0)
     assert (found["images"], found["classes"]) == (6, {"cat": 3, "dog": 3})
     assert found["left_out"][0] == {"reason": "as figures of a README", "count": 1, "example": str(tmp_path / figure)}
+
+
+def test_a_row_of_the_training_table_does_not_label_a_test_image_of_its_name(tmp_path):
+    (tmp_path / "train.csv").write_text("file,label\n0.png,a\n1.png,b\n2.png,a\n")
+    split = opened(write(tmp_path / "d", "train/0.png train/1.png test/#.png"), labels=tmp_path / "train.csv")
+    assert (split.train.classes, split.val.classes) == (["a", "b"], [])

@@ -176,6 +176,7 @@ def test_two_readers_that_disagree_are_a_refusal_that_layout_settles(tmp_path):
         {f"patient_{a}/visit_{b}/image.png": f"patient_{a}/visit_{b}/mask.png" for a in "123" for b in "123"},
         {f"{a}_{b}.jpg": f"{a}_{b}_mask.png" for a in "xyz" for b in "xyz"},
         {"images/a/1.jpg": "masks/a/1.png", "images/b/1.jpg": "", "images/a/2.jpg": "masks/a/2.png"},
+        {"s1.jpg": "s1_mask.png", "s2.jpg": "s2_mask.png", "": "s1_2_mask.png"},
         {"images/t_1.jpg": "", "images/t_2.jpg": "masks/t_2.png", "": "masks/t_1_0.png"},
     ],
 )
@@ -207,6 +208,8 @@ def test_names_that_clash_are_refused(tmp_path, pictures, masks, words):
         ("masks/{}/a.png", "masks/{}/b.png", ("255", "255")),
         ("masks/{}_leaf.png", "masks/{}_stem.png", ("leaf", "stem")),
         ("{}_mask_leaf.png", "{}_mask_stem.png", ("leaf", "stem")),
+        ("masks/cap/{}.png", "masks/label/{}.png", ("cap", "label")),
+        ("masks/{}_cup.png", "masks/{}_object.png", ("cup", "object")),
         ("leaf_masks/{}.png", "stem_masks/{}.png", ("leaf", "stem")),
         ("masks/class_1/{}.png", "masks/class_2/{}.png", ("class_1", "class_2")),
     ],

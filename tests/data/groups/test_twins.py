@@ -64,6 +64,24 @@ def pans(root, random):
             save(root / f"c{clip}_{frame}.png", scene[:64, 5 * frame :][:, :64] + random.normal(0, 2, (64, 64, 3)))
 
 
+def cut_into_tiles(side, stride, form):
+    def write(root, random):
+        for number, pixels in enumerate(patches(12)):
+            corners = itertools.product(range(0, 129 - side, stride), repeat=2)
+            for place, (top, left) in enumerate(corners):
+                name = form.format(top=top, left=left, place=place)
+                save(root / "ab"[place % 2] / f"p{number}_{name}.png", pixels[top:, left:][:side, :side])
+
+    return write
+
+
+def named_after_their_parent(root, random):
+    for number, pixels in enumerate(patches(12)):
+        image = Image.open(save(root / f"p{number}_a.png", pixels))
+        image.rotate(12).save(root / f"p{number}_a_rot12.png")
+        image.crop((20, 20, 100, 100)).save(root / f"p{number}_a_crop1.png")
+
+
 def fixed_camera(root, random):
     background = picture(random, 64, grain=20)
     for number in range(60):
@@ -89,6 +107,10 @@ def bright_specks(root, random):
         pans,
         fixed_camera,
         bright_specks,
+        named_after_their_parent,
+        pytest.param(cut_into_tiles(64, 32, "y{top}_x{left}"), id="overlapping tiles"),
+        pytest.param(cut_into_tiles(42, 42, "{top}_{left}"), id="abutting tiles"),
+        pytest.param(cut_into_tiles(64, 64, "tile{place}"), id="numbered tiles"),
         pytest.param(lambda root, _: write_clips(root), id="clips"),
         pytest.param(lambda root, _: write_clips(root, grain=0), id="clips without texture"),
         pytest.param(lambda root, _: write_clips(root, clips=2, frames=40), id="two long clips"),

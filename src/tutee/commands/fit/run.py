@@ -92,9 +92,14 @@ def fit(
         if request.train is None and not given.get("train"):
             raise InputError("name the labelled images")
         kept = _kept(loaded, run, given)
-        split = open_split(given | {"tile": None}, request.train, request.val, kept, request.asked("runtime.workers"))
+        split = loaded.by_its_rules(
+            given | {"tile": None},
+            lambda own: open_split(own, request.train, request.val, kept, request.asked("runtime.workers")),
+        )
         notices = [*loaded.notices, *split.notices]
-        record = Fit(model=lasting_name(model), task=_task(task, request, split, notices), finetune=finetune)
+        record = Fit(
+            model=lasting_name(model), task=_task(task, request, split, notices), finetune=finetune, taught=finetune
+        )
         run.check_free_for(record)
         if record.task == "classification" and given.get("shrink"):
             raise InputError("data.shrink is for segmentation here; a classifier takes --image-size")
@@ -115,7 +120,9 @@ def fit(
         return {}
     with terminal.waiting("Writing the model and its report"):
         record.size, record.skipped_files = backbone.preprocessing.size, sorted(record.skip_reasons)
-        seen = _seen(split, given, request)
+        seen, start = _seen(split, given, request), FittedRun(loaded.run.path)
+        if loaded.head and (earlier := start.readable()) and earlier.taught:
+            record.taught, seen = True, seen.after(SeenImages.load(start.seen))
         record.data = split.layout.model_dump(mode="json", exclude_none=True)
         run.write(record)
         write_bytes(run.catalogue, split.stored())

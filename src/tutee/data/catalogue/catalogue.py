@@ -1,7 +1,7 @@
 """The catalogue: what each file is taken for, and what is stated of each picture."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +31,10 @@ class LeftOut(NamedTuple):
 class Catalogue(Inventory):
     """A row for each file. Those whose role is a part are the pictures."""
 
-    def __init__(self, roots: Sequence[Root]) -> None:
+    def __init__(self, roots: Sequence[Root], known: Collection[str] = ()) -> None:
         super().__init__(roots)
+        self.known = known
+        """The classes of a fitted model that these images are for."""
         self.reader = ""
         self.roles = np.array([roots[batch.root].role for batch in self.batches], np.int8)[self.batch_of]
         self.columns = self.source.index.columns

@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from tutee.data.catalogue.catalogue import TARGETS, Catalogue
 from tutee.data.catalogue.inventory import Batch, shared_start
 from tutee.data.sources.index import Column
 from tutee.data.tables.class_names import ClassNames, is_named_like_one, read_class_names
-from tutee.data.words import FILLERS, Role, is_shard, says_images, stem, words
+from tutee.data.words import FILLERS, Role, folded, is_shard, says_images, stem, words
 from tutee.errors import InputError, some
 
 TOP, DEEPEST = "top-folders", "deepest-folders"
@@ -25,8 +24,9 @@ _NUMBERED = re.compile(r"(^|[-_. ])\d+([-_.]|$)")
 _SEPARATORS = r"[-_. ()]*"
 # What may follow or precede the class in a file's name, from the least that is dropped to the most.
 _AROUND_CLASS = (rf"{_SEPARATORS}\d+\)?$", rf"{_SEPARATORS}\d.*$", r"^\d+[-_. ]*", r"[-_. ].*$", r"^.*[-_. ]")
-_OTHER_WIDTHS = re.compile("[\u3000\uff00-\uffef]")
-_CASE_MATTERS = 2  # In names of up to this many letters, as with the letters themselves and with genotypes.
+_OCCASION = re.compile(
+    r"(day|week|batch|session|part|video|clip|run|scan)[-_ ]?\d+|\d{4}[-_.]?\d\d[-_.\d]*", re.IGNORECASE
+)
 _MOST_NAME_TABLES = 8
 Path = tuple[str, ...]
 
@@ -83,7 +83,7 @@ class _Folders:
             return
         leaves = sorted({self._outermost(path) for path in self._holders})
         deep = [path for path in leaves if path[self.level + 1 :]]
-        if len({len(path) for path in leaves}) > 1:
+        if len({len(path) for path in self._holders}) > 1:
             self.deepest = True
             repeated = len({path[-1] for path in deep}) < len(deep)
             if repeated and len(deep) < len(leaves):
@@ -96,21 +96,15 @@ class _Folders:
             self.remark = f"The outer folders are the classes; --labels {DEEPEST} takes the inner ones."
 
     def _outermost(self, path: Path) -> Path:
-        """A folder that holds pictures itself is a class, with all that lies within it."""
+        """A folder that holds pictures itself is a class, with all that lies within it. A date or a batch is none."""
+        while self._holders and path[(self.level or 0) + 1 :] and _OCCASION.fullmatch(path[-1]):
+            path = path[:-1]
         return next((path[:n] for n in range(1, len(path)) if path[:n] in self._holders), path)
 
     def class_of(self, path: Path) -> str | None:
         if self.doubt or (self.level is None and not self.deepest) or not path[self.level or 0 :]:
             return None
         return self._outermost(path)[-1] if self.deepest else path[self.level or 0]
-
-
-def folded(name: str) -> str:
-    """Equal for names that differ only in case or in the width of their characters."""
-    narrow = unicodedata.normalize(
-        "NFC", _OTHER_WIDTHS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), name)
-    )
-    return narrow if len(narrow) <= _CASE_MATTERS else narrow.casefold()
 
 
 class _ByFolders(NamedTuple):
@@ -153,8 +147,9 @@ def _by_folders(catalogue: Catalogue, asked: str | None, known: Collection[str])
     return _ByFolders(labels, doubt, remark)
 
 
-def from_folders(catalogue: Catalogue, asked: str | None, known: Collection[str]) -> None:
+def from_folders(catalogue: Catalogue, asked: str | None) -> None:
     """Labels that the data itself states come first, unless the user has `asked` for folders."""
+    known = catalogue.known
     labels, doubt, remark = _by_folders(catalogue, asked, known)
     stated = catalogue.column("label")
     catalogue.columns["label"] = labels.over(stated) if asked else stated.over(labels)

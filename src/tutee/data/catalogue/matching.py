@@ -65,6 +65,8 @@ class Matcher:
         self._known = {_plain(name) for batch in catalogue.batches for name in batch.folder}
         self._known |= {_plain(os.path.basename(root.source.location)) for root in catalogue.roots}
         self._index: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
+        self._parts_share_names = False
+        """Then a name that only another part has is no match either."""
         self._by_folder: dict[tuple[object, ...], dict[str, list[int]]] = {}
         stems: defaultdict[str, list[int]] = defaultdict(list)
         for number in np.flatnonzero(images).tolist():
@@ -118,9 +120,14 @@ class Matcher:
     def finds(self, cell: str) -> bool:
         return bool(self.find(cell).numbers)
 
+    def _part(self, number: int) -> int:
+        """A reader asks before the parts are settled, and then the folders' names tell."""
+        role, folders = int(self.catalogue.roles[number]), self.catalogue.batch(number).folder
+        return role or next((said[0] for name in folders if (said := split_of(name))), role)
+
     def _settle(self, numbers: Sequence[int], cell: str, table: str, split: str | None) -> int:
         """Among several files, by the spelling, the table's own folder, and the part that is spoken of."""
-        if len(numbers) == 1:
+        if len(numbers) == 1 and not self._parts_share_names:
             return numbers[0]
         catalogue = self.catalogue
         spelt = cell.replace("\\", "/")
@@ -130,8 +137,8 @@ class Matcher:
         numbers = [n for n in numbers if self._folders[catalogue.batch_of[n]][: len(own)] == own] or numbers
         if said := [SPLITS[word] for word in words(split or os.path.basename(table)) if word in SPLITS]:
             trains = said[0] <= Role.UNLABELLED
-            on_its_side = [n for n in numbers if (catalogue.roles[n] <= Role.UNLABELLED) == trains]
-            numbers = [n for n in numbers if catalogue.roles[n] == said[0]] or on_its_side
+            on_its_side = [n for n in numbers if (self._part(n) <= Role.UNLABELLED) == trains]
+            numbers = [n for n in numbers if self._part(n) == said[0]] or on_its_side
         if len(numbers) > 1:
             raise InputError(
                 f"'{cell}' in {table} fits several images ({some(map(catalogue.source.path, numbers), 2)}); "
@@ -155,7 +162,9 @@ class Matcher:
         """The image of each row, or -1. An image goes to the rows that fit it best."""
         self._check_counting(cells, table)
         matches = list(map(self.find, cells))
-        by_folders = 2 * sum(match.folders > 0 for match in matches) > len(matches)
+        by_folders = any(match.folders for match in matches)
+        repeated = (match.numbers for match in matches if len(match.numbers) > 1)
+        self._parts_share_names = any(self._part(own[0]) != self._part(own[-1]) for own in repeated)
         found, best = np.full(len(cells), -1), dict[int, tuple[int, int]]()
         for row, (cell, match) in enumerate(zip(cells, matches, strict=True)):
             if match.numbers and not (match.strange and by_folders):

@@ -39,10 +39,12 @@ def lasting(layout: Layout) -> Layout:
         name: given if (given := getattr(layout, name)) in LABEL_WORDS else tuple(map(lasting_path, given))
         for name in ("train", "val", "labels", "masks")
     }
-    exclude = tuple(
-        os.path.abspath(x) if os.path.normpath(x).startswith(roots) or other_files.is_table(x) else x
-        for x in layout.exclude
-    )
+
+    def is_a_path(pattern: str) -> bool:
+        leads_inside = os.path.isdir(os.path.dirname(pattern)) and os.path.abspath(pattern).startswith(roots)
+        return leads_inside or os.path.normpath(pattern).startswith(roots) or other_files.is_table(pattern)
+
+    exclude = tuple(os.path.abspath(pattern) if is_a_path(pattern) else pattern for pattern in layout.exclude)
     return layout.model_copy(update=paths | {"exclude": exclude})
 
 
@@ -148,7 +150,7 @@ def _read_files(catalogue: Catalogue, layout: Layout, strict: bool) -> Reading:
     return reading
 
 
-def _read_labels(catalogue: Catalogue, layout: Layout, reading: Reading, strict: bool, known: Collection[str]) -> None:
+def _read_labels(catalogue: Catalogue, layout: Layout, reading: Reading, strict: bool) -> None:
     """From tables, which may also state parts; and from names or folders."""
     files = () if layout.labels in LABEL_WORDS else layout.labels
     names = {file: found for file in files if (found := read_class_names(file))}
@@ -174,13 +176,13 @@ def _read_labels(catalogue: Catalogue, layout: Layout, reading: Reading, strict:
     elif named is not None:
         classes.beside_tables(catalogue, named)
     elif word or reading.folders_are_classes:
-        classes.from_folders(catalogue, word, known)
+        classes.from_folders(catalogue, word)
     classes.explain_other_targets(catalogue)
     classes.name_numbers(catalogue, layout, list(names.values()))
     classes.one_name_each(catalogue)
 
 
-def _read_groups(catalogue: Catalogue, layout: Layout) -> None:
+def _read_groups(catalogue: Catalogue, layout: Layout, strict: bool) -> None:
     """`data.group` is a column, which the tables have filled, or else a pattern."""
     if not layout.group or catalogue.column("group").names:
         return
@@ -192,7 +194,7 @@ def _read_groups(catalogue: Catalogue, layout: Layout) -> None:
         ) from None
     matches = (pattern.search(catalogue.name(number)) for number in range(len(catalogue)))
     groups = catalogue.columns["group"] = Column.of(match and match[min(1, pattern.groups)] for match in matches)
-    if len(groups.names) < 2:
+    if len(groups.names) < (2 if strict else 1):
         example = catalogue.name(int(catalogue.pictures.argmax()))
         raise InputError(
             f"data.group = '{layout.group}' is no column of the labels, and as a pattern finds no groups in "
@@ -219,11 +221,11 @@ def read_catalogue(
     roots += [Root(val, Role.VAL, True)] if val else _roots(layout.val, Role.VAL, opener, layout)
     if layout.masks != ("none",) and (layout.masks or layout.layout != "class-folders"):
         roots += _roots(layout.masks, Role.MASK, opener, layout) or _masks_beside(roots)
-    catalogue = Catalogue(roots)
+    catalogue = Catalogue(roots, known)
     layout = layout.model_copy(update={"exclude": lasting(layout).exclude})
     reading = _read_files(catalogue, layout, strict)
-    _read_labels(catalogue, layout, reading, strict, known)
-    _read_groups(catalogue, layout)
+    _read_labels(catalogue, layout, reading, strict)
+    _read_groups(catalogue, layout, strict)
     catalogue.notices += [entry.sentence for entry in catalogue.left_out]
     if not (catalogue.pictures & ~catalogue.excluded).any():
         if catalogue.notices:

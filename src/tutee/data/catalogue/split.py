@@ -126,8 +126,9 @@ def _draw(catalogue: Catalogue, grouping: Grouping, asked: float | None, before:
     share = kept.share if kept and keeps else asked
     if not share:
         return None
+    stated = np.zeros(len(pool), np.int8) if before is None else before[pool.numbers]
+    sides = np.where((stated == FREE) & keeps, sides, stated)
     if not keeps:
-        sides = np.zeros(len(pool), np.int8) if before is None else before[pool.numbers]
         labels[sides != FREE] = -1  # As they were when the others were drawn.
     if not (labels >= 0).any():
         labels[keeps | (sides == FREE)] = 0

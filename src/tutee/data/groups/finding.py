@@ -13,6 +13,7 @@ import torch
 
 from tutee.allocator import keeping_freed_memory
 from tutee.config.limits import Limits
+from tutee.data.groups import parents
 from tutee.data.groups.sketches import Sketches, read_sketches
 from tutee.data.groups.twins import Twins, connected, find_twins
 from tutee.data.sources.blocks import one_at_a_time
@@ -20,7 +21,6 @@ from tutee.data.sources.source import Source
 from tutee.files import cache_file, store
 
 _DIGITS = re.compile(r"\d+")
-_AUGMENTED = re.compile(r"([^/]+)\.rf\.[0-9a-zA-Z]{16,}\.\w+$")  # Roboflow names each variant after its parent.
 
 
 class Groups(NamedTuple):
@@ -49,13 +49,14 @@ def steps_within_folders(names: Sequence[str]) -> np.ndarray:
 
 
 def twins_of(sketches: Sketches, names: Sequence[str]) -> Twins:
-    """Identical images are compared with the others only once."""
+    """Identical images are compared with the others only once. A pair with one parent has a similarity of 0."""
     read = np.flatnonzero(sketches.digests)
     copies = same_key(sketches.digests[read], read)
     compared = np.setdiff1d(np.flatnonzero(sketches.pixels.any((1, 2))), copies[:, 1])
     found = find_twins(sketches.pixels[compared], steps_within_folders([names[n] for n in compared.tolist()]))
-    similarity = np.concatenate([np.ones(len(copies), np.float32), found.similarity])
-    return Twins(np.concatenate([copies, compared[found.pairs]]), similarity)
+    by_names = np.array(parents.derived(names) + parents.tiles(names, sketches.pixels), np.int64).reshape(-1, 2)
+    similarity = np.concatenate([np.ones(len(copies)), found.similarity, np.zeros(len(by_names))])
+    return Twins(np.concatenate([copies, compared[found.pairs], by_names]), similarity.astype(np.float32))
 
 
 def _identity(source: Source, numbers: Iterable[int], limits: Limits) -> bytes | None:
@@ -89,21 +90,19 @@ def _compare(source: Source, numbers: np.ndarray, limits: Limits, workers: int |
         return digests, twins
 
 
-def _by_parents(source: Source, numbers: np.ndarray) -> np.ndarray:
-    found = ((number, _AUGMENTED.search(source.index.name(number))) for number in numbers.tolist())
-    parents = {number: match[1] for number, match in found if match}
-    return same_key(np.array(list(parents.values()), str), np.array(list(parents), np.int64))
+def joined(twins: Twins, stated: np.ndarray, digests: np.ndarray) -> np.ndarray:
+    """The first image of each one's group. Of two that the user has `stated` groups for, only copies are joined."""
+    first, second = twins.pairs.T
+    decided = (stated[first] >= 0) & (stated[second] >= 0) & (digests[first] != digests[second])
+    named = np.flatnonzero(stated >= 0)
+    return connected(np.concatenate([same_key(stated[named], named), twins.pairs[~decided]]), len(stated))
 
 
 def find_groups(source: Source, compared: np.ndarray, limits: Limits, workers: int | None) -> Groups:
-    """Only the `compared` images are read. Of two that the user has put in different groups, only copies are joined."""
+    """Only the `compared` images are read."""
     digests, twins = np.zeros(len(source), np.uint64), Twins(np.empty((0, 2), np.int64), np.empty(0, np.float32))
     if len(compared):
         digests[compared], twins = _compare(source, compared, limits, workers)
         twins = twins._replace(pairs=compared[twins.pairs])
     codes = source.index.column("group").codes
-    stated = np.flatnonzero(codes >= 0)
-    found = np.concatenate([twins.pairs, _by_parents(source, compared)])
-    decided = (codes[found] >= 0).all(1) & (digests[found[:, 0]] != digests[found[:, 1]])
-    pairs = np.concatenate([same_key(codes[stated], stated), found[~decided]])
-    return Groups(connected(pairs, len(source)), digests, twins)
+    return Groups(joined(twins, codes, digests), digests, twins)

@@ -6,6 +6,7 @@ from PIL import Image
 from tutee.config.settings import Section
 from tutee.data.images.masks import COLOUR, UNLABELLED, Mask, unpacked
 from tutee.data.images.picture import Pixels
+from tutee.data.words import folded
 
 IGNORED = -1
 
@@ -60,7 +61,11 @@ class MaskCode(Section):
             index_of = {self.palette[value]: value for value in self.values + self.ignored if 0 <= value < 256}
             pairs = zip(distinct.tolist(), colours.tolist(), strict=True)
             distinct = np.array([n if self.palette[n : n + 1] == (c,) else index_of.get(c, c) for n, c in pairs])
-        if self.instances:
+        if len(self.labels) > 2:  # Bare numbers do not say which of the named classes they are.
+            return np.full(mask.values.shape, IGNORED, np.int16), list(map(value_name, distinct.tolist()))
+        if self.values == (0, 255) and not self.blended and distinct.max() == 1:
+            distinct = distinct * 255
+        if self.instances or self.labels:
             distinct = np.where(np.isin(distinct, (0, *self.ignored)), distinct, 1)
         if self.white_is_one:
             distinct = np.where(distinct == 255, 1, distinct)
@@ -75,9 +80,10 @@ class MaskCode(Section):
     def _by_names(self, mask: Mask) -> tuple[Pixels, list[str]]:
         distinct, places, lengths = runs(mask.values)
         said = [mask.name_of(value) for value in distinct.tolist()]
-        number = {name: place for place, name in enumerate(self.names)}
-        classes = np.array([number.get(name, IGNORED) for name in said], np.int16)
-        strangers = sorted(set(said) - {*number, *self.ignored_labels, UNLABELLED})
+        number = {folded(name): place for place, name in enumerate(self.names)}
+        classes = np.array([number.get(folded(name), IGNORED) for name in said], np.int16)
+        known = {*number, *map(folded, self.ignored_labels), UNLABELLED}
+        strangers = sorted({name for name in said if folded(name) not in known})
         return np.repeat(classes[places], lengths).reshape(mask.values.shape), strangers
 
     def values_of(self, classes: Pixels) -> Pixels:

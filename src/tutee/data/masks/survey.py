@@ -14,6 +14,7 @@ from tutee.data.images.masks import BACKGROUND, COLOUR, UNLABELLED, Mask, packed
 from tutee.data.images.picture import Pixels
 from tutee.data.masks.code import MaskCode, runs, value_name
 from tutee.data.sources.source import Source
+from tutee.data.words import folded
 from tutee.errors import InputError, UnreadableImage, some
 
 MOST_CLASSES = 1024
@@ -129,7 +130,7 @@ class _Objects:
         if len(uses) > 8 and len(uses) >= 0.9 * uses.total():  # Hardly any value is in two masks.
             return max(counts), True
         if sum(max(own) == len(own) for own in each) >= 0.9 * len(each):  # Each mask counts from 1, without gaps.
-            return max(counts), max(counts) >= 4 and len(counts) >= 3
+            return max(counts), max(counts) >= 8 and len(counts) >= 4
         return 0, False
 
 
@@ -143,6 +144,7 @@ class _Seen:
     objects: _Objects = field(default_factory=_Objects)
     named: Counter[str] = field(default_factory=Counter)
     """The pixels of each class, in masks that name theirs."""
+    spellings: dict[str, str] = field(default_factory=dict)
     palette: dict[int, int] = field(default_factory=dict)
     palettes_agree: bool = True
     lossy: bool = False
@@ -154,7 +156,8 @@ class _Seen:
         if mask.names:
             self.checksum = zlib.crc32(ascii(mask.names).encode(), self.checksum)
             for value, count in _counts(mask.values).items():
-                self.named[mask.name_of(value)] += count
+                name = mask.name_of(value)
+                self.named[self.spellings.setdefault(folded(name), name)] += count
             return
         self.stored.add(mask.values)
         self.shown.add(mask.values if mask.palette is None else mask.palette[mask.values])

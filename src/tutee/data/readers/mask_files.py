@@ -6,7 +6,7 @@ import os
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from tutee.data.masks.files import NAMES_FILE, Layer, LayeredMask, MaskFile, mar
 from tutee.data.readers.mask_pairing import Clash, Pair, pair_masks, without
 from tutee.data.readers.mask_suspects import Suspects, find_overlays, find_suspects
 from tutee.data.readers.reading import Reading
-from tutee.data.words import FILLERS, MASKS, Role, stem, words
+from tutee.data.words import FILLERS, MASKS, Role, folded, stem, words
 from tutee.errors import UnreadableImage, some
 
 _LOOK_AT = 7
@@ -60,11 +60,14 @@ def _class_name(pair: Pair, numbers_count: bool) -> str:
     return "/".join(filter(None, (*folders, tail)))
 
 
-def _class_names(by_picture: ByPicture) -> dict[int, str]:
+def _class_names(by_picture: ByPicture, known: Collection[str]) -> dict[int, str]:
     """By mask; empty where the files do not tell classes apart."""
     several = any(len({pair.folders for pair in pairs}) > 1 for pairs in by_picture.values())
     paths = {pair.mask: _class_name(pair, several).split("/") for pairs in by_picture.values() for pair in pairs}
     distinct = {tuple(path) for path in paths.values()}
+    named = {mask: [name for name in path if folded(name) in set(map(folded, known))] for mask, path in paths.items()}
+    if all(named.values()):
+        return {mask: names[-1] for mask, names in named.items()}
     if len(distinct) < 2:
         return {}
     common = set.intersection(*map(set, distinct))
@@ -100,6 +103,13 @@ def _doubt(catalogue: Catalogue, by_picture: ByPicture) -> str | None:
     return None
 
 
+def _are_classes(catalogue: Catalogue, by_picture: ByPicture) -> bool:
+    """Whether a picture's masks are classes, though one may be called "label" or "object"."""
+    names = {_class_name(pair, True) for pairs in _sample(by_picture, 2) for pair in pairs}
+    plain = [name for name in names if name and (MASKS | _PREFERRED | _AVOIDED | {"st"}).isdisjoint(words(name))]
+    return bool(plain) and _doubt(catalogue, by_picture) is None
+
+
 def _two_masks(catalogue: Catalogue, first: Pair, second: Pair) -> str:
     picture, ours, theirs = map(catalogue.source.path, (first.picture, first.mask, second.mask))
     return f"{picture} has two masks, {ours} and {theirs}"
@@ -108,7 +118,7 @@ def _two_masks(catalogue: Catalogue, first: Pair, second: Pair) -> str:
 def _join(catalogue: Catalogue, by_picture: ByPicture, reading: Reading) -> None:
     """Make one mask of each picture's files."""
     reading.refusal = _doubt(catalogue, by_picture)
-    names = _class_names(by_picture)
+    names = _class_names(by_picture, catalogue.known)
     if names and any(region is None for pairs in _sample(by_picture, 1) for region in _regions(catalogue, pairs[:1])):
         names = {}  # Masks of several classes each lie in these folders.
     if names:
@@ -154,7 +164,7 @@ def read(catalogue: Catalogue, named: bool) -> Reading:
     by_picture: defaultdict[int, list[Pair]] = defaultdict(list)
     for pair in pairs:
         by_picture[pair.picture].append(pair)
-    for own in (own for own in by_picture.values() if own[1:]):
+    for own in () if _are_classes(catalogue, by_picture) else (own for own in by_picture.values() if own[1:]):
         merits = [_preference(catalogue, pair) for pair in own]
         own[:] = [pair for pair, merit in zip(own, merits, strict=True) if merit == max(merits)]
     _join(catalogue, by_picture, reading)

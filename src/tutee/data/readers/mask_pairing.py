@@ -1,8 +1,9 @@
 """The picture that each mask file belongs to: by its exact name first, and by a looser one only where that is sure."""
 
+import itertools
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -79,7 +80,9 @@ def _places(catalogue: Catalogue, pictures: Collection[int], masks: Collection[i
     for batch, path in names.items():
         parts = frozenset(SPLITS[w] for name in path for _, _, said in word_spans(name) for w in said if w in SPLITS)
         key = tuple(telling[name] for name in path if telling[name] in binding)
-        own = tuple(name for name in path if telling[name] and telling[name] not in binding)
+        # Within a folder of masks, one that is called "label" is a class.
+        inner = [name for outer, name in itertools.pairwise(path) if says_mask(outer) and says_mask(name)]
+        own = tuple(name for name in path if (telling[name] or name in inner) and telling[name] not in binding)
         places[batch] = _Place(key, parts, own)
     return places
 
@@ -161,13 +164,15 @@ def pair_masks(catalogue: Catalogue, pictures: np.ndarray, masks: np.ndarray) ->
         else:
             left.append(mask)
     # Where a folder's masks have their pictures' names, one that has not has lost its picture.
-    exact = {catalogue.batch_of[pair.mask] for pair in pairs if not pair.tail}
+    exact, shortened = {catalogue.batch_of[pair.mask] for pair in pairs}, list[Pair]()
     for mask in left:
         folder = catalogue.batch(mask).folder[-1:]
         if folder and not says_mask(folder[0]) and (found := pairing.by_names(mask, [(folder[0], "")])):
             pairs.append(found._replace(folders=found.folders[:-1]))  # A folder that is named after the picture.
         elif catalogue.batch_of[mask] not in exact and (found := pairing.by_names(mask, _shortened(names[mask]))):
-            pairs.append(found)
+            shortened.append(found)
+    tails = Counter(pair.tail for pair in shortened)  # Beside many x_L, a lone x_2_L has lost its picture too.
+    pairs += [p for p in shortened if tails[p.tail] > 1 or tails[re.sub(r"^[^-_. ]+[-_. ]", "", p.tail)] <= 1]
     if pairs or any(len(own) > 1 for own in pairing.by_place.values()):
         return pairs
     # A folder for each picture, whose masks may be called anything.

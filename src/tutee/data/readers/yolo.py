@@ -22,10 +22,10 @@ def _box_file(picture: str) -> str | None:
     return os.path.join(above, "labels", os.path.splitext(below)[0] + ".txt") if found else None
 
 
-def _places(description: str, entry: object) -> Iterator[str]:
+def _places(top: str, entry: object) -> Iterator[str]:
     """The folders and images that an entry of data.yaml names. Roboflow writes ../ before its own folders."""
     for name in entry if isinstance(entry, list) else [entry]:
-        place = os.path.abspath(os.path.join(os.path.dirname(description), str(name).removeprefix("../")))
+        place = os.path.abspath(os.path.join(top, str(name).removeprefix("../")))
         if not (place.endswith(".txt") and os.path.isfile(place)):
             yield place
             continue
@@ -39,7 +39,9 @@ def _roles(description: str) -> dict[str, Role]:
         stored = yaml.safe_load(read_text(description).content)
         if isinstance(stored, dict) and stored.get("train"):
             order = [(stored[key], role) for key, role in _PARTS.items() if stored.get(key)]
-            return {place: role for entry, role in order for place in _places(description, entry)}
+            own = os.path.dirname(description)
+            tops = own, os.path.join(own, str(stored.get("path") or "."))
+            return {place: role for entry, role in order for top in tops for place in _places(top, entry)}
     return {}
 
 

@@ -44,7 +44,7 @@ def is_named_like_one(file: str) -> bool:
 
 
 def _in_two_columns(file: str, rows: list[list[str]]) -> ClassNames | None:
-    if len(rows) < 2 or any(len(row) != 2 for row in rows):
+    if len(rows) < 2 or any(len(row) < 2 for row in rows) or (rows[0][2:] and "name" not in words(rows[0][1])):
         return None
     key = 0 if rows[-1][0].isdecimal() else 1
     headed = not rows[0][key].isdecimal()

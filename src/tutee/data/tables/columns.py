@@ -89,8 +89,14 @@ def _check_numbers(
     chosen: tuple[str | None, int], cells: Mapping[tuple[str | None, int], Sequence[str]], wanted: Wanted, file: str
 ) -> None:
     """Numbers that happen to fit the images are not their names where another column was meant to be."""
+    title, numbers = cells[chosen][0], [int(cell[:18]) for cell in cells[chosen] if cell.isdecimal()]
+    if not numbers or max(numbers) - min(numbers) > 3 * len(numbers):  # Only a counter fits by chance.
+        return
     for other, column in cells.items():
-        keyed = says_key(column[0], wanted.group) > 1 and heading(cells[chosen][0]) in _ROW_NUMBERS
+        surer = says_key(column[0], wanted.group) > (
+            1 if heading(title) in _ROW_NUMBERS else max(2, says_key(title, None))
+        )
+        keyed = surer and len(set(column)) == len(column)
         if other != chosen and other[0] == chosen[0] and (_names_pictures(column) or keyed):
             raise NamesNothing(
                 f"{file} names no image that exists (such as '{column[-1][:80]}' in its column '{column[0][:80]}'); if "
@@ -185,7 +191,7 @@ def find_columns(rows: Rows, image: int, finds: Finds, wanted: Wanted, file: str
     offered = ["" if c in (image, *files) else cell for c, cell in enumerate(header)]
     columns.label = label_column(offered, wanted.label, file)
     flags = [c for c in free if cell_of(header, c) and set(map(str.lower, values[c])) <= TRUE | FALSE]
-    if not wanted.label and len(flags) > 1 and (columns.label is None or _is_a_class(columns, flags)):
+    if not wanted.label and _flags_are_classes(columns, flags, {c: values[c] for c in free if c not in flags}, body):
         columns.label, columns.flags = None, flags
     elif columns.label is None and len(free) == 1 and (for_labels or not header):
         columns.label = free[0]
@@ -196,6 +202,12 @@ def find_columns(rows: Rows, image: int, finds: Finds, wanted: Wanted, file: str
     return columns
 
 
-def _is_a_class(columns: Columns, flags: Sequence[int]) -> bool:
-    """Whether the column that is headed like labels is only one of the classes, as "wrong label" may be."""
-    return columns.label in flags and len(words(columns.title(columns.label or 0))) > 1
+def _flags_are_classes(columns: Columns, flags: Sequence[int], others: Mapping[int, Sequence[str]], body: Rows) -> bool:
+    """Columns of yes and no may also be remarks beside the labels, such as "verified"."""
+    if len(flags) < 2:
+        return False
+    one_each = all(sum(cell_of(row, column).lower() in TRUE for column in flags) == 1 for row in body)
+    if columns.label is not None:  # A class may be called "target" or "wrong label".
+        several_words = len(words(columns.title(columns.label))) > 1
+        return columns.label in flags and (several_words or (one_each and len(flags) > 2))
+    return one_each or not any(len(set(cells)) < len(cells) for cells in others.values())

@@ -15,7 +15,20 @@ _LABELS = ("label", "labels", "class", "class_name", "classname", "category", "t
 _LABEL_WORDS = ("label", "labels", "class", "category", "diagnosis", "dx", "species", "breed", "target")
 _LAST_RESORTS = (PREDICTION, "choice", "tags", "number")
 PATHS = ("path", "file", "filename", "file_name", "filepath", "file_path", "image", "image_path")
-KEY_WORDS = {"path", "file", "filename", "filepath", "fname", "name", "image", "img", "id", "imageid"}
+KEY_WORDS = {
+    "path",
+    "file",
+    "filename",
+    "filepath",
+    "fname",
+    "name",
+    "image",
+    "img",
+    "photo",
+    "picture",
+    "id",
+    "imageid",
+}
 
 
 class Wanted(NamedTuple):

@@ -65,11 +65,14 @@ def _combines(cells: Collection[str], separator: str, plural: bool) -> bool:
     uses = Counter(label for part in parts for label in set(part))
     if any(alone.issuperset(part) for part in several) or len({frozenset(part) for part in several}) < len(several):
         return True
-    shared = any(uses[label] > 1 for part in several for label in part)
+    sharing = sum(any(uses[label] > 1 for label in part) for part in several)
     if separator in "|;":
-        return shared or plural
-    uneven = len({len(part) for part in parts}) > 1
-    return uneven and (len(parts) > len(uses) or (shared and (plural or separator == ",")))
+        return bool(sharing) or plural
+    if separator == ",":
+        return 5 * sharing >= len(several) and len({len(part) for part in parts}) > 1
+    # A word of a name keeps its place, as "ace" and "clubs" do. A tag comes first whenever those before it are absent.
+    moves = {part[0] for part in parts} & {label for part in several for label in part[1:]}
+    return bool(moves) and len(parts) > len(uses)
 
 
 def _measures(counts: Mapping[str, int], title: str) -> bool:
@@ -83,7 +86,7 @@ def _measures(counts: Mapping[str, int], title: str) -> bool:
     if any(map(_MEASURES.fullmatch, said)):
         return True
     values = sorted(map(int, counts))
-    numbered = values[0] <= 1 and values[-1] < 2 * len(values)
+    numbered = values[-1] - values[0] < 2 * len(values)
     mostly_unique = 2 * len(values) > sum(counts.values())
     return not numbered and len(values) >= 8 and (mostly_unique or not said & _CLASS_WORDS)
 
