@@ -9,6 +9,7 @@ from typing import Any
 
 from tutee.arguments import checking_arguments
 from tutee.commands.placement import running_backbones
+from tutee.devices import restoring_torch
 from tutee.errors import InputError
 from tutee.files import check_holds_weights
 from tutee.request import Request
@@ -20,6 +21,7 @@ Paths = PathLike | Sequence[PathLike] | None
 
 
 @checking_arguments
+@restoring_torch()
 def pretrain(
     data: Any = None,
     out: PathLike | None = None,
@@ -39,7 +41,7 @@ def pretrain(
         quiet: Print nothing.
         callback: Called with each row of metrics.jsonl.
         settings: Any settings, as {"section.key": value}.
-        **options: The command line's options, such as `method`, `val=0.2`, `labels`, `config` or `fast=False`.
+        **options: The command line's options, such as `method`, `val=0.2`, `labels`, `overwrite` or `fast=False`.
 
     Returns:
         The content of summary.json.
@@ -48,6 +50,7 @@ def pretrain(
 
 
 @checking_arguments
+@restoring_torch()
 def adapt(
     data: Any = None,
     out: PathLike | None = None,
@@ -101,6 +104,7 @@ def _join_slurm_tasks(request: Request) -> None:
 
 
 @checking_arguments
+@restoring_torch()
 def align(
     data: Any = None,
     *,
@@ -136,6 +140,7 @@ def align(
 
 
 @checking_arguments
+@restoring_torch()
 def check(
     data: Any,
     *,
@@ -150,6 +155,7 @@ def check(
     image_size: int | str | tuple[int, int] | None = None,
     device: str | None = None,
     workers: int | None = None,
+    overwrite: bool = False,
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -162,13 +168,16 @@ def check(
     from tutee.commands import check as command
 
     reading: dict[str, Any] = {"layout": layout, "val": val, "labels": labels, "masks": masks, "exclude": exclude}
-    request = Request.of(data, image_size=image_size, device=device, workers=workers, settings=settings, **reading)
+    request = Request.of(
+        data, image_size=image_size, device=device, workers=workers, settings=settings, overwrite=overwrite, **reading
+    )
     page, file = (Path(path).expanduser() if path else None for path in (report, table))
     with running_backbones(request):
         return command.check(request, os.fspath(model) if model else None, page, file, Terminal(quiet, stderr=True))
 
 
 @checking_arguments
+@restoring_torch()
 def fit(
     model: PathLike,
     data: Any,
@@ -216,6 +225,7 @@ def _fit(
 
 
 @checking_arguments
+@restoring_torch()
 def predict(
     run: PathLike,
     data: Any,
@@ -225,14 +235,16 @@ def predict(
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
+    ignore: int | str | Sequence[int | str] | None = None,
     device: str | None = None,
     devices: int | None = None,
     precision: str | None = None,
     workers: int | None = None,
+    overwrite: bool = False,
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Write a fitted run's answers to `out`: a .csv or .parquet file of classes, or a new folder of masks.
+    """Write a fitted run's answers to `out`: a .csv or .parquet file of classes, or a folder of masks.
 
     Returns:
         "out", "task", "images", and the unreadable images as "skipped_files" and "skip_reasons". Where the images have
@@ -242,12 +254,13 @@ def predict(
 
     reading: dict[str, Any] = {"layout": layout, "labels": labels, "masks": masks, "exclude": exclude}
     reading |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
-    request = Request.of(data, settings=settings, **reading)
+    request = Request.of(data, ignore=ignore, settings=settings, overwrite=overwrite, **reading)
     with running_backbones(request):
         return command.predict(os.fspath(run), request, Path(out).expanduser(), Terminal(quiet, stderr=True))
 
 
 @checking_arguments
+@restoring_torch()
 def evaluate(
     model: PathLike | Sequence[PathLike],
     train: Any = None,
@@ -272,6 +285,7 @@ def evaluate(
     devices: int | None = None,
     precision: str | None = None,
     workers: int | None = None,
+    overwrite: bool = False,
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -314,7 +328,7 @@ def evaluate(
 
         tuner = finetune_probe
     reading |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
-    request = Request.of(train, image_size=image_size, seed=seed, settings=settings, **reading)
+    request = Request.of(train, image_size=image_size, seed=seed, settings=settings, overwrite=overwrite, **reading)
     with running_backbones(request):
         return command.evaluate(
             [os.fspath(model)] if isinstance(model, str | os.PathLike) else [os.fspath(name) for name in model],
@@ -329,6 +343,7 @@ def evaluate(
 
 
 @checking_arguments
+@restoring_torch()
 def embed(
     model: PathLike,
     data: Any,
@@ -345,6 +360,7 @@ def embed(
     devices: int | None = None,
     precision: str | None = None,
     workers: int | None = None,
+    overwrite: bool = False,
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -364,14 +380,17 @@ def embed(
         "exclude": exclude,
     }
     reading |= {"device": device, "devices": devices, "precision": precision, "workers": workers}
-    request = Request.of(data, image_size=image_size, settings=settings, **reading)
+    request = Request.of(data, image_size=image_size, settings=settings, overwrite=overwrite, **reading)
     file = Path(out).expanduser() if out else None
     with running_backbones(request):
         return command.embed(os.fspath(model), request, file, patches, Terminal(quiet, stderr=True))
 
 
 @checking_arguments
-def export(model: PathLike, out: PathLike, *, format: str | None = None, backbone: str | None = None) -> dict[str, Any]:
+@restoring_torch()
+def export(
+    model: PathLike, out: PathLike, *, format: str | None = None, backbone: str | None = None, overwrite: bool = False
+) -> dict[str, Any]:
     """Write a model for "timm", "hf" (transformers) or "onnx", and check it by loading it back there.
 
     The format is "timm" if None, unless `out` ends in .onnx.
@@ -382,4 +401,4 @@ def export(model: PathLike, out: PathLike, *, format: str | None = None, backbon
     from tutee.commands import export as command
 
     check_holds_weights(Path(out))
-    return command.export(os.fspath(model), format, Path(out).expanduser(), backbone)
+    return command.export(os.fspath(model), format, Path(out).expanduser(), backbone, overwrite)

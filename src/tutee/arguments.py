@@ -37,11 +37,12 @@ _KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "a path, a name or a list of them": (_are_paths, "several"),
     "a dict with text as keys": (_is_table, "settings tolerances"),
     "a number": (lambda value: isinstance(value, Real), "max_pixels lr layer_decay"),
+    "True or False": (lambda value: isinstance(value, bool), "overwrite"),
     "a whole number": (lambda value: isinstance(value, Integral), "steps epochs batch_size"),
     "a name or a subclass of tutee.Method": (lambda value: isinstance(value, str | type), "method"),
 }
 _WANTED = {name: (kind, fits) for kind, (fits, names) in _KINDS.items() for name in names.split()}
-_BY_KEYWORD = ("config", "recipe")
+_BY_KEYWORD = ("config", "recipe", "overwrite")
 """Of a function's further options, those that are not settings."""
 
 

@@ -1,9 +1,10 @@
 """The machine's devices and cores, and the precision that they compute in."""
 
 import contextlib
+import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,28 @@ def configure_cuda(device: torch.device, precision: str, deterministic: bool = T
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = deterministic, not deterministic
 
 
+@contextlib.contextmanager
+def restoring_torch() -> Iterator[None]:
+    """Around a call of the API. The threads and the flags that a command sets belong to the caller's whole process."""
+    cudnn, threads = torch.backends.cudnn, torch.get_num_threads()
+    restores: list[Callable[[], None]] = []
+    # torch has an older and a newer way to say TF32, and refuses to read the older once they disagree.
+    with contextlib.suppress(RuntimeError):
+        restores.append(functools.partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    backends: Any = torch.backends
+    newer = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    flags = [(cudnn, name) for name in ("allow_tf32", "deterministic", "benchmark")]
+    for owner, name in (*flags, *((owner, "fp32_precision") for owner in newer)):
+        with contextlib.suppress(RuntimeError):
+            restores.append(functools.partial(setattr, owner, name, getattr(owner, name)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        for restore in restores:
+            restore()
+
+
 def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device.type, HALF_TYPES[precision]) if precision in HALF_TYPES else contextlib.nullcontext()
 
@@ -77,10 +100,27 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
+def _cgroups(controller: str = "") -> list[Path]:
+    """The process's own group and those above it, whose limits all apply. Only version 1 names a controller."""
+    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.is_file() else []
+    entries = (line.split(":", 2) for line in lines if line.count(":") > 1)
+    own = Path(next((path.lstrip("/") for _, names, path in entries if controller in names.split(",")), ""))
+    return [_CGROUPS / controller / folder for folder in (own, *own.parents)]
+
+
+def memory_bytes() -> float:
+    """The machine's, or what a container or a scheduler allows of it."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf]
+    files = [folder / "memory.max" for folder in _cgroups()]
+    for file in (*files, *(folder / "memory.limit_in_bytes" for folder in _cgroups("memory"))):
+        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
 def _cpu_quota() -> float:
     """The cores' worth of time that a container or a scheduler allows, by either version of cgroups."""
-    own = _OWN_CGROUP.read_text().rpartition("0::/")[2].strip() if _OWN_CGROUP.is_file() else ""
-    files = [(folder / "cpu.max",) for folder in (_CGROUPS / own, *(_CGROUPS / up for up in Path(own).parents))]
+    files = [(folder / "cpu.max",) for folder in _cgroups()]
     quotas = [math.inf]
     for group in (*files, (_CGROUPS / "cpu/cpu.cfs_quota_us", _CGROUPS / "cpu/cpu.cfs_period_us")):
         with contextlib.suppress(OSError, ValueError):  # Absent, or "max".

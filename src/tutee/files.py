@@ -1,4 +1,7 @@
-"""Storing files: format versions, the cache, and writes that a kill or a full disk cannot leave half done."""
+"""Storing files: format versions, the cache, and writes that a kill or a full disk cannot leave half done.
+
+These write within a place that a command already holds. `outputs` decides whether it may have that place.
+"""
 
 import contextlib
 import errno
@@ -7,7 +10,6 @@ import json
 import math
 import os
 import shutil
-import tempfile
 import time
 import uuid
 import zlib
@@ -39,7 +41,7 @@ def is_draft(path: Path) -> bool:
     return path.name.startswith(".") and path.name.endswith(".partial")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -62,15 +64,6 @@ def wait_until_visible(*paths: Path) -> None:
             time.sleep(0.2)
 
 
-def check_writable(target: Path) -> None:
-    """Make the folder that will hold `target`, and refuse now what would fail after the work."""
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=target.parent).close()
-    except OSError as error:
-        raise InputError(f"cannot write to {target.parent}: {error.strerror}") from None
-
-
 def check_holds_weights(folder: Path) -> None:
     """safetensors opens only paths that are text."""
     if os.fsencode(folder).decode(errors="ignore").encode() != os.fsencode(folder):
@@ -82,9 +75,9 @@ def replacing_file(target: Path) -> Iterator[Path]:
     draft = _draft_of(target)
     try:
         yield draft
-        _sync(draft)
+        sync(draft)
         draft.replace(target)
-        _sync(target.parent)
+        sync(target.parent)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -105,54 +98,46 @@ def _previous(target: Path) -> Path:
 
 def standing(target: Path) -> Path:
     """Where a folder is. Between the two renames that replace it, and after a kill there, the old one stands in."""
-    return _previous(target) if not target.exists() and _previous(target).is_dir() else target
+    return _previous(target) if target.name and not target.exists() and _previous(target).is_dir() else target
 
 
 def recover_folders(parent: Path) -> None:
     """Put back the folders whose replacement a kill cut short. Only for the process that may write there."""
     for previous in parent.glob(f".*{_PREVIOUS}"):
-        _settle(parent / previous.name[1 : -len(_PREVIOUS)])
+        settle(parent / previous.name[1 : -len(_PREVIOUS)])
 
 
-def _settle(target: Path) -> None:
+def settle(target: Path) -> None:
+    """Finish or undo a replacement that was cut short."""
     if (previous := _previous(target)).exists():
         remove_folder(previous) if target.exists() else previous.rename(target)
 
 
+def swap_folder(draft: Path, target: Path) -> None:
+    """The old folder is removed only once the new one is in its place."""
+    sync(draft)
+    try:
+        if target.exists():
+            target.rename(_previous(target))
+        draft.rename(target)
+        sync(target.parent)
+    finally:
+        settle(target)
+
+
 @contextlib.contextmanager
 def replacing_folder(target: Path) -> Iterator[Path]:
-    """The old folder is removed only once the new one is in its place."""
     draft = _draft_of(target)
-    _settle(target)
+    settle(target)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
-        for path in (*draft.iterdir(), draft):
-            _sync(path)
-        try:
-            if target.exists():
-                target.rename(_previous(target))
-            draft.rename(target)
-            _sync(target.parent)
-        finally:
-            _settle(target)
+        for path in draft.iterdir():
+            sync(path)
+        swap_folder(draft, target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def filling_folder(target: Path) -> Iterator[Path]:
-    """For a folder that is new or empty. An empty one stays itself: it may be a mount, or where a shell stands."""
-    if not target.exists():
-        with replacing_folder(target) as draft:
-            yield draft
-        return
-    with tempfile.TemporaryDirectory(".partial", ".", target) as scratch:
-        yield Path(scratch)
-        for file in Path(scratch).iterdir():
-            _sync(file)
-            file.rename(target / file.name)
 
 
 def write_bytes(target: Path, content: bytes) -> None:
@@ -220,9 +205,3 @@ def is_sealed(file: Path) -> bool:
     with file.open("rb") as stream:
         stream.seek(size)
         return stream.read() == _crc32(file, size)
-
-
-def is_own_output(path: str) -> bool:
-    """Whether a file is a table of tutee's predictions or embeddings."""
-    with open(path, "rb") as file:
-        return file.read(32).removeprefix(b"\xef\xbb\xbf").startswith((b'"path","prediction"', b'"path","e0"'))

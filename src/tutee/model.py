@@ -13,6 +13,8 @@ from tutee.arguments import checking_arguments
 from tutee.config.settings import Settings
 from tutee.config.tables import validate
 from tutee.config.timeline import Timeline
+from tutee.data.images.depth import check_depth
+from tutee.data.images.picture import Picture
 from tutee.data.images.pixels import as_picture, to_unit
 from tutee.errors import InputError
 from tutee.evaluation.predictors import classifier, segmenter
@@ -60,7 +62,18 @@ class Model(nn.Module):
 
     def preprocess(self, image: Any) -> Tensor:
         """A path, Pillow image, (H, W, C) array or (C, H, W) tensor as the (C, H, W) input of this model."""
-        crop = torch.from_numpy(self._preprocessing.crop(as_picture(image, self._preprocessing.pixel_format)).copy())
+        return self._input(self._picture(image))
+
+    def _picture(self, image: Any) -> Picture:
+        reading = self._preprocessing.pixel_format
+        picture = as_picture(image, reading)
+        remedy = "scale it to the depth that the model knows, or give it to a command with data.range"
+        for notice in check_depth([reading.samples(picture)], reading, self._name, remedy):
+            warnings.warn(notice, stacklevel=3)
+        return picture
+
+    def _input(self, picture: Picture) -> Tensor:
+        crop = torch.from_numpy(self._preprocessing.crop(picture).copy())
         return self._preprocessing.normalise(to_unit(crop[None]))[0]
 
     @torch.no_grad()
@@ -74,18 +87,15 @@ class Model(nn.Module):
         if self._head is None:
             raise no_head(self._name)
         task, predictor = self._head.task, self._predictor
+        picture = self._picture(image)
         if isinstance(predictor, Segmenter) and task.code:
-            picture = as_picture(image, self._preprocessing.pixel_format)
             crops = torch.from_numpy(predictor.windows.crops(picture, self._preprocessing))
             return task.code.values_of(predictor.segment(crops, picture.size)[0])
-        if task.tile and any(
-            side > 2 * tile
-            for side, tile in zip(as_picture(image, self._preprocessing.pixel_format).size, task.tile, strict=True)
-        ):
+        if task.tile and any(side > 2 * tile for side, tile in zip(picture.size, task.tile, strict=True)):
             raise InputError(
                 f"{self._name} classifies tiles of {task.tile[0]}x{task.tile[1]}; give one, or use tutee.predict"
             )
-        chances = predictor(self.preprocess(image)[None].to(next(self.parameters())))[0].float().softmax(0)
+        chances = predictor(self._input(picture)[None].to(next(self.parameters())))[0].float().softmax(0)
         return {
             "prediction": task.classes[int(chances.argmax())],
             "confidence": float(chances.max()),

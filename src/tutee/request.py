@@ -44,6 +44,8 @@ class Request:
     val: Source | None = None
     adapting: bool = False
     """Whether the size, the batch and the augmentation follow the data and the budget, as `tutee adapt` asks."""
+    overwrite: bool = False
+    """Whether an output may replace what is not the command's own."""
     began: float = field(default_factory=time.time)
     """When the command started, which is where a time budget counts from."""
 
@@ -54,6 +56,7 @@ class Request:
         *,
         adapting: bool = False,
         labelled: bool = False,
+        overwrite: bool | None = False,
         recipe: str | None = None,
         config: str | os.PathLike[str] | None = None,
         settings: Mapping[str, Any] | None = None,
@@ -76,7 +79,15 @@ class Request:
         layers = [checked(file), from_options(named), from_settings(settings or {})]
         whole = "format" in file
         spelt_out, copied = frozenset(flatten(merge(*layers[whole:]))), frozenset(flatten(layers[0]) if whole else ())
-        return cls(merge(published, *layers), spelt_out, copied, own, handed.get("data"), handed.get("val"))
+        return cls(
+            merge(published, *layers),
+            spelt_out,
+            copied,
+            own,
+            handed.get("data"),
+            handed.get("val"),
+            overwrite=bool(overwrite),
+        )
 
     def for_adapting(self, resuming: bool) -> Self:
         """With `tutee adapt`'s defaults beneath what was given. A run that has started keeps its own time."""

@@ -46,7 +46,9 @@ def load_checked(file: Path, remedy: str) -> TensorFile:
     """A file without a checksum, as the first release and other programs write them, is taken as it is."""
     try:
         with safetensors.safe_open(file, "pt") as stored:
-            found = TensorFile({name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata() or {})  # noqa: SIM118
+            # Copies, as Windows cannot replace or delete a file while a tensor maps it.
+            tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
+            found = TensorFile(tensors, stored.metadata() or {})
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{file} is missing or damaged ({first_line(error)}); {remedy}") from None
     if _KEY in found.metadata and found.metadata[_KEY] != str(checksum(found.tensors)):

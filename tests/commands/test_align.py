@@ -158,7 +158,7 @@ def test_a_centre_that_is_not_reduced_over_ranks_is_named(two_ranks, tmp_path):
 def test_a_record_replays_elsewhere_and_a_missing_tensor_fails(images, tmp_path, capsys):
     record = str(tmp_path / "record")
     assert run(["align", str(images), "--record", record, "--steps", "1", *flags(tiny("byol"))]) == 0
-    assert {path.suffix for path in (tmp_path / "record").iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in (tmp_path / "record").glob("[!.]*")} == {".json", ".safetensors"}
     assert run(["align", "--record", record]) == run(["align", "--against", record, "--lr", "1"]) == 2
     assert run(["align", "--against", record, "--precision", "fp64", "--no-fast"]) == 0
     assert "ALIGNED: all" in capsys.readouterr().out

@@ -60,7 +60,7 @@ def test_labels_that_were_filled_in_are_used_and_not_written_over(checked, tmp_p
     with (table := tmp_path / "r-to-label.csv").open("w", newline="") as file:
         csv.writer(file, quoting=csv.QUOTE_ALL).writerows([header, [first[0], "new", ""], *rest])
     assert tutee.check(checked[0], labels=table, workers=0)["classes"]["new"] == 1
-    with pytest.raises(tutee.InputError, match="would be written over"):
+    with pytest.raises(tutee.InputError, match=r"r-to-label\.csv exists"):
         tutee.check(checked[0], report=tmp_path / "r.html")
 
 

@@ -62,15 +62,15 @@ def test_a_spreadsheet_finds_no_formula(run, images, tmp_path, monkeypatch, fold
 def test_a_failure_leaves_the_old_file_and_the_data(run, images, tmp_path):
     (listing := tmp_path / "list.csv").write_text(text := f"{images}/a/000.png\n")
     with pytest.raises(tutee.InputError, match="part of the data"):
-        tutee.embed(run, listing, listing)
+        tutee.embed(run, listing, listing, overwrite=True)
     tifffile.imwrite(
         tmp_path / "bands.tif", np.ones((9, 9, 5), np.uint8), photometric="minisblack", planarconfig="contig"
     )
-    with pytest.raises(tutee.InputError, match="does not hold embeddings"):
+    with pytest.raises(tutee.InputError, match="is not an output of `tutee embed`"):
         tutee.embed(run, images, listing)
     (old := tmp_path / "old.npz").write_text(text)
     with pytest.raises(tutee.InputError, match="has 5 channels"):
-        tutee.embed(run, tmp_path, old)
+        tutee.embed(run, tmp_path, old, overwrite=True)
     with pytest.raises(tutee.InputError, match="must end in"):
         tutee.embed(run, images, tmp_path / "e.npy")
     assert listing.read_text() == old.read_text() == text

@@ -83,7 +83,7 @@ def test_an_export_that_differs_is_not_kept(run, tmp_path, monkeypatch):
 
 
 def test_what_cannot_work_is_refused(run, images, tmp_path):
-    with pytest.raises(tutee.InputError, match="already exists"):
+    with pytest.raises(tutee.InputError, match="was not made by `tutee export`"):
         tutee.export(run, run)
     pretrain(images, tmp_path / "run", tiny("byol", RESNET, {"train.steps": 1}))
     with pytest.raises(tutee.InputError, match="is a ResNet; use timm or onnx"):
@@ -94,4 +94,4 @@ def test_what_cannot_work_is_refused(run, images, tmp_path):
 def test_an_empty_folder_is_filled_where_it_stands(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tutee.export(run, ".")
-    assert sorted(os.listdir()) == ["README.md", "config.json", "model.safetensors"]
+    assert sorted(os.listdir()) == [".tutee", "README.md", "config.json", "model.safetensors"]

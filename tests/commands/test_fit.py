@@ -230,9 +230,9 @@ def test_nothing_is_written_over(classifier, segmenter, scenes, run, tmp_path):
     (tmp_path / "labels.csv").write_text("path,label\n")
     refusals = {
         "was not made by": lambda: fit(classifier[0], run),
-        "give a new --out": lambda: fit(classifier[0], classifier[1], "resnet"),
-        "does not hold predictions": lambda: tutee.predict(classifier[1], scenes, tmp_path / "labels.csv"),
-        "new or empty folder": lambda: tutee.predict(segmenter[0], scenes / "val", scenes / "val/masks"),
+        "give another --out": lambda: fit(classifier[0], classifier[1], "resnet"),
+        "is not an output of": lambda: tutee.predict(classifier[1], scenes, tmp_path / "labels.csv"),
+        "is not empty": lambda: tutee.predict(segmenter[0], scenes / "val", scenes / "val/masks"),
         "without a head": lambda: tutee.predict(run, scenes, tmp_path / "p.csv"),
         "tutee fit": lambda: tutee.load(run).predict(np.zeros((8, 8, 3), np.uint8)),
     }

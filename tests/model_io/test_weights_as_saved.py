@@ -120,7 +120,7 @@ def test_any_input_size_gives_transformers_features(family, config, options, tmp
     for weight in theirs.parameters():
         weight.data += 0.3 * torch.randn_like(weight)
     theirs.save_pretrained(tmp_path)
-    (tmp_path / "preprocessor_config.json").write_text('{"size": {"height": 20, "width": 20}}')
+    (tmp_path / "preprocessor_config.json").write_text('{"size": {"height": 20, "width": 20}, "crop_size": 20}')
     ours = tutee.load(tmp_path)
     for size in ((8, 8), (20, 20), (32, 32), (12, 40)):
         assert_near(ours(inputs := torch.randn(2, 3, *size)), theirs(inputs, **options).pooler_output)

@@ -31,7 +31,7 @@ def damage(file, how, draw):
 
 def train(kind, split, **options):
     if kind == "fitted":
-        found = tutee.fit(teacher_folder("vit"), split, "run", quiet=True, workers=0)
+        found = tutee.fit(teacher_folder("vit"), split, "run", quiet=True, workers=0, **options)
         return found["scores"], checksum(load_file("run/backbone/head.safetensors"))
     settings = tiny("inpaint" if kind == "painter" else "distill-stored", {"train.steps": 6, "checkpoint.every": 2})
     if (
@@ -106,8 +106,11 @@ def test_every_verb_on_every_damaged_file(split, tmp_path, monkeypatch, kind, ho
                 assert "\n" not in str(error) and "run" in str(error), f"{name} with {file} {how}"
                 refused.add((name, file.parts[0]))
     assert ("embed", "backbone") in refused
-    cannot_be_rebuilt = {"run.json", "catalogue.jsonl.gz", "best", "fit.json"}
-    assert {file for name, file in refused if name == "train"} <= cannot_be_rebuilt
+    cannot_be_rebuilt = {"run.json", "catalogue.jsonl.gz", "best"}
+    if kind == "fitted":  # A damaged file cannot be told from an edited one.
+        assert train(kind, split, overwrite=True) == expected["train"]
+    else:
+        assert {file for name, file in refused if name == "train"} <= cannot_be_rebuilt
 
 
 @pytest.fixture
@@ -193,12 +196,11 @@ def test_a_finished_run_is_scored_again_on_fewer_queries(copied, run, split, tmp
     assert again["comparison"] == fresh["comparison"] != json.loads((run / "summary.json").read_text())["comparison"]
 
 
-def test_scores_of_unknown_labels_get_a_warning(copied, split, capsys):
+def test_scores_of_unknown_labels_are_made_again(copied, split):
     summary = json.loads((copied / "summary.json").read_text())
-    del summary["judged_on"]  # As the first release wrote it.
-    (copied / "summary.json").write_text(json.dumps(summary))
-    pretrain(split, copied, tiny("byol"), quiet=False)
-    assert "kept no record of the labels" in " ".join(capsys.readouterr().out.split())
+    stale = {name: value for name, value in summary.items() if name != "judged_on"}  # As the first release wrote it.
+    (copied / "summary.json").write_text(json.dumps(stale | {"knn": 0.123}))
+    assert pretrain(split, copied, tiny("byol"))["knn"] == summary["knn"]
 
 
 def test_growing_a_run_names_its_damaged_summary(copied, split):

@@ -20,7 +20,6 @@ from tests.support import assert_same, final_state, pretrain, teacher_folder, ti
 from tutee.methods.byol import Byol
 from tutee.parallel.plan import Plan
 from tutee.runs import checkpoints
-from tutee.runs import folder as run_folder
 from tutee.runs.loggers import read_metrics
 
 SETTINGS = tiny("byol", {"checkpoint.every": 2})
@@ -101,8 +100,8 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(images, undistu
 
 
 def test_a_second_process_on_the_run_is_refused(images, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_folder, "_LOCK_WAIT", 0.1)
-    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(tutee.InputError, match="already training"):
+    monkeypatch.setattr("tutee.outputs._LOCK_WAIT", 0.1)
+    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(tutee.InputError, match="already writing"):
         pretrain(images, tmp_path, SETTINGS)
 
 

@@ -167,7 +167,10 @@ def fitted(result: Result) -> None:
         shlex.quote(printable(result["out"])),
         "masks/" if result["task"] == "segmentation" else "predictions.csv",
     )
-    print(f"\nOpen {printable(os.path.join(result['out'], 'report.html'))} for the mistakes. To use the model:\n")
+    report = printable(os.path.join(result["out"], "report.html"))
+    scores = result["scores"]
+    content = "each class's score" + " and the mistakes" * (scores["accuracy"] < 1) if scores else None
+    print(f"\nOpen {report} for {content}." if content else f"\nThe report is {report}.", "To use the model:\n")
     print(f"tutee predict {run} IMAGES --out {out}")
 
 

@@ -13,7 +13,14 @@ import typer
 
 from tutee.cli import display
 from tutee.cli.collector import spare_the_libraries
-from tutee.cli.options import HeldOut, Ignored, with_data_options, with_fitting_options, with_training_options
+from tutee.cli.options import (
+    HeldOut,
+    Ignored,
+    Overwrite,
+    with_data_options,
+    with_fitting_options,
+    with_training_options,
+)
 from tutee.errors import InputError, Stopped, TrainingError, first_line, is_exhaustion, printable
 from tutee.streams import Unfailing
 
@@ -68,11 +75,12 @@ def root(
 def demo(
     out: Annotated[Path, typer.Option(help="The run's folder.", metavar="RUN")] = Path("runs/demo"),
     seed: int = 0,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train on bundled photographs: offline, in a minute or two."""
     from tutee.commands.demo.run import demo
 
-    demo(out, seed)
+    demo(out, seed, overwrite)
 
 
 def _train(data: list[str] | None, out: Path | None, dry_run: bool, options: dict[str, Any], adapting: bool) -> None:
@@ -161,7 +169,8 @@ def predict(
     folder: Annotated[str, typer.Argument(help="What `tutee fit` made.", metavar="RUN", show_default=False)],
     data: Data = None,
     *,
-    out: Annotated[Path, typer.Option(help="A .csv or .parquet file; for masks, a new folder.", metavar="PATH")],
+    out: Annotated[Path, typer.Option(help="A .csv or .parquet file; for masks, a folder.", metavar="PATH")],
+    ignore: Ignored = None,
     device: Device = None,
     devices: Devices = None,
     precision: Precision = None,
@@ -171,11 +180,8 @@ def predict(
     """Write each image's class and confidence, or its mask."""
     from tutee import api
 
-    _show(
-        api.predict(folder, data or None, out, device=device, devices=devices, precision=precision, **options),
-        json,
-        display.predicted,
-    )
+    options |= {"ignore": ignore or None, "device": device, "devices": devices, "precision": precision}
+    _show(api.predict(folder, data or None, out, **options), json, display.predicted)
 
 
 def _tuning(text: str) -> Any:
@@ -275,20 +281,22 @@ def embed(
 @app.command()
 def export(
     model: Model,
-    out: Annotated[Path, typer.Option(help="A new folder; for onnx, also a .onnx file.", metavar="PATH")],
+    out: Annotated[Path, typer.Option(help="A folder; for onnx, also a .onnx file.", metavar="PATH")],
     kind: Annotated[str | None, typer.Option("--format", help="timm (default), hf or onnx.", metavar="NAME")] = None,
     backbone: Architecture = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Write a model for timm, transformers or ONNX, and check it by loading it back."""
     from tutee import api
 
-    _show(api.export(model, out, format=kind, backbone=backbone), json, display.exported)
+    _show(api.export(model, out, format=kind, backbone=backbone, overwrite=overwrite), json, display.exported)
 
 
 @app.command()
 def report(
     folder: Annotated[Path, typer.Argument(help="The run's folder.", metavar="RUN", show_default=False)],
+    overwrite: Overwrite = False,
 ) -> None:
     """Refresh a run's report.html, also while it trains."""
     from tutee.runs.fitted import FittedRun
@@ -297,9 +305,9 @@ def report(
 
     run = RunFolder(folder)
     if not FittedRun(folder).read():
-        write_report(run)
+        write_report(run, overwrite)
     elif not run.report.is_file():  # A fitted run's is written once, with its pictures.
-        raise InputError(f"{run.report} is missing; `tutee fit` with a new --out writes another")
+        raise InputError(f"{run.report} is missing; the same `tutee fit` writes another")
     for notice in run.notices:
         print(f"Warning: {printable(notice)}")
     print(f"Open {printable(str(run.report))}")

@@ -46,7 +46,11 @@ Ignored = Annotated[
         help="A value or colour in masks that means unlabelled; may be repeated.", rich_help_panel=_DATA, metavar="N"
     ),
 ]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Also replace an output that tutee did not write, or that was edited.")
+]
 _OPTIONS = {
+    "overwrite": Overwrite,
     "val": HeldOut,
     **_LAYOUT,
     "ignore": Ignored,
@@ -114,7 +118,9 @@ def _with(shared: dict[str, Any], command: Command) -> Command:
 
     parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
     parameters += [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=False if name == "overwrite" else None, annotation=annotation
+        )
         for name, annotation in shared.items()
     ]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -128,7 +134,7 @@ def with_training_options(command: Command) -> Command:
 
 def with_fitting_options(command: Command) -> Command:
     """Those that a head on a frozen backbone takes, and then those of fine-tuning."""
-    reading = {name: _OPTIONS[name] for name in ("val", *_LAYOUT, "ignore")}
+    reading = {name: _OPTIONS[name] for name in ("overwrite", "val", *_LAYOUT, "ignore")}
     both = {
         "backbone": _option(str, "The timm architecture of a checkpoint file.", _WHAT, metavar="NAME"),
         "image_size": _option(
@@ -152,4 +158,5 @@ def _in_panel(option: Any, panel: str) -> Any:
 def with_data_options(command: Command) -> Command:
     """For a command that only reads images."""
     settings = _option(list[str], "A data setting; may be repeated.", _DATA, "--set", metavar="data.KEY=VALUE")
-    return _with(_LAYOUT | {"workers": _option(int, "Reading processes.", _DATA), "settings": settings}, command)
+    workers = _option(int, "Reading processes.", _DATA)
+    return _with(_LAYOUT | {"workers": workers, "settings": settings, "overwrite": Overwrite}, command)

@@ -11,6 +11,7 @@ from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import devices_of, place_of
 from tutee.config.limits import Limits
 from tutee.data.catalogue.split import Images, open_images
+from tutee.data.masks.survey import ignoring
 from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
 from tutee.data.words import Role, folded
@@ -47,6 +48,8 @@ def open_for(loaded: LoadedModel, given: Mapping[str, Any], handed: Source | Non
     task = head_of(loaded).task
     if task.windows and given.get("tile"):
         raise InputError("a segmenter covers large images with windows by itself; leave out data.tile")
+    if given.get("ignore") and not task.windows:
+        raise InputError("--ignore is for masks, and this is a classifier; leave it out")
     return loaded.by_its_rules(
         dict(given), lambda own: open_images(own, handed, task.classes, lone_masks=not task.windows), columns=True
     )
@@ -134,7 +137,8 @@ class Answering:
         task = self.head.task
         assert task.windows and task.code
         images = WindowedImages(self.source, numbers, self.preprocessing, task.windows, workers=self.workers)
-        truths = WindowedImages(self.source, numbers, self.preprocessing, task.windows, task.code)
+        code = ignoring(task.code, self.given.get("ignore", ()))
+        truths = WindowedImages(self.source, numbers, self.preprocessing, task.windows, code)
         tally: MaskTally | None = MaskTally(task.classes, *self._resemblance)
         self.unreadable, counted = images.unreadable, False
 

@@ -14,7 +14,8 @@ from tutee.allocator import keeping_freed_memory
 from tutee.data.augment.views import Batch
 from tutee.devices import cores
 from tutee.errors import InputError
-from tutee.files import write_json
+from tutee.files import strict_json
+from tutee.outputs import OutputFile
 from tutee.parallel.choose import make_plan
 from tutee.parallel.launch import launch
 from tutee.parallel.spans import trace
@@ -103,12 +104,18 @@ def _advice(built: BuiltRun, result: dict[str, Any]) -> tuple[str, str]:
     return "step", f"Try {', '.join([*remedies, 'more --devices'])}, or a smaller backbone or image size."
 
 
+def _write_trace(output: OutputFile, events: Any) -> None:
+    with output.claimed(), output.writing() as draft:
+        draft.write_text(strict_json(events))
+
+
 def bench(request: Request, count: int | None = None, trace_file: Path | None = None) -> dict[str, Any]:
     """The timings. Empty on all ranks but the first."""
     if count is not None and count < 1:
         raise InputError(f"--steps must be at least 1, not {count}")
-    if trace_file and not trace_file.parent.is_dir():
-        raise InputError(f"{trace_file.parent} does not exist")
+    output = OutputFile(trace_file or Path("trace.json"), "bench", request.overwrite, "--trace")
+    if trace_file or request.asked("monitor.profile"):
+        output.check()
     built = build_run(resolve_trial(request))
     if built.needs_launch:
         return launch(built.layout.devices, bench, request, count, trace_file)
@@ -153,8 +160,8 @@ def bench(request: Request, count: int | None = None, trace_file: Path | None = 
             plan.spans.recorded = []
             for _ in range(profile):
                 both()
-            ranks, path = world.gather(plan.spans.recorded), trace_file or Path("trace.json")
-            world.on_first(lambda: write_json(path, trace(ranks)))
-            result["trace"] = os.fspath(path)
+            ranks = world.gather(plan.spans.recorded)
+            world.on_first(lambda: _write_trace(output, trace(ranks)))
+            result["trace"] = os.fspath(output.path)
     result["limit"], result["advice"] = _advice(built, result)
     return result if world.first else {}

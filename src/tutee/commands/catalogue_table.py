@@ -1,15 +1,20 @@
 """Tables that `check` writes, and that are read back as DATA, --labels or --exclude."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tutee.commands.csv_cells import csv_writer, label_cell, path_cell
 from tutee.data.catalogue.split import Split
 from tutee.data.tables.headings import SHARE
+from tutee.errors import InputError
+from tutee.outputs import OutputFile
 from tutee.urls import is_url
 
+CORRECTED = "corrected_labels"
+_LISTS = ("duplicates", "leaks", "outliers", "wrong_labels", "to_label", CORRECTED)
 _PATHS = ("path", "copy_of", "held_out")
 _TARGETS = ("label", "tags", "number", "mask", "boxes")
 Row = dict[str, Any]
@@ -34,3 +39,25 @@ def write_table(file: Path, columns: Sequence[str], rows: Iterable[Mapping[str, 
     cells = [[_cell(column, row.get(column)) for column in columns] for row in rows]
     with csv_writer(file, map(str, cells)) as writer:
         writer.writerows([columns, *cells])
+
+
+class ReportFiles:
+    """`--report`: a page, and beside it a table for each list."""
+
+    def __init__(self, page: Path, given: Mapping[str, Any], overwrite: bool) -> None:
+        if page.suffix.lower() != ".html":
+            raise InputError(f"--report must name a .html file, and {page} does not")
+        names = {kind: page.with_name(f"{page.stem}-{kind.replace('_', '-')}.csv") for kind in _LISTS}
+        self.page = OutputFile(page, "check", overwrite, "--report")
+        self.tables = {kind: OutputFile(file, "check", overwrite, "--report") for kind, file in names.items()}
+        read = {os.path.realpath(name) for key in ("train", "labels", "exclude") for name in given.get(key, ())}
+        for table in self.tables.values():
+            if os.fspath(table.place) in read and not overwrite:
+                raise table.refusal(f"{table.path} is in use, and would be written over")
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[Self]:
+        with contextlib.ExitStack() as held:
+            for output in (self.page, *self.tables.values()):
+                held.enter_context(output.claimed())
+            yield self

@@ -1,5 +1,6 @@
 """`tutee check`: read every image once, and say what is there and what is wrong."""
 
+import contextlib
 import math
 import os
 from collections import Counter, defaultdict
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Dataset
 
-from tutee.commands.catalogue_table import catalogue_rows, write_table
+from tutee.commands.accepted import check_accepted, spelt
+from tutee.commands.catalogue_table import ReportFiles, catalogue_rows, write_table
 from tutee.config.limits import LIMITS, Limits
 from tutee.config.settings import Data
 from tutee.config.tables import validate
@@ -22,11 +24,12 @@ from tutee.data.workers import in_workers
 from tutee.devices import cores
 from tutee.errors import InputError, UnreadableImage
 from tutee.evaluation.neighbours import check_searchable
-from tutee.files import check_writable, replacing_file
+from tutee.outputs import OutputFile
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
 
 _PIECE = 64
+_FOR_A_MODEL = ("views.size", "backbone.name", "runtime.precision", "runtime.fast")
 
 
 class _Facts(NamedTuple):
@@ -104,32 +107,27 @@ def _scan(source: Source, given: Mapping[str, Any], workers: int, advance: Calla
     }
 
 
-def _check_table(table: Path) -> None:
-    if table.suffix.lower() != ".csv":
-        raise InputError(f"--table must name a .csv file, and {table} does not")
-    if table.exists():
-        raise InputError(f"{table} exists, and may hold your corrections; give another --table")
-    check_writable(table)
-
-
 def check(
     request: Request, model: str | None, page: Path | None, table: Path | None, terminal: Terminal
 ) -> dict[str, Any]:
-    if request.asked("views.size") and not model:
-        raise InputError("--image-size is for --model")
-    if table:
-        _check_table(table)
-    if page:
-        from tutee.commands import cleaning  # It waits for timm, which takes longer than a plain check.
-
-        cleaning.check_outputs(page, request.given.get("data", {}))
-    with terminal.waiting("Opening the images"):
-        given, workers = request.given.get("data", {}), request.asked("runtime.workers")
-        split = open_split(given, request.train, request.val, workers=workers, thorough=True)
-    report = _with_suspects(split, request, model, page, terminal) if model or page else _read(split, request, terminal)
-    if table:
-        with replacing_file(table) as draft:
-            write_table(draft, *catalogue_rows(split))
+    check_accepted("check", request)
+    if not model and (idle := [name for name in _FOR_A_MODEL if request.asked(name) is not None]):
+        raise InputError(f"{spelt(idle[0])} is for --model")
+    if table and table.suffix.lower() != ".csv":
+        raise InputError(f"--table must name a .csv file, and {table} does not")
+    given, workers = request.given.get("data", {}), request.asked("runtime.workers")
+    with contextlib.ExitStack() as held:
+        output = table and held.enter_context(OutputFile(table, "check", request.overwrite, "--table").claimed())
+        outputs = held.enter_context(ReportFiles(page, given, request.overwrite).claimed()) if page else None
+        with terminal.waiting("Opening the images"):
+            split = open_split(given, request.train, request.val, workers=workers, thorough=True)
+        if model or page:
+            report = _with_suspects(split, request, model, outputs, terminal)
+        else:
+            report = _read(split, request, terminal)
+        if output:
+            with output.writing() as draft:
+                write_table(draft, *catalogue_rows(split))
     return report | {"table": table and os.fspath(table)}
 
 
@@ -144,9 +142,9 @@ def _read(split: Split, request: Request, terminal: Terminal) -> dict[str, Any]:
 
 
 def _with_suspects(
-    split: Split, request: Request, model: str | None, page: Path | None, terminal: Terminal
+    split: Split, request: Request, model: str | None, files: ReportFiles | None, terminal: Terminal
 ) -> dict[str, Any]:
-    from tutee.commands import cleaning
+    from tutee.commands import cleaning  # These wait for timm, which takes longer than a plain check.
     from tutee.commands.loaded_model import LoadedModel
     from tutee.runs.report.page import unreadable_notes
 
@@ -162,10 +160,13 @@ def _with_suspects(
         report["suspects"] = compared.find()
         report["not_checked"] |= compared.not_checked
         report["warnings"] += loaded.notices if loaded else []
-        if page:
+        if files:
             unreadable = report["unreadable"] | (report["val"]["unreadable"] if split.val else {})
             notices = [*report["warnings"], *unreadable_notes(unreadable)]
-            report |= {"tables": compared.write(page, report["suspects"], notices), "report": os.fspath(page)}
+            report |= {
+                "tables": compared.write(files, report["suspects"], notices),
+                "report": os.fspath(files.page.path),
+            }
     return report
 
 

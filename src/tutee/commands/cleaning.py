@@ -1,9 +1,7 @@
 """`tutee check --model` and `--report`: the lists of suspects, as records, tables and pictures."""
 
-import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.commands.catalogue_table import Row, catalogue_rows, write_table
+from tutee.commands.catalogue_table import CORRECTED, ReportFiles, Row, catalogue_rows, write_table
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import place_of
 from tutee.config.settings import Data
@@ -22,14 +20,13 @@ from tutee.data.preprocess import Preprocessing, read_crops
 from tutee.data.sources.derived import Joined, Subset, Tiled
 from tutee.data.sources.source import Source
 from tutee.data.tables.headings import SHARE
-from tutee.errors import InputError
 from tutee.evaluation import suspects
 from tutee.evaluation.feature_cache import CachedFeatures
 from tutee.evaluation.neighbours import neighbours
-from tutee.files import replacing_file
 from tutee.model_io.model_card import public_name
+from tutee.outputs import writing_together
 from tutee.request import Request
-from tutee.runs.report.page import check_report_path, write_page
+from tutee.runs.report.page import write_page
 from tutee.runs.report.thumbnails import Shown, shown
 from tutee.runs.terminal import Terminal
 from tutee.urls import lasting_path
@@ -73,25 +70,6 @@ KINDS = {
         "Each stands for a cluster of images with few labels or none. Fill in the table, and give it to --labels.",
     ),
 }
-_CORRECTED = "corrected_labels"
-
-
-def _table_of(report: Path, kind: str) -> Path:
-    return report.with_name(f"{report.stem}-{kind.replace('_', '-')}.csv")
-
-
-def _checksum(table: Path) -> str:
-    return hashlib.sha256(table.read_bytes()).hexdigest()[:16]
-
-
-def check_outputs(report: Path, given: Mapping[str, Any]) -> None:
-    """A table that the user has edited, or is reading from, is not written over. The page lists their checksums."""
-    check_report_path(report)
-    read = {os.path.abspath(name) for name in (*given.get("labels", ()), *given.get("exclude", ()))}
-    page = report.read_bytes() if report.is_file() else b""
-    for file in (_table_of(report, kind) for kind in (*KINDS, _CORRECTED)):
-        if os.path.abspath(file) in read or (file.is_file() and _checksum(file).encode() not in page):
-            raise InputError(f"{file} is in use or was edited, and would be written over; give another --report")
 
 
 def _whole(part: Source) -> Subset:
@@ -238,41 +216,31 @@ class Cleaning:
         tables: dict[str, tuple[Sequence[str], list[Row]]]
         tables = {kind: (KINDS[kind].columns, rows) for kind, rows in found.items() if rows is not None}
         if (wrong := found["wrong_labels"]) is not None:
-            tables[_CORRECTED] = self._corrected(wrong)
+            tables[CORRECTED] = self._corrected(wrong)
         if (share := self.split.layout.val_share) and (rows := found["to_label"]):  # New labels must not redraw it.
             marked = [row | {"split": "train", SHARE: share} for row in rows]
             tables["to_label"] = (*KINDS["to_label"].columns, "split", SHARE), marked
         return tables
 
-    def write(self, report: Path, found: Mapping[str, list[Row] | None], notices: list[str]) -> dict[str, str]:
+    def write(self, files: ReportFiles, found: Mapping[str, list[Row] | None], notices: list[str]) -> dict[str, str]:
         """The page and, beside it, a table for each list that was checked. Returns the tables' paths."""
         tables = self._tables(found)
-        for kind in (*KINDS, _CORRECTED):
-            if kind not in tables:
-                _table_of(report, kind).unlink(missing_ok=True)
-                continue
-            with replacing_file(_table_of(report, kind)) as draft:
-                write_table(draft, *tables[kind])
         lists = [
             kind._asdict()
             | {
                 "kind": name,
                 "count": len(found[name] or ()),
                 "not_checked": self.not_checked.get(name),
-                "file": _table_of(report, name).name,
+                "file": files.tables[name].path.name,
                 "shown": self._pictures[name],
             }
             for name, kind in KINDS.items()
         ]
         model = public_name(self.model.weights.name) if self.model else "their pixels; --model finds more"
-        write_page(
-            report,
-            "check.html",
-            name="Suspects",
-            images=len(self.numbers),
-            model=model,
-            lists=lists,
-            notices=notices,
-            checksums=[_checksum(_table_of(report, kind)) for kind in tables],
-        )
-        return {kind: os.fspath(_table_of(report, kind)) for kind in tables}
+        with writing_together([*files.tables.values(), files.page]) as (*drafts, page):
+            for kind, draft in zip(files.tables, drafts, strict=True):
+                if kind in tables:
+                    write_table(draft, *tables[kind])
+            images = len(self.numbers)
+            write_page(page, "check.html", name="Suspects", images=images, model=model, lists=lists, notices=notices)
+        return {kind: os.fspath(files.tables[kind].path) for kind in tables}

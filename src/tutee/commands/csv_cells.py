@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tutee.errors import InputError
-
 
 def valid_text(text: str) -> str:
     """A name that is not valid Unicode, with its stray bytes spelt out."""
@@ -32,12 +30,3 @@ def csv_writer(file: Path, texts: Iterable[str]) -> Iterator[Any]:
     """Excel reads UTF-8 only after a byte-order mark, which others may trip over: so only where `texts` need it."""
     with file.open("w", newline="", encoding="utf-8" if all(map(str.isascii, texts)) else "utf-8-sig") as text:
         yield csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-
-
-def check_replaceable(file: Path, headings: Iterable[str], content: str, option: str = "--out") -> None:
-    """A CSV that does not start with these headings is more likely to be someone's labels."""
-    start = ",".join(f'"{heading}"' for heading in headings)
-    if file.is_file() and file.suffix.lower() == ".csv":
-        with file.open(encoding="utf-8-sig", errors="replace") as text:
-            if not start.startswith(text.read(len(start))):
-                raise InputError(f"{file} exists and does not hold {content}; give another {option}")

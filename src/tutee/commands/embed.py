@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tutee.commands.csv_cells import check_replaceable
+from tutee.commands.accepted import check_accepted
 from tutee.commands.embedding_files import Piece, writer_for
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import devices_of, place_of
@@ -16,14 +16,12 @@ from tutee.data.catalogue.split import open_images
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, TrainingError
 from tutee.evaluation.features import CropSet, model_encoder, patch_encoder
-from tutee.files import check_writable, replacing_file
+from tutee.outputs import OutputFile
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
 
 
 def check_not_input(out: Path, named: Sequence[str], source: Source) -> None:
-    if out.is_dir():
-        raise InputError(f"{out} is a folder; give a file name for --out")
     files = (
         {os.path.dirname(source.path(number)) for number in range(len(source))}
         if out.suffix.lower() == ".parquet"
@@ -39,7 +37,18 @@ def check_not_input(out: Path, named: Sequence[str], source: Source) -> None:
 
 
 def embed(model: str, request: Request, out: Path | None, patches: bool, terminal: Terminal) -> dict[str, Any]:
-    write, (_, workers), devices = writer_for(out, patches) if out else None, place_of(request), devices_of(request)
+    check_accepted("embed", request)
+    if out is None:
+        return _embed(model, request, None, patches, terminal)
+    writer_for(out, patches)  # A name that it cannot write is refused first.
+    with OutputFile(out, "embed", request.overwrite).claimed() as output:
+        return _embed(model, request, output, patches, terminal)
+
+
+def _embed(
+    model: str, request: Request, output: OutputFile | None, patches: bool, terminal: Terminal
+) -> dict[str, Any]:
+    out, (_, workers), devices = output.path if output else None, place_of(request), devices_of(request)
     loaded = LoadedModel(model, request.asked("views.size"), request.given.get("backbone"))
     given = loaded.data_settings(request)
     if request.train is None and not given.get("train"):
@@ -47,7 +56,6 @@ def embed(model: str, request: Request, out: Path | None, patches: bool, termina
     source = open_images(given, request.train).source
     if out:
         check_not_input(out, given.get("train", ()), source)
-        check_replaceable(out, ("path", "e0"), "embeddings")
     notices = list(source.notices)
     if tile := given.get("tile"):
         notices.append(f"Each row is a tile of {tile[0]}x{tile[1]}, and its path ends in #top,left.")
@@ -72,10 +80,9 @@ def embed(model: str, request: Request, out: Path | None, patches: bool, termina
             raise crops.none_readable()
 
     kept: dict[str, Any] = {}
-    if out and write:
-        check_writable(out)
-        with replacing_file(out) as draft:
-            write(draft, source, pieces())
+    if output:
+        with output.writing() as draft:
+            writer_for(output.path, patches)(draft, source, pieces())
     else:
         made = list(pieces())
         kept = {name: np.concatenate([piece.arrays[name] for piece in made]) for name in shapes}

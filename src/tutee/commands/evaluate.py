@@ -1,5 +1,6 @@
 """`tutee eval`: every probe on some models side by side, or on one beside its start and its untrained backbone."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tutee.commands.accepted import check_accepted
 from tutee.commands.evaluate_fitted import evaluate_fitted
 from tutee.commands.evaluate_masks import by_masks, result_key
 from tutee.commands.loaded_model import LoadedModel
@@ -34,7 +36,7 @@ from tutee.evaluation.labelled import ALL_TWINNED, match_classes
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
 from tutee.runs.comparison_table import size_text
-from tutee.runs.report.page import check_report_path, write_page
+from tutee.runs.report.page import report_output, write_page
 from tutee.runs.terminal import Terminal
 
 PROBES = ("knn", "linear", "few-label", "finetune", "segmentation")
@@ -192,6 +194,8 @@ class Evaluation:
                     f"The run's verdict also compared {some(f'{e.name} at {size_text(e.size)}' for e in others)}; "
                     "name a model after the run to compare it here."
                 )
+        if request.asked("data.max_unreadable") is not None:  # Without it, any share is skipped and listed.
+            Survey.of(split.train, request.given["data"])
         self.preprocessing = [model.preprocessing(split.train, model.data_settings(request)) for model in models]
         self.notices = [*(n for model in models for n in model.notices), *split.notices]
         self.notices += labelled.notices
@@ -300,15 +304,34 @@ def evaluate(
         raise InputError(f"--{next(iter(tuning)).replace('_', '-')} is for --probe finetune")
     if not names or len(set(names)) < len(names):
         raise InputError("name one model or more, each of them once")
-    if report:
-        check_report_path(report)
-    tuned, found = Tuning(**tuning), dict[str, Any](results={}, skip_reasons={}, notices=[])
-    with terminal.waiting("Opening the models"):
-        models = {name: LoadedModel(name, request.asked("views.size"), request.given.get("backbone")) for name in names}
-    if as_they_are and all(model.head for model in models.values()):
-        if request.asked("views.size") or request.asked("data.ignore"):
-            raise InputError("a fitted model keeps its --image-size and --ignore; leave them out, or give a --probe")
-        return evaluate_fitted(models, request, report, terminal)
+    check_accepted("eval", request)
+    tuned = Tuning(**tuning)
+    with contextlib.ExitStack() as held:
+        output = held.enter_context(report_output(report, "eval", request.overwrite).claimed()) if report else None
+        page = held.enter_context(output.writing()) if output else None
+        with terminal.waiting("Opening the models"):
+            size, backbone = request.asked("views.size"), request.given.get("backbone")
+            models = {name: LoadedModel(name, size, backbone) for name in names}
+        if as_they_are and all(model.head for model in models.values()):
+            found = evaluate_fitted(models, request, page, terminal)
+        else:
+            found = _probed(models, request, wanted, baselines, tuned, tuner, page, terminal)
+    return found | {"report": report and os.fspath(report)}
+
+
+def _probed(
+    models: Mapping[str, LoadedModel],
+    request: Request,
+    wanted: Sequence[str],
+    baselines: bool,
+    tuned: Tuning,
+    tuner: FineTuner | None,
+    report: Path | None,
+    terminal: Terminal,
+) -> dict[str, Any]:
+    if "segmentation" not in wanted and (request.asked("data.ignore") or request.asked("data.mask_values")):
+        raise InputError("--ignore and data.mask_values are for --probe segmentation")
+    found = dict[str, Any](results={}, skip_reasons={}, notices=[])
     with terminal.waiting("Opening the images"):
         split = _open_data(list(models.values()), request)
         data = Evaluation(list(models.values()), split, request, terminal) if set(wanted) != {"segmentation"} else None
@@ -328,5 +351,4 @@ def evaluate(
         tables = {"comparison": Comparison, "segmentation": MaskComparison}
         shown = {name: name in found and kind(**found[name]) for name, kind in tables.items()}
         write_page(report, "eval.html", name="Evaluation", notices=found["notices"], **shown)
-    files = {"report": report and os.fspath(report), "skipped_files": sorted(found["skip_reasons"])}
-    return {"model": names[0]} | found | files
+    return {"model": next(iter(models))} | found | {"skipped_files": sorted(found["skip_reasons"])}

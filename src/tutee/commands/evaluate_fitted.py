@@ -1,12 +1,12 @@
 """`tutee eval FITTED --val DATA`: the fitted classifier or segmenter itself, with no training image at hand."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tutee.commands.accepted import spelt
 from tutee.commands.answers import Answering, open_for, scored_part
 from tutee.commands.evaluate_masks import result_key
 from tutee.commands.loaded_model import LoadedModel
@@ -17,6 +17,8 @@ from tutee.runs.fitted import FittedRun
 from tutee.runs.report.page import unreadable_notes, write_page
 from tutee.runs.seen_images import Resemblance
 from tutee.runs.terminal import Terminal
+
+_FOR_PROBES = ("views.size", "train.seed", "data.val_share", "data.mask_values", "backbone.name")
 
 
 def _on_new_images(loaded: LoadedModel, given: dict[str, Any], request: Request) -> Answering:
@@ -45,6 +47,8 @@ def _on_its_held_out_images(loaded: LoadedModel, given: dict[str, Any], request:
 def evaluate_fitted(
     models: Mapping[str, LoadedModel], request: Request, report: Path | None, terminal: Terminal
 ) -> dict[str, Any]:
+    if idle := [spelt(name) for name in _FOR_PROBES if request.asked(name) is not None]:
+        raise InputError(f"{idle[0]} is for a --probe; a fitted model is scored as it is")
     results: dict[str, dict[str, Any]] = {}
     scored, notices = {}, list[str]()
     for place, (name, loaded) in enumerate(models.items()):
@@ -64,4 +68,4 @@ def evaluate_fitted(
     if report:
         notes = [*notices, *unreadable_notes(results["model"]["skip_reasons"])]
         write_page(report, "scores.html", name="Evaluation", scored=scored, notices=notes)
-    return results["model"] | {"results": results, "notices": notices, "report": report and os.fspath(report)}
+    return results["model"] | {"results": results, "notices": notices}

@@ -7,7 +7,7 @@ import torch
 
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.masked_parts import masked_parts
-from tutee.commands.placement import place_of
+from tutee.commands.placement import devices_of, place_of
 from tutee.data.catalogue.split import Split
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError
@@ -64,7 +64,7 @@ def by_masks(
             if val.source.twinned()[val.numbers].all():
                 raise InputError(ALL_TWINNED)
             parts, seed = [(part.source, part.numbers) for part in (train, val)], request.asked("train.seed") or 0
-            probe = MaskProbe(parts[0], parts[1], masks, seed, device, workers)
+            probe = MaskProbe(parts[0], parts[1], masks, seed, device, workers, devices=devices_of(request))
             notices += masks.notices
         role: Role = "baseline" if place else "model"
         contenders = [(result_key(place, name), role, loaded.weights, preprocessing)]

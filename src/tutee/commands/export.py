@@ -16,13 +16,14 @@ from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError, TrainingError, require, some, unknown
 from tutee.evaluation.predictors import classifier, segmenter
-from tutee.files import check_writable, filling_folder, replacing_file, write_json
+from tutee.files import write_json
 from tutee.model_io.fitted_folder import Task, timm_classifier, write_fitted
 from tutee.model_io.hf_folder import write_hf_folder
 from tutee.model_io.model_card import model_card, public_name, usage
 from tutee.model_io.onnx_file import describe_input, write_onnx
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.nets.backbones.families import adaptor_for
+from tutee.outputs import OutputFile, OutputFolder
 from tutee.runs.fitted import FittedRun
 from tutee.runs.verdict import verdict
 
@@ -129,16 +130,21 @@ def _with_head(loaded: LoadedModel, kind: str, backbone: Any) -> tuple[Any, Task
     return backbone, None
 
 
-@torch.no_grad()
-def export(name: str, kind: str | None, out: Path, backbone: str | None = None) -> dict[str, Any]:
+def export(name: str, kind: str | None, out: Path, backbone: str | None, overwrite: bool) -> dict[str, Any]:
     one_file = out.suffix.lower() == ".onnx"
     if (kind := kind or ("onnx" if one_file else "timm")) not in _PACKAGES:
         raise unknown("format", kind, _PACKAGES)
     require(f"--format {kind}", *_PACKAGES[kind])
     if one_file and kind != "onnx":
         raise InputError(f"--format {kind} writes a folder, and {out} is named like an ONNX file")
-    if out.exists() and (one_file or not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already exists; give a new --out, or remove it")
+    output = OutputFile(out, "export", overwrite) if one_file else OutputFolder(out, "export", overwrite)
+    with output.claimed():
+        return _export(name, kind, output, backbone)
+
+
+@torch.no_grad()
+def _export(name: str, kind: str, door: OutputFile | OutputFolder, backbone: str | None) -> dict[str, Any]:
+    out, one_file = door.path, isinstance(door, OutputFile)
     loaded = LoadedModel(name, backbone={"name": backbone} if backbone else None)
     model, preprocessing = loaded.weights.create(), loaded.weights.preprocessing
     if one_file and sum(x.nbytes for x in model.state_dict().values()) > _ONE_FILE_BYTES:
@@ -151,8 +157,7 @@ def export(name: str, kind: str | None, out: Path, backbone: str | None = None) 
     title = loaded.summary.backbone if loaded.summary else public_name(name)
     snippet = usage(kind, Path(opened.name if kind == "onnx" else target.name), preprocessing, family, output)
     card = model_card(kind, title, _origin(loaded), expected.shape[1], preprocessing, snippet, task)
-    check_writable(target / "README.md" if target.is_dir() else target)
-    with (replacing_file if one_file else filling_folder)(target) as draft, torch.random.fork_rng(devices=[]):
+    with door.writing() as draft, torch.random.fork_rng(devices=[]):
         if kind == "timm" and loaded.head:
             write_fitted(draft, loaded.weights, loaded.head)
             found = _run_timm(draft, images, preprocessing)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
@@ -11,14 +11,14 @@ import torch
 
 from tutee.config.limits import LIMITS
 from tutee.config.settings import Data, Layout
-from tutee.config.tables import flatten, validate
+from tutee.config.tables import validate
 from tutee.data.catalogue.stored import Kept
-from tutee.data.images.picture import full_scale
+from tutee.data.images.depth import check_depth
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
 from tutee.data.windows import Windows
-from tutee.errors import InputError, some
+from tutee.errors import InputError
 from tutee.evaluation.features import CropSet, fit_batch_norm
 from tutee.model_io.fitted_folder import read_head
 from tutee.model_io.kept_copy import is_whole_copy, open_copy
@@ -32,19 +32,6 @@ from tutee.runs.folder import RunFolder
 _READING = ("bands", "range", *LIMITS)
 Opened = TypeVar("Opened")
 _COLUMNS = ("image_column", "label_column", "label_type")
-_LAYOUT = ("splits", "group", *_COLUMNS, "mask_values", "max_compared")
-_SETTINGS = [f"data.{name}" for name in (*_READING, "tile", *_LAYOUT)]
-_OPTIONS = {
-    *(f"data.{name}" for name in Layout.model_fields),
-    "runtime.device",
-    "runtime.devices",
-    "runtime.fast",
-    "runtime.precision",
-    "runtime.workers",
-    "train.seed",
-    "views.size",
-    "backbone.name",
-}
 
 
 class LoadedModel:
@@ -156,11 +143,8 @@ class LoadedModel:
             return self.run.kept_split()
         return FittedRun(self.run.path).kept_split() if self.head else None
 
-    def data_settings(self, request: Request, also: Collection[str] = ()) -> dict[str, Any]:
-        """How to read images: as the model's run did, unless the request says otherwise. `also` may be set too."""
-        given = {name for name in flatten(request.given) if not name.startswith("backbone.args.")}
-        if idle := given - _OPTIONS - {*_SETTINGS, *also}:
-            raise InputError(f"{some(sorted(idle))} has no effect here; the settings are {', '.join(_SETTINGS)}")
+    def data_settings(self, request: Request) -> dict[str, Any]:
+        """How to read images: as the model's run did, unless the request says otherwise."""
         size = self.settings.data.tile if self.settings else self.head and self.head.task.tile
         tile = {"tile": size} if size else {}
         own = self.weights.preprocessing.pixel_format
@@ -176,23 +160,10 @@ class LoadedModel:
         own = self._preprocessing
         reading = replace(own.pixel_format, **{name: given[name] for name in _READING if name in given})
         survey = Survey.of(images, asdict(reading) | {"max_unreadable": 1.0})
-        deep = [x for x in survey.thumbnails.values() if x.dtype != np.uint8]
-        if "range" in given and not deep:
+        samples = list(survey.thumbnails.values())
+        if "range" not in given:
+            remedy = "say what is black and white with --set data.range=[black,white]"
+            self.notices += check_depth(samples, reading, self.weights.name, remedy)
+        elif all(x.dtype == np.uint8 for x in samples):
             raise InputError("data.range is for files deeper than 8 bits, and these are 8-bit")
-        if reading.range and not deep:
-            self.notices.append(
-                f"{self.weights.name} learned from deeper files, and these are 8-bit; 255 counts as white."
-            )
-        if deep and (ends := reading.range):
-            clipped = np.mean([np.mean((x < ends[0]) | (x > ends[1])) for x in deep])
-            if clipped > 0.2:
-                self.notices.append(
-                    f"{clipped:.0%} of the sampled values are clipped to {ends[0]:g}..{ends[1]:g}; see data.range."
-                )
-        deep = [x for x in deep if x.dtype.kind != "f"]
-        if deep and reading.range is None and max(x.max() / full_scale(x.dtype) for x in deep) < 0.24:
-            raise InputError(
-                f"the {deep[0].dtype} images reach only {max(x.max() for x in deep)}, which {self.weights.name} would "
-                "see as nearly black; say what is white with --set data.range=[black,white]"
-            )
         return replace(own, pixel_format=reading)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tutee.commands.accepted import check_accepted
 from tutee.commands.answers import Advance, Answering, head_of, open_for, scored_part
-from tutee.commands.csv_cells import check_replaceable, csv_writer, label_cell, path_cell, valid_text
+from tutee.commands.csv_cells import csv_writer, label_cell, path_cell, valid_text
 from tutee.commands.embed import check_not_input
 from tutee.commands.loaded_model import LoadedModel
 from tutee.data.images.formats import IMAGE_SUFFIXES
@@ -18,8 +19,8 @@ from tutee.data.masks.files import NAMES_FILE
 from tutee.data.sources.source import Source
 from tutee.data.tables.headings import PREDICTION
 from tutee.errors import InputError, require
-from tutee.files import OUTPUT_RECORD, check_writable, filling_folder, replacing_file
 from tutee.model_io.fitted_folder import Head
+from tutee.outputs import OutputFile, OutputFolder
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
 
@@ -67,7 +68,6 @@ def _write_masks(folder: Path, answering: Answering, advance: Advance) -> None:
     """Named classes are listed beside their masks, so that `--masks` reads them back."""
     code, names = answering.head.task.code, _mask_names(answering.source)
     assert code
-    (folder / OUTPUT_RECORD).touch()
     for number, classes in answering.masks(np.arange(len(names)), advance):
         (file := folder / names[number]).parent.mkdir(parents=True, exist_ok=True)
         code.image_of(classes).save(file)
@@ -75,44 +75,54 @@ def _write_masks(folder: Path, answering: Answering, advance: Advance) -> None:
             file.with_name(NAMES_FILE).write_text("".join(f"{name}\n" for name in code.labels), encoding="utf-8")
 
 
-def _check_out(out: Path, head: Head) -> None:
+def _output(out: Path, head: Head, overwrite: bool) -> OutputFile | OutputFolder:
     table = out.suffix.lower() in (".csv", ".parquet")
-    if head.task.name == "segmentation":
-        if table or out.suffix.lower() in IMAGE_SUFFIXES or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
-            raise InputError(f"a segmenter writes masks, so --out must be a new or empty folder, and {out} is not")
-        return
+    if head.task.windows:
+        if table or out.suffix.lower() in IMAGE_SUFFIXES:
+            raise InputError(f"a segmenter writes masks, so --out must be a folder, and {out} is named like a file")
+        return OutputFolder(out, "predict", overwrite)
     if not table:
         raise InputError(f"a classifier writes a table, so --out must end in .csv or .parquet, and {out} does not")
     if out.suffix.lower() == ".parquet":
         require("writing Parquet", "pyarrow")
-    check_replaceable(out, _COLUMNS, "predictions")
+    return OutputFile(out, "predict", overwrite)
+
+
+def _write(draft: Path, out: Path, answering: Answering, advance: Advance) -> None:
+    task, source = answering.head.task, answering.source
+    if task.windows:
+        _write_masks(draft, answering, advance)
+    elif out.suffix.lower() == ".csv":
+        texts = itertools.chain(task.classes, map(source.path, range(len(source))))
+        _write_csv(draft, _rows(answering, advance), texts)
+    else:
+        _write_parquet(draft, _rows(answering, advance))
+
+
+def _check_not_among_images(out: Path, source: Source) -> None:
+    """A mask takes its picture's name, so not even --overwrite may put it there."""
+    folders = {os.path.dirname(source.path(number)) for number in range(len(source))}
+    if any(Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(out)) for folder in folders):
+        raise InputError(f"{out} holds the images themselves; give another --out")
 
 
 def predict(model: str, request: Request, out: Path, terminal: Terminal) -> dict[str, Any]:
+    check_accepted("predict", request)
     loaded = LoadedModel(model)
-    head = head_of(loaded)
-    _check_out(out, head)
-    given = loaded.data_settings(request)
+    head, given = head_of(loaded), loaded.data_settings(request)
     if request.train is None and not given.get("train"):
         raise InputError("name the images to predict")
-    with terminal.waiting("Opening the images"):
-        images = open_for(loaded, given, request.train)
-        source = images.source
-        answering = Answering(loaded, source, given, request)
-        answering.score_on(scored_part(images))
-    check_writable(out / "mask" if out.is_dir() else out)
-    with terminal.counting("Predicting", len(source)) as advance:
-        if head.task.windows:
-            with filling_folder(out) as draft:
-                _write_masks(draft, answering, advance)
-        else:
+    output = _output(out, head, request.overwrite)
+    with output.claimed():
+        with terminal.waiting("Opening the images"):
+            images = open_for(loaded, given, request.train)
+            source = images.source
             check_not_input(out, given.get("train", ()), source)
-            rows = _rows(answering, advance)
-            with replacing_file(out) as draft:
-                if out.suffix.lower() == ".csv":
-                    _write_csv(draft, rows, itertools.chain(head.task.classes, map(source.path, range(len(source)))))
-                else:
-                    _write_parquet(draft, rows)
+            _check_not_among_images(out, source)
+            answering = Answering(loaded, source, given, request)
+            answering.score_on(scored_part(images))
+        with terminal.counting("Predicting", len(source)) as advance, output.writing() as draft:
+            _write(draft, out, answering, advance)
     notices = [*loaded.notices, *images.rows.notices, *answering.notices]
     if not (head.task.windows or head.task.calibrated):
         notices.append("The run had too few labels to calibrate its confidences.")

@@ -15,7 +15,7 @@ from tutee.config.timeline import Length
 from tutee.data.order import order_concerns
 from tutee.data.sources.manifest import manifest_bytes
 from tutee.devices import inference_precision, inferring_in
-from tutee.errors import Collapsed, InputError, Stopped, TrainingError, require, some
+from tutee.errors import Collapsed, InputError, LaterFormat, Stopped, TrainingError, require, some
 from tutee.files import wait_until_visible
 from tutee.model_io.kept_copy import is_whole_copy, keep_copy
 from tutee.model_io.locate import open_pretrained
@@ -35,7 +35,7 @@ from tutee.training.budget import Budget
 from tutee.training.build import BuiltRun, build_run, step_inputs
 from tutee.training.estimate import Estimate, estimate
 from tutee.training.evaluator import Evaluator
-from tutee.training.finished import is_complete
+from tutee.training.finished import grows, is_complete
 from tutee.training.inputs import open_inputs
 from tutee.training.memory import explaining_exhaustion
 from tutee.training.optimizers import rate_concerns
@@ -63,17 +63,19 @@ def pretrain(
     terminal = Terminal(quiet, stderr=inner)
     run = RunFolder(out or os.devnull)  # A dry run needs no folder.
     if out:
-        run.check_ours()
+        run.check_ours(request.overwrite)
     _ = request.method_type  # An unknown name is refused before a large folder is indexed.
     with terminal.waiting("Opening the images and the models"):
-        inputs, resuming = open_inputs(request, run if run.started else None), run.started
-        chosen = {} if resuming else untimed_choices(request, inputs)
-        if resuming:
-            resolved, changes = resolve_resumed(request, inputs, run)
+        was_started, resumed = run.started, _resumed(request, run)
+        resuming, chosen = resumed is not None, dict[str, Any]()
+        if resumed:
+            resolved, changes = resumed
         else:
+            chosen = untimed_choices(request, inputs := open_inputs(request))
             resolved, changes = resolve(request, inputs, beneath(chosen, request)), []
+    inputs = resolved.inputs
     request.began += inputs.fetch_seconds
-    summary = run.read_summary()
+    summary = run.read_summary() if resuming else None
     complete = summary and is_complete(request, resolved, run, summary)
     for notice in run.notices:
         terminal.warn(notice)
@@ -85,16 +87,15 @@ def pretrain(
             _say_result(run, summary, terminal)
         return resolved.settings.table() if dry_run else summary.model_dump(mode="json")
 
-    has_results = run.backbone.is_dir() or (summary and summary.status == "finished")
-    if resuming and has_results and not checkpoints.saved(run.checkpoints):
-        raise InputError(f"{run.path} has no checkpoint to go on from; use `tutee eval`, or a new --out with --init")
+    if resuming:
+        _check_results(request, run, summary)
     if resolved.settings.monitor.wandb:
         require("--wandb", "wandb")
     with terminal.waiting("Building the networks"):
         built = build_run(resolved, in_parts=True)
     if built.needs_launch and not dry_run:
         devices = built.layout.devices
-        del built, resolved, inputs  # Each rank builds its own.
+        del built, resolved, resumed, inputs  # Each rank builds its own.
         return launch(devices, pretrain, request, out, quiet, False, loggers, inner)
 
     with joined(built.device) as world, contextlib.ExitStack() as held:
@@ -126,11 +127,13 @@ def pretrain(
                 _say_estimate(built, cost, budget, summary.steps if summary else 0, terminal)
             return built.resolved.settings.table()
 
-        _claim(run, world, held, (resuming, run.path.name, len(inputs.train), built.resolved.timeline.steps))
+        _claim(run, world, held, (was_started, run.path.name, len(inputs.train), built.resolved.timeline.steps))
         evaluator.spread_over(world)
         with terminal.waiting("Preparing the run"), keeping_freed_memory(built.device):
             if not resuming:
                 world.on_first(lambda: _begin_folder(request, chosen, built.resolved, run))
+            elif summary and summary.status == "finished" and grows(request, built.resolved, summary):
+                world.on_first(lambda: _keep_result(run, terminal))
             reporter = _start(request, built, run, evaluator, changes)
         reporter.warnings = [*concerns, *inputs.notices, *evaluator.notices]
         _train(built, reporter, Budget(request.began, reporter.progress), loggers)
@@ -140,6 +143,39 @@ def pretrain(
         terminal.say(f"Finished {summary.steps:,} steps in {timedelta(seconds=round(summary.train_seconds))}.", "bold")
         _say_result(run, summary, terminal)
     return summary.model_dump(mode="json")
+
+
+def _resumed(request: Request, run: RunFolder) -> tuple[ResolvedRun, list[str]] | None:
+    """The run that is there, and what has changed. With --overwrite, None for one that this command cannot continue."""
+    if not run.started:
+        return None
+    try:
+        return resolve_resumed(request, open_inputs(request, run), run)
+    except InputError as error:
+        if isinstance(error, LaterFormat) or not request.overwrite:
+            raise
+        return None
+
+
+def _has_backbone(run: RunFolder) -> bool:
+    with contextlib.suppress(InputError):
+        return bool(open_pretrained(run.backbone))
+    return False
+
+
+def _check_results(request: Request, run: RunFolder, summary: Summary | None) -> None:
+    """They are about to be written again. A backbone that no longer loads is damaged, and not the user's work."""
+    has_results = run.backbone.is_dir() or (summary and summary.status == "finished")
+    if has_results and not checkpoints.saved(run.checkpoints):
+        raise InputError(f"{run.path} has no checkpoint to go on from; use `tutee eval`, or a new --out with --init")
+    run.report_output(request.overwrite).check()
+    if (output := run.backbone_output(request.overwrite)).recorded() and _has_backbone(run):
+        output.check()
+
+
+def _keep_result(run: RunFolder, terminal: Terminal) -> None:
+    if (summary := run.read_summary()) and _has_backbone(run):
+        terminal.say(f"The result after {summary.steps:,} steps is kept in {run.keep_result(summary.steps)}.")
 
 
 def _within(budget: float, request: Request, built: BuiltRun, world: World) -> tuple[BuiltRun, Table, Estimate]:
@@ -166,7 +202,7 @@ def _say_estimate(built: BuiltRun, cost: Estimate | None, budget: float | None, 
 
 
 def _claim(run: RunFolder, world: World, held: contextlib.ExitStack, seen: tuple[bool, str, int, int]) -> None:
-    """Lock the run, once all ranks are known to see the same (resuming, name, images, steps)."""
+    """Lock the run, once all ranks are known to see the same (started, name, images, steps)."""
     if len(set(world.gather(seen))) > 1:
         raise InputError(
             "the ranks see different runs, data or settings; every machine needs the same command and files. "
@@ -184,6 +220,9 @@ def _claim(run: RunFolder, world: World, held: contextlib.ExitStack, seen: tuple
 def _begin_folder(request: Request, chosen: Table, resolved: ResolvedRun, run: RunFolder) -> None:
     inputs = resolved.inputs
     origin = {"request": request.given, "chosen": chosen, "checksums": inputs.checksums()}
+    origin["revisions"] = inputs.revisions()
+    if request.overwrite and run.marker.is_file():
+        run.discard()
     assert inputs.split
     run.start(origin, resolved.settings, manifest_bytes(inputs.train), inputs.split.stored())
 
@@ -214,6 +253,7 @@ def _start(request: Request, built: BuiltRun, run: RunFolder, evaluator: Evaluat
         for change in changes:
             progress.notices.append(f"At step {progress.step}, {change}.")
             terminal.say(progress.notices[-1])
+    reporter.overwrite = request.overwrite
     reporter.write_settings()
     return reporter
 

@@ -27,8 +27,10 @@ def _interval(value: int | str) -> int | str:
     text = str(value).strip()
     if text.isdecimal():
         return int(text)
-    if not re.fullmatch(r"\d+(\.\d+)?[smh]", text):
-        raise ValueError("give a number of steps, or a time such as 30s, 10m or 2h")
+    try:
+        parse_seconds(text)
+    except ValueError:
+        raise ValueError("give a number of steps, or a time such as 30s, 10m or 1h30m") from None
     return text
 
 

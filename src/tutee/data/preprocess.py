@@ -35,6 +35,8 @@ class Preprocessing:
     interpolation: str = "bicubic"
     crop_mode: str = "center"
     pixel_format: PixelFormat = PixelFormat()  # noqa: RUF009 - frozen, so safe to share
+    rounds_down: bool = False
+    """Where the centre lies between two pixels, transformers cuts from the lower one, and timm from the even one."""
 
     @classmethod
     def of(cls, settings: Settings) -> "Preprocessing":
@@ -64,7 +66,8 @@ class Preprocessing:
         else:
             ratio = min(height / target[0], width / target[1])
             size = round(height / ratio), round(width / ratio)
-        top, left = round((size[0] - self.size[0]) / 2), round((size[1] - self.size[1]) / 2)
+        whole = math.floor if self.rounds_down else round
+        top, left = whole((size[0] - self.size[0]) / 2), whole((size[1] - self.size[1]) / 2)
         if math.prod(size) > _MOST_RESIZED * math.prod(self.size):
             corners = np.array([left, top, left + self.size[1], top + self.size[0]])
             return self._resized_box(pixels, corners * np.tile([width / size[1], height / size[0]], 2))

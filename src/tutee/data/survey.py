@@ -1,23 +1,27 @@
 """What a sample of the images says about all of them: size, channels, depth, range, mean and deviation."""
 
+import contextlib
+import functools
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from tutee.config.limits import Limits
 from tutee.config.settings import Data
+from tutee.data.images.depth import Range
 from tutee.data.images.masks import looks_like_mask
-from tutee.data.images.picture import Pixels, full_scale
+from tutee.data.images.picture import Picture, Pixels, full_scale
 from tutee.data.images.pixels import PixelFormat, select_bands
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, UnreadableImage, some
 
 SAMPLE = 256
 _THUMBNAIL = 64
+_RANGE_IMAGES, _RANGE_BYTES = 20_000, 2**29
 
 
 def is_blank(pixels: Pixels) -> bool:
@@ -32,13 +36,13 @@ def fingerprint(pixels: Pixels) -> bytes:
     return digest.digest()[:16]
 
 
-def _without_markers(values: np.ndarray) -> np.ndarray:
-    """Drop an extreme value that lies far from all the others, as -9999 does where it marks missing data."""
-    for extreme in (np.min, np.max) if values.size else ():
-        rest = values[values != extreme(values)]
-        if rest.size and 0 < 10 * np.ptp(rest) < abs(extreme(rest) - extreme(values)):
-            values = rest
-    return values
+def _whole_images(source: Source, limits: Limits, channels: int | None, bands: Any) -> Iterator[Picture]:
+    """As many as take some seconds to read, since the few that have a defect may be the brightest."""
+    affordable = len(source) * _RANGE_BYTES // max(int(source.index.sizes.sum()), 1)
+    for number in source.spread(SAMPLE if source.is_remote else max(SAMPLE, min(affordable, _RANGE_IMAGES))):
+        with contextlib.suppress(UnreadableImage):
+            picture = source.read(number, limits)
+            yield replace(picture, pixels=select_bands(picture.samples(channels, bands), bands))
 
 
 @dataclass
@@ -55,12 +59,16 @@ class Survey:
     nodata: dict[str, float] = field(default_factory=dict)
     """The markers of missing data that the files declare."""
     mask_like: list[str] = field(default_factory=list)
+    whole_images: Callable[[], Iterator[Picture]] = field(default_factory=lambda: ().__iter__)
+    """Reads more of them, at their full size."""
+    _measured_range: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, source: Source, given: Mapping[str, Any]) -> "Survey":
         """Look at a sample of `source`, under the user's own `data` settings."""
         survey, seen, in_eight_bits, with_alpha = cls(), set(), {}, {}
         channels, bands = given.get("channels"), given.get("bands")
+        survey.whole_images = functools.partial(_whole_images, source, Limits.among(given), channels, bands)
         for number in source.spread(SAMPLE):
             try:
                 picture = source.read(number, Limits.among(given), lambda h, w: min(h, w) / 224)
@@ -130,6 +138,16 @@ class Survey:
         mix = ", ".join(f"{count} in {path}" for count, path in sorted(examples.items()))
         raise InputError(f"the images differ in their number of channels ({mix}); choose common ones with data.bands")
 
+    def _range(self, deep: Mapping[str, Pixels], dtype: str) -> tuple[float, float]:
+        if self._measured_range is None:
+            present = [x[x != self.nodata[path]] if path in self.nodata else x.ravel() for path, x in deep.items()]
+            found = Range(np.concatenate(present).astype(np.float64), dtype)
+            for picture in self.whole_images():
+                if picture.pixels.dtype == dtype:
+                    found.add(picture.pixels, picture.nodata)
+            self._measured_range = found.ends()
+        return self._measured_range
+
     def depth(self, given_range: tuple[float, float] | None) -> tuple[str, tuple[float, float] | None]:
         """The sample type, and the range from black to white of files deeper than 8 bits."""
         types = Counter(pixels.dtype.name for pixels in self.thumbnails.values())
@@ -142,14 +160,7 @@ class Survey:
         if given_range:
             return dtype, given_range
         if len(types) == 1:
-            present = [x[x != self.nodata[path]] if path in self.nodata else x.ravel() for path, x in deep.items()]
-            values = np.concatenate(present).astype(np.float64)
-            values = _without_markers(values[np.isfinite(values)])
-            # Not the extremes: one hot pixel would cost every image its contrast.
-            black, white = np.percentile(values, [0.05, 99.95]) if values.size else (0.0, 0.0)
-            if black == white:
-                raise InputError(f"the sampled images are blank, with the value {black:g} throughout")
-            return dtype, (float(f"{black:.7g}"), float(f"{white:.7g}"))
+            return dtype, self._range(deep, dtype)
         mix = " and ".join(sorted(types))
         for name in sorted(types.keys() - {"uint8"}):
             top, path = max((float(np.nanmax(p)), path) for path, p in deep.items() if p.dtype == name)

@@ -2,8 +2,9 @@
 
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from tutee.data.augment.render_mask import pick
 from tutee.data.masks.survey import MaskSurvey
 from tutee.errors import InputError
 from tutee.evaluation.iou import confusion, mean_iou, overlaps
+from tutee.evaluation.replicas import on_devices
 from tutee.evaluation.segmenter import WINDOWS_AT_ONCE, Segmenter, WindowedImages
 from tutee.nets.segmentation_head import HIDDEN, SegmentationHead, enlarged, loss_size, pixel_loss
 
@@ -37,25 +39,37 @@ class WindowFeatures:
     """Whether every window fitted into the scratch file."""
 
     @classmethod
-    def of(cls, segmenter: Segmenter, images: WindowedImages, advance: Callable[[int], None]) -> "WindowFeatures":
+    def of(
+        cls,
+        segmenter: Segmenter,
+        images: WindowedImages,
+        advance: Callable[[int], None],
+        devices: Sequence[torch.device] = (),
+    ) -> "WindowFeatures":
         """Where there are too many windows, each image gives a random part of its own."""
         shapes, size = segmenter.levels.shapes, loss_size(segmenter.windows.size)
         room, complete = max(_BATCH, SCRATCH_BYTES // (2 * sum(map(math.prod, shapes)))), True
         targets, numbers = list[np.ndarray](), list[int]()
-        with tempfile.TemporaryFile() as file:
+
+        def chosen() -> Iterator[Tensor]:
+            nonlocal complete
             for place, image in enumerate(images):
                 assert image.classes is not None
                 masks = [pick(image.classes.numpy()[box.seen], size) for box in segmenter.windows.boxes(image.shape)]
                 labelled = [n for n in keyed.permutation(len(masks), "windows", image.number) if masks[n].max() >= 0]
                 taken = labelled[: math.ceil((room - len(targets)) / (len(images.numbers) - place))]
                 complete &= len(taken) == len(labelled)
-                for crops in image.crops[taken].split(WINDOWS_AT_ONCE) if taken else ():
-                    file.write(
-                        torch.cat([x.flatten(1) for x in segmenter.features(crops)], 1).half().cpu().numpy().data
-                    )
-                targets += [masks[n] for n in taken]
-                numbers += [image.number] * len(taken)
+                yield from image.crops[taken].split(WINDOWS_AT_ONCE) if taken else ()
+                targets.extend(masks[n] for n in taken)
+                numbers.extend([image.number] * len(taken))
                 advance(1)
+
+        def prepare(own: Any) -> Callable[[Tensor], Tensor]:
+            return lambda crops: torch.cat([x.flatten(1) for x in own.features(crops)], 1).half().cpu()
+
+        with tempfile.TemporaryFile() as file:
+            for _, found in on_devices(segmenter, devices or [segmenter.device], prepare, chosen()):
+                file.write(found.numpy().data)
             if not targets:
                 raise InputError("the training masks have no labelled pixel")
             file.flush()

@@ -1,7 +1,8 @@
 """The segmentation probe: a linear head on a model's frozen levels, scored on held-out masks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ from tutee.evaluation.comparison import Role
 from tutee.evaluation.cost import cost_of
 from tutee.evaluation.dense_head import HeadFitter, WindowFeatures
 from tutee.evaluation.iou import MaskPredictions, confusion, overlaps
-from tutee.evaluation.segmenter import Segmenter, WindowedImages
+from tutee.evaluation.replicas import on_devices
+from tutee.evaluation.segmenter import Segmenter, Windowed, WindowedImages
 from tutee.model_io.pretrained import Pretrained
 
 Part = tuple[Source, np.ndarray]
@@ -33,6 +35,8 @@ class MaskProbe:
     workers: int
     aside: float = 0.0
     """The share of the training images that gives a score of its own, and that the head does not see."""
+    devices: Sequence[torch.device] = ()
+    """Those that share the backbone's passes, if there are several. The first is `device`."""
     unreadable: dict[str, str] = field(default_factory=dict)
 
     def images(self, held_out: bool = True) -> int:
@@ -53,13 +57,17 @@ class MaskProbe:
         def read(part: Part) -> WindowedImages:
             return WindowedImages(*part, preprocessing, windows, code, self.workers, False, self.unreadable)
 
-        features = WindowFeatures.of(segmenter, read(self.train), advance)
+        features = WindowFeatures.of(segmenter, read(self.train), advance, self.devices)
         segmenter.head, training = HeadFitter(features, self.masks, self.seed, self.device).probe(self.aside)
         cost = cost_of(model.architecture, windows.size, channels)._asdict()
         found = MaskPredictions(role=role, name=model.name, size=windows.size, **cost, training=training)
-        for image in read(self.val) if self.val and held_out else ():
+
+        def prepare(own: Any) -> Callable[[Windowed], np.ndarray]:
+            return lambda image: own.segment(image.crops, image.shape)[0]
+
+        scored = read(self.val) if self.val and held_out else ()
+        for image, predicted in on_devices(segmenter, self.devices or [self.device], prepare, scored):
             assert image.classes is not None
-            predicted, _ = segmenter.segment(image.crops, image.shape)
             found.images.append(image.number)
             found.overlaps.append(overlaps(confusion(image.classes.numpy(), predicted, len(code.values))).tolist())
             advance(1)

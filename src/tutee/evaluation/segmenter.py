@@ -16,7 +16,7 @@ from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.windows import Windows
 from tutee.data.workers import PREFETCH, check_shared_memory, in_workers
-from tutee.devices import inferring
+from tutee.devices import inference_is_fast, inferring
 from tutee.errors import InputError, TrainingError, UnreadableImage, some
 from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.backbones.levels import dense_levels, levels_in
@@ -114,7 +114,7 @@ class Segmenter(nn.Module):
 
     def __init__(self, model: Any, preprocessing: Preprocessing, windows: Windows, fast: bool = True) -> None:
         super().__init__()
-        if fast:
+        if fast := fast and inference_is_fast.get():
             use_fast_products(model)
         self.preprocessing, self.windows = preprocessing, windows
         backbone = adaptor_for(model)(model, windows.size, fast=fast)

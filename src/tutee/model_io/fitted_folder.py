@@ -17,7 +17,7 @@ from tutee.data.windows import Windows
 from tutee.errors import InputError
 from tutee.files import check_format, standing
 from tutee.model_io.pretrained import Pretrained
-from tutee.model_io.timm_folder import write_timm_folder
+from tutee.model_io.timm_folder import check_loads_back, write_timm_folder
 from tutee.tensor_files import load_checked, save_checked
 
 FORMAT = 2
@@ -72,6 +72,7 @@ def write_fitted(folder: Path, backbone: Pretrained, head: Head) -> bool:
     whole = timm_classifier(backbone, head) if head.task.name == "classification" else None
     classes = head.task.classes if whole else ()
     write_timm_folder(folder, backbone.architecture, whole or backbone.state, backbone.preprocessing, classes)
+    check_loads_back(folder, backbone.architecture, whole or backbone.state, backbone.preprocessing, len(classes))
     state = {name: x.float().cpu().contiguous() for name, x in head.state.items()}
     save_checked(state, folder / _FILE, {"task": json.dumps(head.task.model_dump(mode="json"))})
     return bool(whole)
@@ -79,11 +80,11 @@ def write_fitted(folder: Path, backbone: Pretrained, head: Head) -> bool:
 
 def read_head(model: str) -> Head | None:
     """Of a fitted run, its backbone/ or an export of it; None for any other model."""
-    folder = Path(model.removeprefix("local-dir:")).expanduser()
+    folder = standing(Path(model.removeprefix("local-dir:")).expanduser())
     file = (inner if (inner := standing(folder / "backbone")).is_dir() else folder) / _FILE
     if not (file.is_file() or (file.parent.name == "backbone" and file.parent.with_name("fit.json").is_file())):
         return None
-    state, metadata = load_checked(file, "run `tutee fit` again")
+    state, metadata = load_checked(file, "run `tutee fit` again, with --overwrite")
     try:
         task = json.loads(metadata["task"])
         check_format(file, task["format"], FORMAT)
@@ -91,7 +92,7 @@ def read_head(model: str) -> Head | None:
     except InputError:
         raise
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"{file} is damaged; run `tutee fit` again") from None
+        raise InputError(f"{file} is damaged; run `tutee fit` again, with --overwrite") from None
 
 
 def no_head(model: str) -> InputError:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 from timm.layers import Mlp
 from timm.models.vision_transformer import VisionTransformer
@@ -21,6 +20,7 @@ from tutee.data.preprocess import Preprocessing
 from tutee.errors import InputError
 from tutee.files import check_format
 from tutee.model_io.pretrained import Pretrained, mismatch
+from tutee.model_io.processors import read_processor
 from tutee.model_io.transformers_names import FAMILIES, SWIGLU_VIT, ratio_for, their_keys
 from tutee.nets.backbones.architecture import Architecture
 from tutee.tensor_files import load_checked
@@ -41,7 +41,8 @@ def read_folder(name: str, fetch: Fetch) -> Pretrained:
         raise InputError(f"{name} has no config.json, so it is not a run with a backbone yet, nor a model folder")
     config = json.loads(path.read_text(encoding="utf-8"))
     if "architecture" in config:
-        architecture = Architecture.named(config["architecture"]).with_args(config.get("model_args") or {})
+        args = {key: value for key, value in (config.get("model_args") or {}).items() if key != "num_classes"}
+        architecture = Architecture.named(config["architecture"]).with_args(args)
         state = _tensors(name, fetch)
         architecture = _as_its_card_says(architecture, state)
         return from_timm(name, architecture, config.get("pretrained_cfg", config), state, config.get("tutee"))
@@ -177,34 +178,11 @@ def _from_transformers(
     if missing or unexpected:
         raise mismatch(name, missing=missing, unexpected=unexpected)
     native, channels = architecture.args.get("img_size", 224), architecture.args["in_chans"]
-    preprocessing = _as_recorded(name, _preprocessing(processor, native, channels, family.moments), config.get("tutee"))
+    preprocessing = read_processor(name, processor, family.processor, family.moments, native, channels)
+    preprocessing = _as_recorded(name, preprocessing, config.get("tutee"))
     notices = []
     if not (processor or config.get("tutee")):
         mean, std = (", ".join(f"{x:.3g}" for x in values) for values in (preprocessing.mean, preprocessing.std))
         notices.append(f"{name} has no image processor, so its family's mean ({mean}) and deviation ({std}) are used.")
     projection = theirs.get("visual_projection.weight")
     return Pretrained(name, architecture, state, preprocessing, projection, family.antialias, notices=tuple(notices))
-
-
-def _sides(size: Any) -> tuple[int, int]:
-    if isinstance(size, Mapping):
-        return (size["height"], size["width"]) if size.get("height") else _sides(size["shortest_edge"])
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
-
-
-def _preprocessing(processor: Mapping[str, Any], native: Any, channels: int, moments: Any) -> Preprocessing:
-    resized = _sides(processor.get("size", native))
-    cropped = bool(processor.get("crop_size")) and processor.get("do_center_crop", True)
-    size = _sides(processor["crop_size"]) if cropped else resized
-    given = (processor.get(key) or default for key, default in zip(("image_mean", "image_std"), moments, strict=True))
-    mean, std = ((float(x),) * channels if isinstance(x, int | float) else tuple(x) for x in given)
-    if len(mean) != channels:
-        mean, std = (0.5,) * channels, (0.5,) * channels
-    if not processor.get("do_normalize", True):
-        mean, std = (0.0,) * channels, (1.0,) * channels
-    if not processor.get("do_rescale", True):  # It then takes 8-bit values as they are.
-        mean, std = tuple(x / 255 for x in mean), tuple(x / 255 for x in std)
-    crop_pct = processor.get("crop_pct") or size[0] / resized[0]
-    interpolation = Image.Resampling(processor.get("resample", Image.Resampling.BICUBIC)).name.lower()
-    crop_mode = "center" if cropped or "crop_pct" in processor else "squash"
-    return Preprocessing(size, mean, std, crop_pct, interpolation, crop_mode, PixelFormat(channels))

@@ -3,53 +3,25 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import timm
 import torch
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from tutee.errors import InputError, LaterFormat, first_line, unknown
 from tutee.files import standing
-from tutee.model_io.formats import Fetch, OutOfReach, from_timm, read_folder
+from tutee.model_io.formats import Fetch, from_timm, read_folder
+from tutee.model_io.hub import Repository, cached_commit, download_failed
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.single_file import SUFFIXES, read_file
 from tutee.nets.backbones.architecture import AS_INIT, Architecture
 from tutee.urls import without_secrets
 
 
-def _download_failed(name: str, error: Exception) -> InputError:
-    return InputError(
-        f"{name} is not a folder and could not be downloaded ({first_line(error)}); check the name and the "
-        "connection, run `hf auth login` for a gated model, or download it elsewhere and give its folder"
-    )
-
-
 def _local(folder: Path) -> Fetch:
     return lambda file: folder / file if (folder / file).is_file() else None
-
-
-def _hub(name: str) -> Fetch:
-    repository, _, revision = name.partition("@")
-
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision or None))
-        except LocalEntryNotFoundError as error:
-            # The cache also remembers which files the hub said that it does not have.
-            if huggingface_hub.try_to_load_from_cache(repository, file, revision=revision or None) is not None:
-                return None
-            raise OutOfReach(
-                str(_download_failed(f"{name}'s {file}" if file != "config.json" else name, error))
-            ) from None
-        except EntryNotFoundError:
-            return None
-        except Exception as error:  # The hub client passes on its HTTP library's errors.
-            raise _download_failed(name, error) from None
-
-    return fetch
 
 
 def _from_timm_name(name: str, short: str) -> Pretrained:
@@ -63,8 +35,21 @@ def _from_timm_name(name: str, short: str) -> Pretrained:
         with torch.random.fork_rng(devices=[]):
             model = timm.create_model(short, pretrained=True)
     except Exception as error:
-        raise _download_failed(name, error) from None
-    return from_timm(name, Architecture(architecture), model.pretrained_cfg, model.state_dict())
+        raise download_failed(name, error) from None
+    found = from_timm(name, Architecture(architecture), model.pretrained_cfg, model.state_dict())
+    repository = model.pretrained_cfg.get("hf_hub_id")
+    return replace(found, revision=cached_commit(repository) if repository else None)
+
+
+def _from_hub(name: str, revision: str | None) -> Pretrained:
+    repository = Repository(name.removeprefix("hf-hub:"))
+    repository.commit = revision
+    return replace(_reading(name, lambda: read_folder(name, repository)), revision=repository.commit)
+
+
+def _holds_runs(folder: Path) -> bool:
+    """Then a name in it is a slip, and is not sent to the hub."""
+    return any(folder.glob("*/run.json")) or any(folder.glob("*/fit.json"))
 
 
 def _from_file(name: str, file: Path, architecture: str, backbone: Mapping[str, Any]) -> Pretrained:
@@ -96,7 +81,8 @@ def _from_run(name: str, run: Path) -> Pretrained:
         if isinstance(error, LaterFormat) or not any((run / file).is_file() for file in ("run.json", "fit.json")):
             raise
         cause = str(error).rpartition("; ")[0] or error
-        raise InputError(f"{run / 'backbone'} is damaged: {cause}; the command that made {run} rebuilds it") from None
+        again = f"the command that made {run} rebuilds it" + ", with --overwrite" * (run / "fit.json").is_file()
+        raise InputError(f"{run / 'backbone'} is damaged: {cause}; {again}") from None
 
 
 def _file_of(name: str) -> tuple[Path, str] | None:
@@ -107,12 +93,17 @@ def _file_of(name: str) -> tuple[Path, str] | None:
     return None
 
 
-def open_pretrained(model: str | os.PathLike[str], backbone: Mapping[str, Any] | None = None) -> Pretrained:
-    """`backbone` holds the settings of that name, which say what a checkpoint file may be."""
+def open_pretrained(
+    model: str | os.PathLike[str], backbone: Mapping[str, Any] | None = None, revision: str | None = None
+) -> Pretrained:
+    """`backbone` holds the settings of that name, which say what a checkpoint file may be.
+
+    `revision` is the commit at which a Hugging Face id was downloaded before.
+    """
     name = without_secrets(os.fspath(model))
     if found := _file_of(name):
         return _reading(name, lambda: _from_file(name, *found, backbone or {}))
-    folder, short = Path(name.removeprefix("local-dir:")).expanduser(), name.removeprefix("timm/")
+    folder, short = standing(Path(name.removeprefix("local-dir:")).expanduser()), name.removeprefix("timm/")
     if standing(folder / "backbone").is_dir():
         return _from_run(name, folder)
     if (folder / "run.json").is_file():
@@ -120,18 +111,16 @@ def open_pretrained(model: str | os.PathLike[str], backbone: Mapping[str, Any] |
             f"{name} has no backbone yet: a run writes it at its end, and at each --eval-every. Resume it first"
         )
     if folder.is_dir():
-        fetch = _local(folder)
-    elif name.partition("@")[0].lower().endswith(SUFFIXES):
+        return _reading(name, lambda: read_folder(name, _local(folder)))
+    if name.partition("@")[0].lower().endswith(SUFFIXES):
         raise InputError(f"{name.partition('@')[0]} does not exist")
-    elif "/" not in short and timm.is_model(short):
+    if "/" not in short and timm.is_model(short):
         return _from_timm_name(name, short)
-    elif re.fullmatch(r"(hf-hub:)?\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", name) and not folder.parent.is_dir():
-        fetch = _hub(name.removeprefix("hf-hub:"))
-    elif os.sep in name or "/" in name:
+    if re.fullmatch(r"(hf-hub:)?\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", name) and not _holds_runs(folder.parent):
+        return _from_hub(name, revision)
+    if os.sep in name or "/" in name:
         raise InputError(f"{name} does not exist")
-    else:
-        raise unknown("model", name, timm.list_pretrained())
-    return _reading(name, lambda: read_folder(name, fetch))
+    raise unknown("model", name, timm.list_pretrained())
 
 
 def lasting_name(name: str) -> str:

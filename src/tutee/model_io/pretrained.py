@@ -47,6 +47,8 @@ class Pretrained:
     made_by_tutee: bool = False
     notices: tuple[str, ...] = ()
     """What had to be assumed in reading it."""
+    revision: str | None = None
+    """The commit that it was downloaded at."""
 
     @property
     def channels(self) -> int:

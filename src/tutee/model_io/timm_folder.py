@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import timm
+import torch
 from torch import Tensor
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
+from tutee.errors import TrainingError, first_line
 from tutee.files import write_json
 from tutee.model_io.formats import reading_record
 from tutee.nets.backbones.architecture import Architecture
@@ -28,7 +31,7 @@ def write_timm_folder(
         "num_classes": len(classes),
         **({"label_names": list(classes)} if classes else {}),
         "num_features": meta_model.num_features,
-        "model_args": dict(architecture.args),
+        "model_args": {name: value for name, value in architecture.args.items() if name != "num_classes"},
         "pretrained_cfg": {
             "input_size": [preprocessing.pixel_format.channels, *preprocessing.size],
             "fixed_input_size": bool(meta_model.pretrained_cfg.get("fixed_input_size")),
@@ -47,6 +50,29 @@ def write_timm_folder(
     write_json(folder / "config.json", config)
     tensors = {name: (x.float() if x.is_floating_point() else x).contiguous() for name, x in state.items()}
     save_checked(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@torch.no_grad()
+def check_loads_back(
+    folder: Path,
+    architecture: Architecture,
+    state: Mapping[str, Tensor],
+    preprocessing: Preprocessing,
+    classes: int = 0,
+) -> None:
+    """timm alone must make of the folder a model with the outputs of this state."""
+    with torch.random.fork_rng(devices=[]):
+        images = torch.randn(1, preprocessing.pixel_format.channels, *preprocessing.size)
+        own = timm.create_model(architecture.name, **{**architecture.args, "num_classes": classes})
+        own.load_state_dict(state)
+        expected = own.eval()(images)
+        del own
+        try:
+            found = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()(images)
+        except Exception as error:
+            raise TrainingError(f"timm cannot load the model that was written ({first_line(error)})") from error
+    if found.shape != expected.shape or (found - expected).norm() > 1e-3 * expected.norm():
+        raise TrainingError("loaded back by timm, the model that was written gives other outputs; it was not kept")
 
 
 def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:

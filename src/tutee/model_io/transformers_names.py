@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from torch import Tensor
 
 from tutee.errors import InputError
+from tutee.model_io.processors import CLIP, HALVES, IMAGENET, Moments
 from tutee.nets.backbones.architecture import Architecture
 
 Config = Mapping[str, Any]
@@ -24,8 +24,10 @@ class Family(NamedTuple):
     """What a model with a task head puts before the backbone's keys."""
     ignored: str
     """Keys outside the backbone."""
-    moments: tuple[tuple[float, ...], tuple[float, ...]] = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-    """The mean and deviation of its image processor, unless that says otherwise."""
+    processor: str
+    """Its image processor, unless the model names another."""
+    moments: Moments = IMAGENET
+    """The mean and deviation that it was trained with, for a model that has no processor."""
     antialias: bool = False
     """Whether it filters its positions as it resizes them."""
     prepare: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
@@ -34,7 +36,6 @@ class Family(NamedTuple):
 
 SWIGLU_VIT = "vit_giant_patch14_dinov2"
 """The name under which timm builds a ViT of any size with SwiGLU. No argument that JSON can hold asks for that."""
-_HALVES = (0.5,) * 3, (0.5,) * 3
 
 
 def ratio_for(hidden: int, width: int) -> float:
@@ -245,27 +246,28 @@ _RESNET: Rules = [
 
 _HEADS = r"classifier\.|pooler\.|decoder\.|decode_head\.|embeddings\.mask_token"
 _TEXT = r"text_|logit_|visual_projection|embeddings\.position_ids"
-_CLIP_FAMILY = Family(_clip, _CLIP, "vision_model.", _TEXT, (OPENAI_CLIP_MEAN, OPENAI_CLIP_STD))
-_SIGLIP_FAMILY = Family(_siglip, _SIGLIP, "vision_model.", _TEXT, _HALVES, prepare=_pooling_unpacked)
+_CLIP_FAMILY = Family(_clip, _CLIP, "vision_model.", _TEXT, "CLIP", CLIP)
+_SIGLIP_FAMILY = Family(_siglip, _SIGLIP, "vision_model.", _TEXT, "Siglip", HALVES, prepare=_pooling_unpacked)
 FAMILIES = {
-    "vit": Family(_vit, _VIT, "vit.", _HEADS, _HALVES),
-    "vit_mae": Family(_vit, _VIT, "vit.", _HEADS),
-    "dinov2": Family(_dinov2, _DINOV2, "dinov2.", _HEADS, prepare=_swiglu_renamed),
+    "vit": Family(_vit, _VIT, "vit.", _HEADS, "ViT", HALVES),
+    "vit_mae": Family(_vit, _VIT, "vit.", _HEADS, "ViT"),
+    "dinov2": Family(_dinov2, _DINOV2, "dinov2.", _HEADS, "Bit", prepare=_swiglu_renamed),
     "dinov2_with_registers": Family(
         _dinov2,
         _DINOV2,
         "dinov2_with_registers.",
         _HEADS,
+        "Bit",
         antialias=True,
         prepare=lambda theirs: _class_position_folded(_swiglu_renamed(theirs)),
     ),
-    "dinov3_vit": Family(_dinov3, _DINOV3, "dinov3_vit.", _HEADS, prepare=_layers_at_top),
+    "dinov3_vit": Family(_dinov3, _DINOV3, "dinov3_vit.", _HEADS, "DINOv3ViT", prepare=_layers_at_top),
     "siglip": _SIGLIP_FAMILY,
     "siglip_vision_model": _SIGLIP_FAMILY,
     "clip": _CLIP_FAMILY,
     "clip_vision_model": _CLIP_FAMILY,
-    "segformer": Family(_segformer, _SEGFORMER, "segformer.", _HEADS),
-    "resnet": Family(_resnet, _RESNET, "resnet.", _HEADS),
+    "segformer": Family(_segformer, _SEGFORMER, "segformer.", _HEADS, "Segformer"),
+    "resnet": Family(_resnet, _RESNET, "resnet.", _HEADS, "ConvNext"),
 }
 
 

@@ -9,9 +9,10 @@ from pydantic import BaseModel
 from tutee.data.catalogue.stored import Kept
 from tutee.errors import InputError, LaterFormat
 from tutee.evaluation.scores import Scored, Scores, WithTwins
-from tutee.files import check_format, check_holds_weights, is_draft, write_json
+from tutee.files import check_format, check_holds_weights, write_json
 from tutee.methods.assessment import Verdict
 from tutee.model_io.fitted_folder import TaskName
+from tutee.outputs import OutputFolder
 
 FORMAT = 2
 _ALIKE = "images of this same collection. Another day, place or camera may score far lower"
@@ -23,6 +24,8 @@ class Fit(BaseModel):
     format: int = FORMAT
     status: Literal["running", "finished"] = "running"
     model: str
+    revision: str | None = None
+    """The commit that it was downloaded at."""
     task: TaskName
     finetune: bool
     taught: bool = False
@@ -78,7 +81,7 @@ class FittedRun:
             raise
         except (ValueError, KeyError, TypeError):
             raise InputError(
-                f"{self.record} is damaged; the model beside it still loads. To fit again, give a new --out"
+                f"{self.record} is damaged; the model beside it still loads. To fit again, give --overwrite"
             ) from None
 
     def readable(self) -> Fit | None:
@@ -98,16 +101,13 @@ class FittedRun:
         kept.trains_all, kept.taught = False, fit.finetune
         return kept
 
-    def check_free_for(self, fit: Fit) -> None:
-        """The same model and task may be fitted again, as after correcting labels."""
+    def output(self, overwrite: bool) -> OutputFolder:
+        """A run of format 1 has no record of its files, and may still be fitted again."""
         check_holds_weights(self.path)
-        if earlier := self.read():
-            if (earlier.model, earlier.task, earlier.finetune) != (fit.model, fit.task, fit.finetune):
-                how = "fine-tuned" if earlier.finetune else "frozen"
-                raise InputError(f"{self.path} holds {earlier.model}, {how}, for {earlier.task}; give a new --out")
-        elif self.path.exists() and not (self.path.is_dir() and all(map(is_draft, self.path.iterdir()))):
-            raise InputError(f"{self.path} exists and was not made by `tutee fit`; give a new --out")
+        if (self.path / "run.json").is_file():
+            raise InputError(f"{self.path} is a training run, and was not made by `tutee fit`; give a new --out")
+        first_format = bool((fit := self.readable()) and fit.format == 1)
+        return OutputFolder(self.path, "fit", overwrite, adopts=first_format, keeps=(self.training.name,))
 
     def write(self, fit: Fit) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
         write_json(self.record, fit.model_dump(mode="json"))

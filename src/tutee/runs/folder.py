@@ -4,13 +4,11 @@ import contextlib
 import json
 import os
 import shutil
-import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import filelock
 from pydantic import BaseModel, ValidationError
 
 from tutee.config.settings import Layout, Section, Settings
@@ -19,23 +17,24 @@ from tutee.data.catalogue.stored import Kept
 from tutee.data.sources.manifest import is_whole, listed_names
 from tutee.errors import InputError, LaterFormat
 from tutee.files import (
-    UNSUPPORTED,
     check_format,
     check_holds_weights,
     is_draft,
     recover_folders,
+    remove_folder,
+    replacing_folder,
+    standing,
     strict_json,
     write_bytes,
     write_json,
 )
 from tutee.methods import METHODS
+from tutee.outputs import OutputFile, OutputFolder, locked
 from tutee.runs.assessment import Assessment
 from tutee.runs.summary import Summary
 
 FORMAT = 2
 """Of run.json and summary.json. The other small files are at 1."""
-# A killed run's loading workers share its lock, and take five seconds to notice that they are orphans.
-_LOCK_WAIT = 7.0
 _START_AGAIN = "restore it, or give a new --out, with --init and a copy of backbone/ to keep what was learned"
 
 
@@ -57,6 +56,7 @@ class RunFolder:
         self.backbone = self.path / "backbone"
         self.decoder = self.path / "decoder.safetensors"
         self.best = self.path / "best"
+        self.earlier = self.path / "earlier"
         self.baselines = self.path / "baselines.json"
         self.targets = self.path / "targets.safetensors"
         self.init_copy, self.teacher_copy = self.path / "models" / "init", self.path / "models" / "teacher"
@@ -74,7 +74,7 @@ class RunFolder:
     @classmethod
     def behind(cls, model: str | os.PathLike[str]) -> Self:
         """The run that a model's name stands for, be it the run's folder or its backbone/. It may not exist."""
-        folder = Path(os.fspath(model).removeprefix("local-dir:")).expanduser()
+        folder = standing(Path(os.fspath(model).removeprefix("local-dir:")).expanduser())
         inside = folder.resolve().name == "backbone" and not (folder / "backbone").is_dir()
         return cls(folder.resolve().parent if inside else folder)
 
@@ -86,36 +86,55 @@ class RunFolder:
             any(map(Path.exists, later)) if self.marker.is_file() else self.config.is_file() and self.manifest.exists()
         )
 
-    def check_ours(self) -> None:
+    def check_ours(self, overwrite: bool = False) -> None:
         """Refuse a path that holds anything but a run."""
         check_holds_weights(self.path)
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; give a new folder for the run")
+        if (self.path / "fit.json").is_file():
+            raise InputError(f"{self.path} is not a tutee run that trains, but a fitted one; give a new folder")
+        if overwrite:
+            return
         if self.marker.is_file() or self.started:
             self.read_origin()
         elif self.path.is_dir() and any(p != self._lock and not is_draft(p) for p in self.path.iterdir()):
-            raise InputError(f"{self.path} is not empty and is not a tutee run; give a new folder for the run")
+            raise InputError(
+                f"{self.path} is not empty and is not a tutee run; give a new folder for the run, or --overwrite"
+            )
+
+    def backbone_output(self, overwrite: bool) -> OutputFolder:
+        return OutputFolder(self.backbone, "pretrain", overwrite, adopts=True)
+
+    def report_output(self, overwrite: bool) -> OutputFile:
+        return OutputFile(self.report, "report", overwrite, adopts=True)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self._lock)
-            lock.acquire(timeout=_LOCK_WAIT)
-        except filelock.Timeout:
-            raise InputError(f"another process is already training in {self.path}") from None
-        except (OSError, NotImplementedError) as error:
-            if isinstance(error, OSError) and error.errno not in UNSUPPORTED:
-                raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
-            warnings.warn(f"{self.path} cannot be locked; start only one job in it at a time.", stacklevel=1)
-        try:
-            for folder in (self.path, self.checkpoints, self.best, self.init_copy.parent):
+        with locked(self._lock, self.path):
+            for folder in (self.path, self.checkpoints, self.best, self.earlier, self.init_copy.parent):
                 recover_folders(folder)
             for draft in filter(is_draft, [*self.checkpoints.glob(".*")]):
                 shutil.rmtree(draft, ignore_errors=True)
             yield
-        finally:
-            lock.release()
+
+    def discard(self) -> None:
+        """Remove what a run has under its own names. Its settings go last, so what a kill leaves is still a run."""
+        folders = (self.checkpoints, self.best, self.earlier, self.init_copy, self.teacher_copy, self.tensorboard)
+        for folder in filter(Path.is_dir, folders):
+            remove_folder(folder)
+        self.backbone_output(overwrite=True).discard()
+        results = (self.summary, self.assessment, self.metrics, self.baselines, self.targets, self.decoder, self.trace)
+        for file in (*results, self.gallery, self.report, self.config, self.manifest, self.marker):
+            file.unlink(missing_ok=True)
+
+    def keep_result(self, steps: int) -> Path:
+        """Before a finished run trains on: a copy of its backbone, with the summary and the report of it."""
+        if not (folder := self.earlier / f"step-{steps:09d}").is_dir():
+            with replacing_folder(folder) as draft:
+                shutil.copytree(self.backbone, draft / self.backbone.name)
+                for file in filter(Path.is_file, (self.summary, self.report)):
+                    shutil.copy(file, draft)
+        return folder
 
     def start(self, origin: Table, settings: Settings, manifest: bytes, catalogue: bytes) -> None:
         """The marker comes first and the settings last, so a kill in between leaves a run that starts again."""

@@ -50,7 +50,7 @@ class SeenImages(NamedTuple):
 
     @classmethod
     def load(cls, file: Path) -> "SeenImages":
-        tensors, metadata = load_checked(file, "run `tutee fit` again")
+        tensors, metadata = load_checked(file, "run `tutee fit` again, with --overwrite")
         check_format(file, int(metadata["format"]), FORMAT)
         sketches = Sketches(tensors["pixels"].numpy(), tensors["digests"].numpy().view(np.uint64))
         return cls(sketches, *json.loads(tensors["names"].numpy().tobytes()))

@@ -2,9 +2,8 @@
 
 import time
 
+from tutee.config.settings import parse_seconds
 from tutee.parallel.spans import Spans
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
 class Every:
@@ -20,7 +19,7 @@ class Every:
     def due(self, step: int) -> bool:
         if isinstance(self.interval, int):
             return self.interval > 0 and step % self.interval == 0
-        return time.monotonic() - self._last >= float(self.interval[:-1]) * _SECONDS[self.interval[-1]]
+        return time.monotonic() - self._last >= parse_seconds(self.interval)
 
 
 class Pace:

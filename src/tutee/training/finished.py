@@ -4,6 +4,7 @@ from tutee.config.timeline import Length
 from tutee.errors import InputError, LaterFormat
 from tutee.model_io.locate import lasting_name, open_pretrained
 from tutee.request import Request
+from tutee.runs import checkpoints
 from tutee.runs.folder import RunFolder
 from tutee.runs.summary import Summary
 from tutee.tensor_files import load_checked
@@ -26,12 +27,9 @@ def _is_judged(request: Request, resolved: ResolvedRun, run: RunFolder, summary:
     scored = baselines.checksums if (baselines := read_baselines(run)) else {}
     if any(scored.get(lasting_name(model.name)) not in (None, model.checksum()) for model in inputs.baselines):
         return False
-    if summary.judged_on is None and inputs.val:
-        run.notices.append(
-            f"An earlier release scored {run.path}, and kept no record of the labels. If they have changed since, "
-            "score it with `tutee eval`."
-        )
-    return summary.judged_on is None or (summary.held_out and not inputs.val) or summary.judged_on == inputs.evidence
+    if summary.judged_on is None:  # The first release kept no record of what its scores came from.
+        return not (inputs.val and checkpoints.saved(run.checkpoints))
+    return (summary.held_out and not inputs.val) or summary.judged_on == inputs.evidence
 
 
 def _is_whole(resolved: ResolvedRun, run: RunFolder, summary: Summary) -> bool:
@@ -48,8 +46,12 @@ def _is_whole(resolved: ResolvedRun, run: RunFolder, summary: Summary) -> bool:
     return True
 
 
-def is_complete(request: Request, resolved: ResolvedRun, run: RunFolder, summary: Summary) -> bool:
+def grows(request: Request, resolved: ResolvedRun, summary: Summary) -> bool:
     end = Length.of(resolved.settings, resolved.timeline).end or 0
-    if summary.status != "finished" or summary.steps < end or has_more_time(request, summary):
+    return summary.steps < end or has_more_time(request, summary)
+
+
+def is_complete(request: Request, resolved: ResolvedRun, run: RunFolder, summary: Summary) -> bool:
+    if summary.status != "finished" or grows(request, resolved, summary):
         return False
     return _is_judged(request, resolved, run, summary) and _is_whole(resolved, run, summary)

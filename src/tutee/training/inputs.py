@@ -44,6 +44,11 @@ class OpenedInputs:
         """Changes when something that the scores depend on does, other than the weights and the training images."""
         return evidence_checksum(self.train, self.val)
 
+    def revisions(self) -> dict[str, str]:
+        """The commit of each model that was downloaded, by its name."""
+        models = filter(None, (self.init, *self.teachers, *self.baselines))
+        return {model.name: model.revision for model in models if model.revision}
+
     def checksums(self) -> dict[str, int | None]:
         """Of the trained models that the run's result depends on."""
         sums = [teacher.checksum() for teacher in self.teachers]
@@ -69,10 +74,11 @@ def open_inputs(request: Request, resumed: RunFolder | None = None) -> OpenedInp
     split, began = _open_images(request, resumed), time.time()
     given = request.given.get("data", {})
     gone: dict[str, InputError] = {}
+    revisions = resumed.read_origin().get("revisions", {}) if resumed else {}
 
     def opened(option: str, names: tuple[str, ...], copy: Path | None = None) -> list[Pretrained]:
         try:
-            return [open_pretrained(name, request.given.get("backbone")) for name in names]
+            return [open_pretrained(name, request.given.get("backbone"), revisions.get(name)) for name in names]
         except InputError as error:
             if resumed is None:
                 raise

@@ -1,7 +1,6 @@
 """Running short of memory: caught early where it can be, and always with the setting to change."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,15 +8,16 @@ from pathlib import Path
 import torch
 
 from tutee.config.settings import Settings
+from tutee.devices import memory_bytes
 from tutee.errors import InputError, TrainingError, is_exhaustion
 
 
 def check_batch_fits(needed: int) -> None:
     """The kernel would end such a run without a word."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else needed
+    total = memory_bytes()
     if needed > total:
         raise InputError(
-            f"one batch of views takes {needed / 2**30:,.0f} GB, and this machine has {total / 2**30:,.0f}; "
+            f"one batch of views takes {needed / 2**30:,.0f} GB, and this process may use {total / 2**30:,.0f}; "
             "give a smaller --image-size or --batch-size"
         )
 

@@ -11,8 +11,9 @@ from tutee.errors import TrainingError, first_line, some
 from tutee.evaluation.comparison import Comparison, compare
 from tutee.evaluation.features import CropSet
 from tutee.evaluation.iou import MaskComparison
-from tutee.files import replacing_file, replacing_folder, write_json
-from tutee.model_io.timm_folder import write_timm_folder
+from tutee.files import replacing_file, write_json
+from tutee.model_io.timm_folder import check_loads_back, write_timm_folder
+from tutee.nets.backbones.architecture import AS_INIT
 from tutee.parallel.spans import trace
 from tutee.runs.assessment import Assessment
 from tutee.runs.checkpoints import Progress
@@ -62,6 +63,8 @@ class Reporter:
         )
         self.resolved, self.world = evaluator.resolved, evaluator.world
         self.loggers: Sequence[Logger] = ()
+        self.overwrite = False
+        """Whether a report that the user has edited is replaced."""
         self.evaluated = _Evaluated()
         if run.started and run.backbone.is_dir() and (earlier := run.read_summary()):
             self.evaluated = _Evaluated(
@@ -229,8 +232,10 @@ class Reporter:
             self._keep_heads()
         self.skipped(self.evaluator.unreadable)
         if self.world.first:
-            with replacing_folder(self.run.backbone) as draft:
+            with self.run.backbone_output(overwrite=True).writing() as draft:  # It was checked before the training.
                 write_timm_folder(draft, kept.architecture, kept.state, kept.preprocessing)
+                if self.progress.step == self.train_step.length.end:
+                    check_loads_back(draft, kept.architecture, kept.state, kept.preprocessing)
         judged = int(evaluator.counted(kept.queries.numbers).sum()) if kept.queries else 0
         self.evaluated = _Evaluated(
             self.progress.step, knn, judged, validation, comparison, kept.selection, segmentation
@@ -264,7 +269,7 @@ class Reporter:
         self.run.write_gallery(make_gallery(model, sample, pictures, self.progress.step))
 
     def report(self) -> None:
-        self._for_report(lambda: write_report(self.run))
+        self._for_report(lambda: write_report(self.run, self.overwrite))
 
     def _for_report(self, work: Callable[[], None]) -> None:
         if not (self.world.first and self.resolved.settings.monitor.report):
@@ -289,7 +294,7 @@ class Reporter:
         summary = Summary(
             status=status,
             method=settings.method["name"],
-            backbone=settings.backbone.name,
+            backbone=self.resolved.architecture.name if settings.backbone.name == AS_INIT else settings.backbone.name,
             images=len(self.resolved.inputs.train),
             steps=progress.step,
             planned_steps=self.planned_steps,

@@ -1,9 +1,11 @@
 """Never handing back something worse: the start and the checkpoints compete on the training labels and masks."""
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -24,7 +26,16 @@ from tutee.training.evaluator import Evaluator
 FORMAT = 1
 _KEPT = 3
 _REMEDY = "delete its folder, and the same command chooses among the other weights"
+_SCORE = "score.json"
 Score = tuple[float, float]
+
+
+class Candidate(NamedTuple):
+    """Trained weights that compete. The present ones have no folder."""
+
+    step: int
+    score: Score
+    folder: Path | None
 
 
 @dataclass
@@ -63,19 +74,48 @@ class Selector:
     def _folder(self, step: int) -> Path:
         return self.run.best / f"step-{step:09d}"
 
-    def _best(self, up_to: int) -> tuple[int, Score] | None:
+    def _read(self, folder: Path) -> Candidate | None:
+        """None if it was scored on other labels."""
+        try:
+            about = json.loads((folder / _SCORE).read_text())
+            version, identity = about["format"], about["identity"]
+            found = Candidate(about["step"], tuple(about["score"]), folder)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(f"{folder / _SCORE} is missing or damaged; {_REMEDY}") from None
+        check_format(folder, version, FORMAT)
+        return found if identity == self.evaluator.bank_checksum else None
+
+    def _write(self, folder: Path, step: int, score: Score) -> None:
+        write_json(
+            folder / _SCORE, {"format": FORMAT, "step": step, "score": score, "identity": self.evaluator.bank_checksum}
+        )
+
+    def _best(self, up_to: int) -> Candidate | None:
         """A killed run may have got further than its resume does before the cool-down, so later steps do not count."""
-        found = []
-        for folder in checkpoints.saved(self.run.best):
-            try:
-                about = json.loads((folder / "score.json").read_text())
-                version, identity, entry = about["format"], about["identity"], (about["step"], tuple(about["score"]))
-            except (OSError, ValueError, KeyError, TypeError):
-                raise InputError(f"{folder / 'score.json'} is missing or damaged; {_REMEDY}") from None
-            check_format(folder, version, FORMAT)
-            if identity == self.evaluator.bank_checksum and entry[0] <= up_to:
-                found.append(entry)
-        return max(found, key=lambda entry: entry[1], default=None)
+        found = filter(None, map(self._read, checkpoints.saved(self.run.best)))
+        return max((entry for entry in found if entry.step <= up_to), key=lambda entry: entry.score, default=None)
+
+    def _weights(self, folder: Path) -> Mapping[str, Tensor]:
+        wait_until_visible(folder)
+        inner = folder / self.run.backbone.name
+        return load_checked((inner if inner.is_dir() else folder) / "model.safetensors", _REMEDY).tensors
+
+    def _earlier_results(self) -> list[Candidate]:
+        """What the run gave when it was shorter, unless that was its start. Each is scored once."""
+        world, found = self.evaluator.world, []
+        for folder in world.on_first(lambda: checkpoints.saved(self.run.earlier)):
+            summary = world.on_first(RunFolder(folder).read_summary)
+            if not summary or not (step := summary.selection.step if summary.selection else summary.steps):
+                continue
+            entry = world.on_first(functools.partial(self._read_if_scored, folder))
+            if entry is None:
+                entry = Candidate(step, self._score(self._trained(self._weights(folder), held_out=False)), folder)
+                world.on_first(functools.partial(self._write, folder, step, entry.score))
+            found.append(entry)
+        return found
+
+    def _read_if_scored(self, folder: Path) -> Candidate | None:
+        return self._read(folder) if (folder / _SCORE).is_file() else None
 
     def consider(self, backbone: Mapping[str, Tensor], step: int) -> None:
         """All ranks must call it."""
@@ -84,27 +124,28 @@ class Selector:
         evaluator.release()
 
         def keep() -> None:
-            if not (best := self._best(up_to=step - 1)) or score > best[1]:
+            if not (best := self._best(up_to=step - 1)) or score > best.score:
                 with replacing_folder(self._folder(step)) as draft:
                     save_checked(backbone, draft / "model.safetensors")
-                    about = {"step": step, "score": score, "identity": evaluator.bank_checksum}
-                    write_json(draft / "score.json", {"format": FORMAT} | about)
+                    self._write(draft, step, score)
                 for old in checkpoints.saved(self.run.best)[:-_KEPT]:
                     remove_folder(old)
 
         evaluator.world.on_first(keep)
 
     def choose(self, backbone: Mapping[str, Tensor], progress: Progress, baselines: Baselines) -> Kept:
-        """The best of these weights, an earlier checkpoint and the start; ties go to the later. Call on all ranks."""
+        """The best of these weights, earlier ones and the start; ties go to the later. Call on all ranks."""
         evaluator, resolved, step = self.evaluator, self.resolved, progress.step
         if not (evaluator.queries or evaluator.masks or self.enabled):
             return Kept(backbone, resolved.architecture, evaluator.preprocessing)
+        results = self._earlier_results() if self.enabled else []
         last = self._trained(backbone)
         if not self.enabled:
             return last
         score = self._score(last)
         earlier = evaluator.world.on_first(lambda: self._best(up_to=min(step - 1, progress.cooldown_from or step)))
-        best_step, best_score = earlier if earlier and earlier[1] > score else (step, score)
+        trained = [Candidate(step, score, None), *filter(None, [earlier]), *reversed(results)]
+        best_step, best_score, folder = max(trained, key=lambda entry: entry.score)
         start = max(self._starts(baselines), key=lambda entry: entry.score)
         if not any((*start.score, *best_score)):  # No image has another of its class outside its own group.
             return last
@@ -113,9 +154,8 @@ class Selector:
             kept.masks = [
                 entry.model_copy(update={"role": "model", "name": "this run"}) for entry in baselines.masks[:1]
             ]
-        elif best_step < step:
-            wait_until_visible(self._folder(best_step))
-            kept = self._trained(load_checked(self._folder(best_step) / "model.safetensors", _REMEDY).tensors)
+        elif folder:
+            kept = self._trained(self._weights(folder))
         else:
             kept = last
         if kept is not last:

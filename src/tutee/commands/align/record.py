@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from torch import Tensor
 
 from tutee.config.settings import Settings
@@ -36,17 +36,13 @@ class Record:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def check_empty(self) -> None:
-        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
-            raise InputError(f"{self.folder} already exists; give a new folder for the record")
-
     def save(self, name: str, tensors: dict[str, Tensor]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         save_file(tensors, self.folder / f"{name}.safetensors")
 
     def load(self, name: str) -> dict[str, Tensor]:
         try:
-            return load_file(self.folder / f"{name}.safetensors")
+            return load((self.folder / f"{name}.safetensors").read_bytes())  # Not mapped, as a scratch record goes.
         except (OSError, SafetensorError) as error:
             raise InputError(f"the record {self.folder} is damaged: {name}.safetensors: {first_line(error)}") from None
 

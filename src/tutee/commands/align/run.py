@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -20,6 +21,7 @@ from tutee.config.tables import flatten, merge
 from tutee.data.sources.memory import Encoded
 from tutee.errors import InputError, UnreadableImage, some
 from tutee.nets.backbones.families import has_batch_norm
+from tutee.outputs import OutputFolder
 from tutee.parallel.choose import make_plan
 from tutee.parallel.launch import launch
 from tutee.parallel.layout import Layout
@@ -184,6 +186,15 @@ def verdict(findings: Mapping[str, Any], only: Sequence[str] = ()) -> dict[str, 
     return {"aligned": first is None, "first_divergence": first, **findings, "rows": [asdict(row) for row in rows]}
 
 
+def _record(request: Request, folder: Path, steps: int) -> dict[str, Any]:
+    if os.environ.get("RANK", "0") != "0":  # Only the first rank writes.
+        record_steps(request, Record(folder), steps)
+        return {}
+    with OutputFolder(folder, "align", request.overwrite, "--record").claimed() as output, output.writing() as draft:
+        record_steps(request, Record(draft), steps)
+    return {"record": str(folder)}
+
+
 def align(
     request: Request,
     steps: int | None,
@@ -203,8 +214,7 @@ def align(
     tolerances = tolerances or {}
     tolerances_for("fp32", tolerances)  # Refused now rather than after the candidate has run.
     if record:
-        Record(record).check_empty()
-        return {"record": str(record)} if record_steps(request, Record(record), steps) else {}
+        return _record(request, record, steps)
     if against:
         findings = check_against(request, Record(against), tolerances)
     else:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from tutee import keyed
 from tutee.commands.fit.finetune import class_options, finetune
 from tutee.commands.fit.job import Fitted, Job, Pictures
+from tutee.commands.fit.turns import harmful_turns
 from tutee.data.groups.held_out import FREE, TRAINED, draw_groups
 from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
@@ -87,6 +88,7 @@ def _finetuned(job: Job, numbers: np.ndarray) -> tuple[Pretrained, dict[str, Ten
     epochs = min(30, max(3, math.ceil(_IMAGES_SEEN / len(trained))))
     length = {"epochs": epochs, "batch_size": min(32, max(2, len(trained) // 4))}
     chosen = {"method": class_options(source, trained, fit.classes), "train": length}
+    chosen["views"] = harmful_turns(source, trained, job.preprocessing.pixel_format)
     model, head = finetune(job, Classify, trained, chosen, len(numbers) - len(trained) + len(job.split.val or ()))
     job.preprocessing = model.preprocessing
     if calibrated:

@@ -72,9 +72,7 @@ def finetune(job: Job, method: type[Method[Any]], numbers: np.ndarray, chosen: T
     if request.asked("train.time"):
         gflop = cost_of(loaded.weights.architecture, preprocessing.size, preprocessing.pixel_format.channels).gflop
         reserve = 1.2 * passes_after * gflop / matrix_speed(job.device) + _WRITING_SECONDS
-    if not job.run.record.is_file() and job.terminal.first:
-        job.run.write(job.fit)
-    inner = replace(inner, spelt_out=request.spelt_out, began=request.began - reserve)
+    inner = replace(inner, spelt_out=request.spelt_out, overwrite=request.overwrite, began=request.began - reserve)
     return _trained(inner, job.run.training, job.terminal.console.quiet)
 
 
@@ -87,5 +85,4 @@ def finetune_probe(
         own = {"method": class_options(images, numbers, classes), "backbone": {"init": str(copy)}}
         request = _request(Classify, images, numbers, own, {"checkpoint": {"every": 0}}, settings)
         backbone, head = _trained(request, Path(scratch, "run"), quiet)
-        # The files are mapped, and about to go.
-        return backbone.as_seen(start.preprocessing), {name: x.clone() for name, x in head.items()}
+        return backbone.as_seen(start.preprocessing), head

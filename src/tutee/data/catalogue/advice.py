@@ -11,7 +11,7 @@ from tutee.data.groups.finding import Groups
 from tutee.data.sources.source import Source
 from tutee.data.words import Role, split_of
 from tutee.errors import some
-from tutee.files import is_own_output
+from tutee.outputs import is_own_output
 
 _LABEL_TABLES = (".csv", ".tsv", ".jsonl", ".xlsx")
 

@@ -26,8 +26,10 @@ class Format(NamedTuple):
         return f"pip install {self.package}" if self.module and not importlib.util.find_spec(self.module) else None
 
 
+# Without the preamble it starts with an early tag of group 2 or 8, and then a type's letters or a short length.
+_BARE_DICOM = rb"(\x02\0[\0\x01\x02\x10]|\x08\0[\0\x01\x05\x08\x10\x12\x16\x18\x20\x60])\0([A-Z]{2}|.\0\0\0)"
 FORMATS = {
-    "DICOM": Format((".dcm", ".dicom", ".ima"), rb".{128}DICM", "pydicom", "pydicom python-gdcm"),
+    "DICOM": Format((".dcm", ".dicom", ".ima"), rb".{128}DICM|" + _BARE_DICOM, "pydicom", "pydicom python-gdcm"),
     "JPEG": Format((".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8\xff"),
     "PNG": Format((".png",), rb"\x89PNG\r\n\x1a\n"),
     "TIFF": Format((".tif", ".tiff"), rb"II[*+]\0|MM\0[*+]"),

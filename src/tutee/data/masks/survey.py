@@ -35,6 +35,20 @@ def _parsed(value: int | str, index_of: Mapping[int, int]) -> int:
     raise InputError(f"--ignore takes a number, or a colour as #e0e0c0 or 224,224,192; not '{value}'")
 
 
+def ignoring(code: MaskCode, ignore: Sequence[int | str]) -> MaskCode:
+    """A fitted model's code, for new masks that have further unlabelled values."""
+    more: dict[str, object]
+    if code.labels:
+        more, own = {"ignored_labels": (*code.ignored_labels, *map(str, ignore))}, set(code.labels)
+        clashing = [str(name) for name in ignore if str(name) in own]
+    else:
+        values = [_parsed(value, {colour: index for index, colour in enumerate(code.palette)}) for value in ignore]
+        more, clashing = {"ignored": (*code.ignored, *values)}, [value_name(x) for x in values if x in code.values]
+    if clashing:
+        raise InputError(f"--ignore names {some(clashing)}, which is one of the model's classes; leave it out")
+    return code.model_copy(update=more)
+
+
 def _distances(values: Sequence[int], value: int) -> Pixels:
     return np.abs(unpacked(np.array(values, np.int64)) - unpacked(np.array(value))).max(1)
 

@@ -53,7 +53,7 @@ def make_gallery(model: nn.Module, sample: CropSet, validation: Mapping[str, Ten
             gallery["patches"] = {"image": _thumbnails(unit[:_SHOWN], _LARGE), "features": _thumbnails(colours, _LARGE)}
         found.append(encode(crops.pixels).nan_to_num(0, 0, 0))
         gallery["images"] += [
-            {"name": source.index.name(number), "label": source.index.label(number), "thumbnail": thumbnail}
+            {"name": source.path(number), "label": source.index.label(number), "thumbnail": thumbnail}
             for number, thumbnail in zip(crops.numbers.tolist(), _thumbnails(unit, _SMALL), strict=True)
         ]
     if len(gallery["images"]) < 2:

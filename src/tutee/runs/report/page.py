@@ -13,7 +13,7 @@ from PIL import Image
 from tutee.config.tables import flatten
 from tutee.errors import InputError, printable
 from tutee.evaluation.accuracy import wilson
-from tutee.files import check_writable, write_bytes
+from tutee.outputs import OutputFile
 from tutee.runs import comparison_table
 from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import read_metrics
@@ -77,10 +77,10 @@ def unreadable_notes(reasons: Mapping[str, str]) -> list[str]:
     return [*notes, f"{more:,} more are unreadable."] if (more := len(reasons) - len(notes)) else notes
 
 
-def check_report_path(file: Path) -> None:
+def report_output(file: Path, command: str, overwrite: bool) -> OutputFile:
     if file.suffix.lower() != ".html" or file.is_dir():
         raise InputError(f"--report must name a .html file, and {file} does not")
-    check_writable(file)
+    return OutputFile(file, command, overwrite, "--report")
 
 
 def write_page(file: Path, template: str, **values: Any) -> None:
@@ -93,14 +93,19 @@ def write_page(file: Path, template: str, **values: Any) -> None:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     page = environment.get_template(template).render(table=comparison_table, **values)
-    write_bytes(file, page.encode("utf-8", "backslashreplace"))
+    file.write_bytes(page.encode("utf-8", "backslashreplace"))
 
 
-def write_report(run: RunFolder) -> None:
-    from tutee.runs.report.curves import curves  # matplotlib is slow to import, and only one rank needs it.
-
+def write_report(run: RunFolder, overwrite: bool = False) -> None:
     if not run.started:
         raise InputError(f"{run.path} is not a tutee run")
+    with run.report_output(overwrite).claimed() as output, output.writing() as draft:
+        _write_report(run, draft)
+
+
+def _write_report(run: RunFolder, file: Path) -> None:
+    from tutee.runs.report.curves import curves  # matplotlib is slow to import, and only one rank needs it.
+
     if not (summary := run.read_summary()):
         raise InputError(f"{run.summary} is missing or damaged; {run.remedy}")
     settings, gallery, assessment = run.read_settings(), run.read_gallery(), run.read_assessment(summary)
@@ -109,7 +114,7 @@ def write_report(run: RunFolder) -> None:
         run.notices.append(f"{run.metrics} is missing or damaged, so the curves lack {lost:,} of their points.")
     labels = sorted({image["label"] for image in gallery.get("images", ()) if image["label"] is not None})
     write_page(
-        run.report,
+        file,
         "page.html",
         segmentation=summary.segmentation,
         comparison=summary.comparison,

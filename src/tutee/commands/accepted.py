@@ -1,0 +1,44 @@
+"""The settings that each verb which does not train has a use for. Any other is refused, as it would do nothing."""
+
+from tutee.config.limits import LIMITS
+from tutee.config.tables import OPTIONS, flatten
+from tutee.errors import InputError, some
+from tutee.request import Request
+
+
+def _under(section: str, *names: str) -> frozenset[str]:
+    return frozenset(f"{section}.{name}" for name in names)
+
+
+_FILES = _under("data", "train", "layout", "labels", "masks", "exclude", "splits")
+_COLUMNS = _under("data", "image_column", "label_column", "label_type")
+_PIXELS = _under("data", "bands", "range", "tile", *LIMITS)
+_SCORING = _under("data", "val", "val_share", "group", "max_classes", "max_unreadable")
+_MASKS = _under("data", "ignore", "mask_values")
+_MODEL = frozenset(("backbone.name", "views.size"))
+_RUNNING = _under("runtime", "device", "fast", "precision", "workers")
+_READING = _FILES | _COLUMNS | _PIXELS | _RUNNING
+
+ACCEPTED = {
+    "check": _READING | _SCORING | _MODEL | _under("data", "channels", "dtype"),
+    "embed": _READING | _MODEL | {"runtime.devices"},
+    "predict": _READING | {"runtime.devices", "data.group", "data.ignore"},
+    "eval": _READING | _SCORING | _MASKS | _MODEL | {"runtime.devices", "train.seed", "data.max_compared"},
+    "fit": _READING | _SCORING | _MASKS | _MODEL | {"train.seed", "data.max_compared", "data.shrink"},
+}
+
+
+def not_accepted(verb: str, request: Request) -> list[str]:
+    given = (name for name in flatten(request.given) if name not in ACCEPTED[verb])
+    return sorted(name for name in given if not (name.startswith("backbone.args.") and ACCEPTED[verb] >= _MODEL))
+
+
+def spelt(setting: str) -> str:
+    """As its option, if it has one."""
+    return next((f"--{option.replace('_', '-')}" for option, name in OPTIONS.items() if name == setting), setting)
+
+
+def check_accepted(verb: str, request: Request) -> None:
+    if idle := not_accepted(verb, request):
+        settings = sorted(ACCEPTED[verb] - {*OPTIONS.values(), "data.val_share"})
+        raise InputError(f"{some(idle)} has no effect here; the settings are {', '.join(settings)}")
