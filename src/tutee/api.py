@@ -9,6 +9,7 @@ from typing import Any
 
 from tutee.arguments import checking_arguments
 from tutee.commands.placement import running_backbones
+from tutee.data.workers import without_opencv_threads
 from tutee.devices import restoring_torch
 from tutee.errors import InputError
 from tutee.files import check_holds_weights
@@ -21,7 +22,6 @@ Paths = PathLike | Sequence[PathLike] | None
 
 
 @checking_arguments
-@restoring_torch()
 def pretrain(
     data: Any = None,
     out: PathLike | None = None,
@@ -50,7 +50,6 @@ def pretrain(
 
 
 @checking_arguments
-@restoring_torch()
 def adapt(
     data: Any = None,
     out: PathLike | None = None,
@@ -69,6 +68,8 @@ def adapt(
     return _train(time.time(), data, out, dry_run, quiet, callback, options | {"settings": settings}, adapting=True)
 
 
+@restoring_torch()
+@without_opencv_threads()
 def _train(
     began: float,
     data: Any,
@@ -105,6 +106,7 @@ def _join_slurm_tasks(request: Request) -> None:
 
 @checking_arguments
 @restoring_torch()
+@without_opencv_threads()
 def align(
     data: Any = None,
     *,
@@ -141,6 +143,7 @@ def align(
 
 @checking_arguments
 @restoring_torch()
+@without_opencv_threads()
 def check(
     data: Any,
     *,
@@ -177,7 +180,6 @@ def check(
 
 
 @checking_arguments
-@restoring_torch()
 def fit(
     model: PathLike,
     data: Any,
@@ -203,6 +205,8 @@ def fit(
     return _fit(time.time(), model, data, out, task, finetune, quiet, options | {"settings": settings})
 
 
+@restoring_torch()
+@without_opencv_threads()
 def _fit(
     began: float,
     model: PathLike,
@@ -226,6 +230,7 @@ def _fit(
 
 @checking_arguments
 @restoring_torch()
+@without_opencv_threads()
 def predict(
     run: PathLike,
     data: Any,
@@ -261,6 +266,7 @@ def predict(
 
 @checking_arguments
 @restoring_torch()
+@without_opencv_threads()
 def evaluate(
     model: PathLike | Sequence[PathLike],
     train: Any = None,
@@ -344,6 +350,7 @@ def evaluate(
 
 @checking_arguments
 @restoring_torch()
+@without_opencv_threads()
 def embed(
     model: PathLike,
     data: Any,
@@ -388,6 +395,7 @@ def embed(
 
 @checking_arguments
 @restoring_torch()
+@without_opencv_threads()
 def export(
     model: PathLike, out: PathLike, *, format: str | None = None, backbone: str | None = None, overwrite: bool = False
 ) -> dict[str, Any]:

@@ -34,6 +34,7 @@ from tutee.files import (
 FORMAT = 1
 # A killed command's loading workers share its lock, and take five seconds to notice that they are orphans.
 _LOCK_WAIT = 7.0
+_READY = ".ready.partial"
 Sums = dict[str, list[str]]
 """By path within the output, which is empty for a file. While one is being replaced, it has both checksums."""
 
@@ -229,6 +230,8 @@ class OutputFolder(Output):
 
     keeps: Collection[str] = ()
     """The entries that the command makes there by other means."""
+    reads: Collection[str | Path] = ()
+    """What the command reads, and so may never replace."""
 
     @property
     def record(self) -> Path:
@@ -248,15 +251,20 @@ class OutputFolder(Output):
 
     def _recover(self) -> None:
         settle(self.place)
+        self._move_in()
         super()._recover()
 
     def check(self) -> None:
         if self.place.exists() and not self.place.is_dir():
             raise InputError(f"{self.path} is a file; give a folder for {self.option}")
+        for read in filter(os.path.exists, map(os.path.expanduser, self.reads)):
+            if Path(os.path.realpath(read)).is_relative_to(self.place):
+                raise InputError(f"{self.path} holds {read}, which this command reads; give another {self.option}")
         if self.overwrite or not self.place.exists() or (self.adopts and not self.record.exists()):
             return
         if (sums := self.recorded()) is None:
-            if any(name.partition("/")[0] not in self.keeps for name in _files_in(self.place)):
+            entries = {name.partition("/")[0] for name in _files_in(self.place) if not name.startswith(".")}
+            if entries.difference(self.keeps):
                 raise self.refusal(f"{self.path} is not empty, and was not made by `tutee {self.command}`")
             return
         present = (name for name in sums if os.path.lexists(self.place / name))
@@ -295,15 +303,28 @@ class OutputFolder(Output):
         swap_folder(draft, self.place)
 
     def _refill(self, draft: Path, new: Sums) -> None:
-        """The old files all go before a new one comes."""
-        added = set(self._added(new))
-        for name in [name for name in _files_in(self.place) if name not in added]:
-            (self.place / name).unlink()
-        self._write_record(self.record, new)
-        for name in new:
+        self._added(new)
+        self._write_record(draft / OUTPUT_RECORD, new)
+        draft.rename(self.place / _READY)
+        try:
+            self._move_in()
+        except KeyboardInterrupt:
+            self._move_in()
+            raise
+
+    def _move_in(self) -> None:
+        """The old files all go before a new one comes. After a kill, the next command here finishes the move."""
+        if not (ready := self.place / _READY).is_dir():
+            return
+        if (ready / OUTPUT_RECORD).exists():
+            for name in (*(self.recorded(any_command=True) or ()), *_files_in(ready)):
+                (self.place / name).unlink(missing_ok=True)
+            (ready / OUTPUT_RECORD).replace(self.record)
+        for name in [name for name in _files_in(ready) if (ready / name).is_file()]:
             (self.place / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).replace(self.place / name)
+            (ready / name).replace(self.place / name)
         sync(self.place)
+        _remove(ready)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:

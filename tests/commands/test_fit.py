@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import tomllib
 
 import numpy as np
 import onnxruntime
@@ -15,6 +16,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import jaccard_score
 
 import tutee
+from tests.pictures import picture, save
 from tests.support import assert_same, heavy_but, in_a_browser, teacher_folder, write_images, write_scenes
 from tutee.cli.main import run as command_line
 from tutee.evaluation import dense_head
@@ -264,3 +266,11 @@ def test_the_reports_in_a_browser(classifier, segmenter):
 
     in_a_browser(classifier[1] / "report.html", classes)
     in_a_browser(segmenter[0] / "report.html", masks)
+
+
+def test_fine_tuning_keeps_the_direction_that_tells_the_classes_apart(tmp_path):
+    random, ramp = np.random.default_rng(0), np.linspace(-60, 60, 32)[None, :, None]
+    for number in range(40):
+        save(tmp_path / "data" / "lr"[number % 2] / f"{number}.png", picture(random) + (-1) ** number * ramp)
+    fit(tmp_path / "data", tmp_path / "run", finetune=True, steps=1)
+    assert tomllib.loads((tmp_path / "run/training/config.toml").read_text())["views"]["flip"] in (0, [0])

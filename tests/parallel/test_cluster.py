@@ -77,6 +77,24 @@ def test_cores_follow_the_quota_and_the_task(tmp_path, monkeypatch, quota, envir
     assert devices.cores_of_a_rank(4) == each
 
 
+@pytest.mark.parametrize(
+    ("own", "limits"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": "1000"}),
+        ("4:memory:/job\n0::/", {"memory/job/memory.limit_in_bytes": "1000"}),
+    ],
+)
+def test_memory_follows_the_containers_limit(images, tmp_path, monkeypatch, own, limits):
+    for name, content in (limits | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(devices, "_OWN_CGROUP", tmp_path / "own")
+    assert devices.memory_bytes() == 1000
+    with pytest.raises(ValueError, match="this process may use"):
+        pretrain(images, tmp_path / "run", tiny("byol"))
+
+
 def test_a_run_works_without_locks_synced_folders_or_removing_open_files(images, tmp_path, monkeypatch):
     def refusing(number, call=None, applies=lambda *_: True):
         def refuse(*arguments, **named):

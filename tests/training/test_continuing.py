@@ -102,6 +102,18 @@ def test_the_best_on_the_training_labels_is_kept_and_held_out_ones_are_not_neede
     assert_same(weights_of(tmp_path), under("student.backbone.", load_file(checkpoint)) if step else weights_of(run))
 
 
+def test_training_on_does_not_cost_the_earlier_result(run, split, tmp_path, monkeypatch):
+    score = [0.1]
+    monkeypatch.setattr("tutee.training.evaluator.leave_one_out", lambda *_: (score.pop(0) if score else 0.2, 0.0))
+    pretrain(split, tmp_path, SHORT | {"train.steps": 2, "monitor.report": True}, init=run)
+    first, score[:] = weights_of(tmp_path), [0.9]
+    assert "as-init" not in (tmp_path / "report.html").read_text()
+    summary = pretrain(split, tmp_path, SHORT | {"train.steps": 4, "monitor.report": True}, init=run)
+    assert (summary["steps"], summary["selection"]["step"]) == (4, 2)
+    assert_same(weights_of(tmp_path), first)
+    assert_same(weights_of(tmp_path / "earlier/step-000000002"), first)
+
+
 def test_a_start_that_is_best_at_its_own_size_is_exported_at_that_size(split, tmp_path, monkeypatch):
     given = iter([0.5, 0.9, 0.6])
     monkeypatch.setattr("tutee.training.evaluator.leave_one_out", lambda *_: (next(given), 0.0))

@@ -20,6 +20,7 @@ from tests.support import assert_same, final_state, pretrain, teacher_folder, ti
 from tutee.methods.byol import Byol
 from tutee.parallel.plan import Plan
 from tutee.runs import checkpoints
+from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import read_metrics
 
 SETTINGS = tiny("byol", {"checkpoint.every": 2})
@@ -62,7 +63,7 @@ def test_a_signal_checkpoints_and_stops(images, undisturbed, tmp_path, number):
     process.start()
     process.join(60)
     assert (process.exitcode, saved_steps(tmp_path)) == (0, [2, 3])
-    assert run_folder.RunFolder(tmp_path).read_summary().status == "interrupted"
+    assert RunFolder(tmp_path).read_summary().status == "interrupted"
     pretrain(images, tmp_path, SETTINGS)
     assert_same(final_state(tmp_path), undisturbed)
     assert saved_steps(tmp_path) == [6, 8]  # The older ones are pruned.

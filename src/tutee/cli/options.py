@@ -47,7 +47,7 @@ Ignored = Annotated[
     ),
 ]
 Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Also replace an output that tutee did not write, or that was edited.")
+    bool, typer.Option("--overwrite", help="Replace an edited or foreign output, or a run that this command cannot resume.")
 ]
 _OPTIONS = {
     "overwrite": Overwrite,

@@ -16,6 +16,7 @@ from tutee.data.catalogue.split import open_images
 from tutee.data.sources.source import Source
 from tutee.errors import InputError, TrainingError
 from tutee.evaluation.features import CropSet, model_encoder, patch_encoder
+from tutee.model_io.locate import check_architecture_is_needed
 from tutee.outputs import OutputFile
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
@@ -38,6 +39,7 @@ def check_not_input(out: Path, named: Sequence[str], source: Source) -> None:
 
 def embed(model: str, request: Request, out: Path | None, patches: bool, terminal: Terminal) -> dict[str, Any]:
     check_accepted("embed", request)
+    check_architecture_is_needed([model], request.given.get("backbone"))
     if out is None:
         return _embed(model, request, None, patches, terminal)
     writer_for(out, patches)  # A name that it cannot write is refused first.

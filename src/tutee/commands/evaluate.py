@@ -33,6 +33,7 @@ from tutee.evaluation.features import CropSet, model_encoder
 from tutee.evaluation.iou import MaskComparison
 from tutee.evaluation.knn import knn_rankings
 from tutee.evaluation.labelled import ALL_TWINNED, match_classes
+from tutee.model_io.locate import check_architecture_is_needed
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
 from tutee.runs.comparison_table import size_text
@@ -305,6 +306,7 @@ def evaluate(
     if not names or len(set(names)) < len(names):
         raise InputError("name one model or more, each of them once")
     check_accepted("eval", request)
+    check_architecture_is_needed(names, request.given.get("backbone"))
     tuned = Tuning(**tuning)
     with contextlib.ExitStack() as held:
         output = held.enter_context(report_output(report, "eval", request.overwrite).claimed()) if report else None

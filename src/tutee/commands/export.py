@@ -19,6 +19,7 @@ from tutee.evaluation.predictors import classifier, segmenter
 from tutee.files import write_json
 from tutee.model_io.fitted_folder import Task, timm_classifier, write_fitted
 from tutee.model_io.hf_folder import write_hf_folder
+from tutee.model_io.locate import check_architecture_is_needed
 from tutee.model_io.model_card import model_card, public_name, usage
 from tutee.model_io.onnx_file import describe_input, write_onnx
 from tutee.model_io.timm_folder import write_timm_folder
@@ -137,7 +138,8 @@ def export(name: str, kind: str | None, out: Path, backbone: str | None, overwri
     require(f"--format {kind}", *_PACKAGES[kind])
     if one_file and kind != "onnx":
         raise InputError(f"--format {kind} writes a folder, and {out} is named like an ONNX file")
-    output = OutputFile(out, "export", overwrite) if one_file else OutputFolder(out, "export", overwrite)
+    output = OutputFile(out, "export", overwrite) if one_file else OutputFolder(out, "export", overwrite, reads=[name])
+    check_architecture_is_needed([name], backbone)
     with output.claimed():
         return _export(name, kind, output, backbone)
 

@@ -75,12 +75,12 @@ def _write_masks(folder: Path, answering: Answering, advance: Advance) -> None:
             file.with_name(NAMES_FILE).write_text("".join(f"{name}\n" for name in code.labels), encoding="utf-8")
 
 
-def _output(out: Path, head: Head, overwrite: bool) -> OutputFile | OutputFolder:
+def _output(out: Path, model: str, head: Head, overwrite: bool) -> OutputFile | OutputFolder:
     table = out.suffix.lower() in (".csv", ".parquet")
     if head.task.windows:
         if table or out.suffix.lower() in IMAGE_SUFFIXES:
             raise InputError(f"a segmenter writes masks, so --out must be a folder, and {out} is named like a file")
-        return OutputFolder(out, "predict", overwrite)
+        return OutputFolder(out, "predict", overwrite, reads=[model])
     if not table:
         raise InputError(f"a classifier writes a table, so --out must end in .csv or .parquet, and {out} does not")
     if out.suffix.lower() == ".parquet":
@@ -101,9 +101,10 @@ def _write(draft: Path, out: Path, answering: Answering, advance: Advance) -> No
 
 def _check_not_among_images(out: Path, source: Source) -> None:
     """A mask takes its picture's name, so not even --overwrite may put it there."""
-    folders = {os.path.dirname(source.path(number)) for number in range(len(source))}
+    masks = (mask.cell for mask in map(source.mask, source.masked().tolist()) if mask)
+    folders = {os.path.dirname(path) for path in itertools.chain(map(source.path, range(len(source))), masks)}
     if any(Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(out)) for folder in folders):
-        raise InputError(f"{out} holds the images themselves; give another --out")
+        raise InputError(f"{out} holds the images themselves, or their masks; give another --out")
 
 
 def predict(model: str, request: Request, out: Path, terminal: Terminal) -> dict[str, Any]:
@@ -112,7 +113,7 @@ def predict(model: str, request: Request, out: Path, terminal: Terminal) -> dict
     head, given = head_of(loaded), loaded.data_settings(request)
     if request.train is None and not given.get("train"):
         raise InputError("name the images to predict")
-    output = _output(out, head, request.overwrite)
+    output = _output(out, model, head, request.overwrite)
     with output.claimed():
         with terminal.waiting("Opening the images"):
             images = open_for(loaded, given, request.train)

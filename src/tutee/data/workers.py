@@ -48,7 +48,7 @@ def _as_is(item: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _without_opencv_threads() -> Iterator[None]:
+def without_opencv_threads() -> Iterator[None]:
     """OpenCV's threads only compete with torch's and with the workers, and a fork would inherit them half alive.
 
     The setting belongs to the user's whole program, so it is put back.
@@ -93,7 +93,7 @@ def check_shared_memory(needed: int) -> None:
 
 
 def _started(items: Dataset[Any], order: Iterable[Any], workers: int, pin: bool, ahead: int) -> Any:
-    with warnings.catch_warnings(), _without_opencv_threads():
+    with warnings.catch_warnings(), without_opencv_threads():
         warnings.filterwarnings("ignore", message="This DataLoader will create")  # The count was asked for.
         torch_loader = DataLoader(
             _Guarded(items),
@@ -135,7 +135,7 @@ def in_workers(
         deaths = 0
         while True:
             try:
-                with contextlib.nullcontext() if workers else _without_opencv_threads():
+                with contextlib.nullcontext() if workers else without_opencv_threads():
                     item = next(made)
             except StopIteration:
                 return

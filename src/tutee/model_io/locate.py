@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -91,6 +91,11 @@ def _file_of(name: str) -> tuple[Path, str] | None:
         if Path(file).expanduser().is_file():
             return Path(file).expanduser(), architecture
     return None
+
+
+def check_architecture_is_needed(models: Sequence[str], backbone: object) -> None:
+    if backbone and not any(map(_file_of, models)):
+        raise InputError(f"--backbone is for a checkpoint file, and {models[0]} says what it is; leave it out")
 
 
 def open_pretrained(

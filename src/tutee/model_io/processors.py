@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
@@ -73,18 +74,22 @@ def _size(name: str, size: Any, square: bool) -> _Size:
 
 def _geometry(name: str, kind: str, stored: Mapping[str, Any], native: Any) -> _Geometry:
     processor = PROCESSORS[kind]
+    crop_size = stored.get("crop_size") or processor.crop_size
+    crops = crop_size and stored.get("do_center_crop", processor.crop_size is not None)
     if not stored.get("do_resize", True):  # It takes pictures that have the model's size already.
+        if crops:
+            raise InputError(f"{name}'s image processor crops without resizing, which tutee cannot follow")
         own = _size(name, native, square=True)
         return _Geometry(own, own.sides)
-    size = _size(name, stored["size"], processor.square) if stored.get("size") else None
+    square = stored.get("default_to_square", processor.square)
+    size = _size(name, stored["size"], square) if stored.get("size") else None
     size = size or _Size((processor.size,) * 2, not processor.square and kind != "Siglip")
     if kind == "ConvNext":
         if size.sides[0] >= _CONVNEXT_SQUASHES_FROM:
             return _Geometry(_Size(size.sides), size.sides)
         shorter = int(size.sides[0] / (stored.get("crop_pct") or 224 / 256))
         return _Geometry(_Size((shorter, shorter), True), size.sides)
-    crop_size = stored.get("crop_size") or processor.crop_size
-    if crop_size and stored.get("do_center_crop", processor.crop_size is not None):
+    if crops:
         return _Geometry(size, _size(name, crop_size, square=True).sides)
     return _Geometry(size, size.sides)
 
@@ -105,8 +110,9 @@ def _crop_share(name: str, geometry: _Geometry) -> float:
 
 def _moments(stored: Mapping[str, Any], usual: Moments, channels: int) -> Moments:
     """On the scale from 0 to 1, whatever factor the processor gives 8-bit values."""
-    given = (stored.get(key) or default for key, default in zip(("image_mean", "image_std"), usual, strict=True))
-    mean, std = ((float(x),) * channels if isinstance(x, int | float) else tuple(x) for x in given)
+    given = (stored.get("image_mean"), stored.get("image_std"))
+    stated = (np.atleast_1d(default if x is None else x).tolist() for x, default in zip(given, usual, strict=True))
+    mean, std = (tuple(map(float, x * channels if len(x) == 1 else x)) for x in stated)
     if len(mean) != channels:
         mean, std = (0.5,) * channels, (0.5,) * channels
     if not stored.get("do_normalize", True):
@@ -133,7 +139,7 @@ def read_processor(
     if stored:
         geometry, moments = _geometry(name, kind, stored, native), PROCESSORS[kind].moments
     else:
-        geometry = _geometry(name, kind, {"do_resize": False}, native)
+        geometry = _geometry(name, kind, {"do_resize": False, "do_center_crop": False}, native)
     resample = stored["resample"] if stored.get("resample") is not None else PROCESSORS[kind].resample
     return Preprocessing(
         geometry.cropped,

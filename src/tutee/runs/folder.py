@@ -119,8 +119,8 @@ class RunFolder:
 
     def discard(self) -> None:
         """Remove what a run has under its own names. Its settings go last, so what a kill leaves is still a run."""
-        folders = (self.checkpoints, self.best, self.earlier, self.init_copy, self.teacher_copy, self.tensorboard)
-        for folder in filter(Path.is_dir, folders):
+        steps = (step for folder in (self.checkpoints, self.best, self.earlier) for step in folder.glob("step-*"))
+        for folder in filter(Path.is_dir, (*steps, self.init_copy, self.teacher_copy, self.tensorboard)):
             remove_folder(folder)
         self.backbone_output(overwrite=True).discard()
         results = (self.summary, self.assessment, self.metrics, self.baselines, self.targets, self.decoder, self.trace)

@@ -34,6 +34,7 @@ def checked(case, **options):
     [
         *((f"f_{name}", 6, 0) for name in ("dicom", "geotiff_internal_mask", "geotiff_sidecars", "jp2", "npy", "ppm")),
         *((f"f_{name}", None, 0) for name in ("avif_12bit", "hyperspectral_last", "ome_first_of_set")),
+        ("f_dicom_no_preamble", None, 0),
         ("f_heic", 6, 3),
         ("f_jpeg_12bit", None, 3),
     ],
@@ -108,6 +109,27 @@ def test_dicom_is_rescaled_inverted_and_unpacked():
         assert (decode(content).pixels[..., 0] == expected).all()
     with pytest.raises(tutee.InputError, match="2 frames"):
         decode(dicom(np.stack([stored, stored])))
+
+
+def item(**tags):
+    (found := pydicom.Dataset()).update(tags)
+    return [found]
+
+
+@pytest.mark.parametrize("groups", ["SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"])
+def test_enhanced_dicom_has_its_rescale_in_the_functional_groups(groups):
+    stored = RANDOM.integers(0, 4096, (8, 9), np.uint16)
+    rescale = item(PixelValueTransformationSequence=item(RescaleSlope=2, RescaleIntercept=-1024))
+    assert (decode(dicom(stored, **{groups: rescale})).pixels[..., 0] == 2 * stored.astype(int) - 1024).all()
+
+
+def test_dicom_is_inverted_after_the_modalitys_transform_and_has_no_window():
+    stored, table = RANDOM.integers(0, 256, (8, 9), np.uint16), np.arange(256, dtype=np.uint16) ** 2
+    lut = item()
+    lut[0].add_new("LUTDescriptor", "US", [256, 0, 16])
+    lut[0].add_new("LUTData", "OW", table.tobytes())
+    content = dicom(stored, "MONOCHROME1", ModalityLUTSequence=lut, WindowCenter=100, WindowWidth=10)
+    assert (decode(content).pixels[..., 0] == 65535 - table[stored]).all()
 
 
 def test_dicom_in_lossless_jpeg_is_read():

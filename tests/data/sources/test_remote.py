@@ -120,6 +120,18 @@ def test_a_row_group_is_unpacked_once(shards, monkeypatch):
     assert groups == [1, 3, 0]
 
 
+@pytest.mark.parametrize("place", [0, 40_000, -1])
+def test_a_damaged_block_is_fetched_again(cache, place):
+    content, fetches, block = np.random.default_rng(0).bytes(100_000), [], Block("one")
+    for _ in range(3):
+        assert block.read(0, len(content), lambda: fetches.append(1) or content) == content
+        if len(fetches) == 1:
+            stored = bytearray(block.file.read_bytes())
+            stored[place] ^= 1
+            block.file.write_bytes(stored)
+    assert len(fetches) == 2
+
+
 def test_the_cache_stays_within_its_limit_and_keeps_what_is_used(cache, monkeypatch):
     monkeypatch.setenv("TUTEE_CACHE_GB", str(1000 / 2**30))
     for number in range(40):

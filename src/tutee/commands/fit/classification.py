@@ -64,7 +64,8 @@ def _frozen(job: Job, numbers: np.ndarray) -> tuple[Pretrained, dict[str, Tensor
     model, source, fit = job.loaded.weights, job.split.train, job.fit
     train = _features(job, model, source, numbers)
     if lost := [name for place, name in enumerate(fit.classes) if place not in train.labels]:
-        raise InputError(f"no training image of {some(lost)} can be read; {some(fit.skip_reasons, 1)} is one of them")
+        reasons = (f"{path}: {reason}" for path, reason in fit.skip_reasons.items())
+        raise InputError(f"no training image of {some(lost)} can be read; {next(reasons)}")
     with job.terminal.waiting("Fitting the head"):
         groups = source.groups()[train.numbers]
         head = fit_linear_head(train.values, train.labels, groups, len(fit.classes), job.seed, job.device)

@@ -21,7 +21,7 @@ from tutee.data.catalogue.stored import Kept
 from tutee.data.sources.derived import Tiled
 from tutee.errors import InputError, unknown
 from tutee.model_io.fitted_folder import TaskName, write_fitted
-from tutee.model_io.locate import lasting_name
+from tutee.model_io.locate import check_architecture_is_needed, lasting_name
 from tutee.model_io.model_card import public_name
 from tutee.request import Request
 from tutee.runs.fitted import Fit, FittedRun
@@ -72,8 +72,9 @@ def _unrelated(earlier: Fit, kept: Kept | None, fit: Fit, split: Split) -> str |
     if (earlier.model, earlier.task, earlier.finetune) != (fit.model, fit.task, fit.finetune):
         return f"{earlier.model}, {'fine-tuned' if earlier.finetune else 'frozen'}, for {earlier.task}"
     if kept:
-        catalogue = split.catalogue
-        known = sum(entry is not None for entry in kept.recognised(catalogue.source, split.grouping().digests))
+        catalogue, digests = split.catalogue, split.grouping().digests
+        pairs = zip(kept.recognised(catalogue.source, digests), digests.tolist(), strict=True)
+        known = sum(entry is not None and (not entry.digest or entry.digest == digest) for entry, digest in pairs)
         if 2 * known < min(len(kept.entries), int(catalogue.pictures.sum())):
             return "a model that was fitted on other images"
     if fit.task == "classification" and earlier.classes and set(earlier.classes).isdisjoint(split.train.classes):
@@ -105,6 +106,8 @@ def _open(model: str, request: Request, run: FittedRun, task: str | None, finetu
     earlier = None if request.overwrite else run.read()
     if earlier and (other := _unrelated(earlier, earlier_split, record, split)):
         raise run.output(False).refusal(f"{run.path} holds {other}")
+    if earlier:  # The same fit again may start its training again. The earlier model stands until that ends.
+        request = replace(request, overwrite=True)
     if record.task == "segmentation" and request.asked("data.tile"):
         raise InputError("a segmenter covers large images with windows by itself; leave out data.tile")
     if record.task == "classification":
@@ -162,6 +165,8 @@ def fit(
     if task is not None and task not in get_args(TaskName):
         raise unknown("task", task, get_args(TaskName))
     _check_settings(request, finetune)
+    if not finetune:
+        check_architecture_is_needed([model], request.given.get("backbone"))
     run = FittedRun(out)
     output = run.output(request.overwrite)
     with output.claimed() if terminal.first else contextlib.nullcontext():

@@ -1,5 +1,6 @@
 """Which values of deep files count as black and white, and whether images suit a model that has settled that."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from tutee.data.images.pixels import PixelFormat
 from tutee.errors import InputError
 
 _RECURS = 3
+_STUCK = 0.9  # Of the images.
 _FAR = 10  # Times the span of all other values.
 _NEARLY_BLACK = 0.24
 _AROUND = np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1]], np.uint8)
@@ -20,21 +22,23 @@ _AROUND = np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1]], np.uint8)
 class _Brightest:
     """The highest value of some images, unless a faulty sensor explains it.
 
-    That takes a lone pixel which is always in the same place, or which hardly any image has.
+    That takes a lone pixel which nearly every image has in the same place, or which hardly any image has.
     """
 
     spot: float = -np.inf
     """The highest that two neighbouring pixels reach."""
-    lone: dict[int, float] = field(default_factory=dict)
+    lone: dict[int, list[float]] = field(default_factory=dict)
     """Each image's highest pixel, by its place."""
 
     def add(self, plane: Pixels) -> None:
         self.spot = max(self.spot, float(np.minimum(plane, cv2.dilate(plane, _AROUND)).max()))
         place = int(plane.argmax())
-        self.lone[place] = max(self.lone.get(place, -np.inf), float(plane.flat[place]))
+        self.lone.setdefault(place, []).append(float(plane.flat[place]))
 
     def value(self, span: float) -> float:
-        peaks = sorted(self.lone.values(), reverse=True)
+        images = sum(map(len, self.lone.values()))
+        counted = ([max(peaks)] if len(peaks) > _STUCK * images else peaks for peaks in self.lone.values())
+        peaks = sorted(itertools.chain(*counted), reverse=True)
         recurring = max([self.spot, *peaks[_RECURS - 1 : _RECURS]])
         return max([recurring, *(peak for peak in peaks if peak - recurring <= span)])
 
@@ -58,6 +62,7 @@ class Range:
     def __init__(self, sample: np.ndarray, dtype: str) -> None:
         """`sample` has some values of many images."""
         self._markers = _markers(sample[np.isfinite(sample)], dtype)
+        self._saturates = full_scale(dtype) in self._markers
         self._ends = _Brightest(), _Brightest()
 
     def add(self, pixels: Pixels, nodata: float | None) -> None:
@@ -72,6 +77,8 @@ class Range:
         black, white = -dark.value(span), bright.value(span)
         if not black < white:
             raise InputError(f"the sampled images are blank, with the value {black if span == 0 else 0:g} throughout")
+        if self._saturates:  # It may be a defect as well as missing data, so it stays apart from all other values.
+            white += white - black
         return float(f"{black:.7g}") + 0.0, float(f"{white:.7g}")
 
 
@@ -87,10 +94,14 @@ def check_depth(samples: Sequence[Pixels], reading: PixelFormat, model: str, rem
             raise black
         return []
     low, high = reading.range
-    if dtype.name != reading.dtype and top - low < 0.01 * (high - low):
+    if dtype.name != reading.dtype and top - low < _NEARLY_BLACK * (high - low):
         raise black
-    clipped = float(np.mean([np.mean((x < low) | (x > high)) for x in deep]))
+
+    def outside(margin: float) -> float:
+        return float(np.mean([np.mean((x < low - margin) | (x > high + margin)) for x in deep]))
+
+    clipped = outside(0)
     sentence = f"{clipped:.0%} of the values lie outside {low:g} to {high:g}, which {model} takes for black and white"
-    if clipped > 0.9:
+    if outside(0.1 * (high - low)) > 0.9:
         raise InputError(f"{sentence}; {remedy}")
     return [f"{sentence}, and are clipped."] * (clipped > 0.2)

@@ -65,7 +65,9 @@ class PixelFormat(Limits):
         if self.range is None and (unit.min() < -0.5 or unit.max() > 1.5):
             raise UnreadableImage(f"has values from {pixels.min():g} to {pixels.max():g}; set data.range")
         if self.range is None and self.dtype == "uint8" and pixels.dtype.kind != "f" and 0 < unit.max() < 1 / 16:
-            raise UnreadableImage(f"is {pixels.dtype} up to {pixels.max()}, which is nearly black beside 8-bit images")
+            raise UnreadableImage(
+                f"is {pixels.dtype} up to {pixels.max()}, which is nearly black beside 8-bit images; set data.range"
+            )
         return unit.clip(0, 1, out=unit)
 
 

@@ -13,6 +13,7 @@ from PIL import Image
 from tutee.config.tables import flatten
 from tutee.errors import InputError, printable
 from tutee.evaluation.accuracy import wilson
+from tutee.nets.backbones.architecture import AS_INIT
 from tutee.outputs import OutputFile
 from tutee.runs import comparison_table
 from tutee.runs.folder import RunFolder
@@ -109,6 +110,8 @@ def _write_report(run: RunFolder, file: Path) -> None:
     if not (summary := run.read_summary()):
         raise InputError(f"{run.summary} is missing or damaged; {run.remedy}")
     settings, gallery, assessment = run.read_settings(), run.read_gallery(), run.read_assessment(summary)
+    if summary and settings["backbone"].get("name") == AS_INIT:
+        settings["backbone"]["name"] = summary.backbone
     rows, every = read_metrics(run.metrics), settings["monitor"]["log_every"]
     if lost := len(set(range(every, summary.steps + 1, every)) - {row["step"] for row in rows}):
         run.notices.append(f"{run.metrics} is missing or damaged, so the curves lack {lost:,} of their points.")
