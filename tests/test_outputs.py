@@ -185,19 +185,17 @@ def foreign_file(case):
 def edited_file(case):
     case.write(0)
     root = case.folder if case.out.suffix else case.out / case.writer.within
-    for name in list(case.files())[:3]:
-        content = (root / name).read_bytes()
-        if not name.endswith(".safetensors"):  # With other bytes at its end it would be damaged, and not edited.
-            (root / name).write_bytes(content + b"\n")
-            edited = case.files()
-            with pytest.raises(tutee.InputError, match="--overwrite"):
-                case.write(1)
-            assert case.files() == edited
-            last = name, content
-            (root / name).write_bytes(content)
-    (root / last[0]).write_bytes(last[1] + b"\n")
+    old = case.files()
+    # Weights with other bytes at their end would be damaged, and not edited.
+    for name in [name for name in old if not name.endswith(".safetensors")][:3]:
+        (root / name).write_bytes(old[name] + b"\n")
+        with pytest.raises(tutee.InputError, match="--overwrite"):
+            case.write(1)
+        assert case.files() == old | {name: old[name] + b"\n"}
+        (root / name).write_bytes(old[name])
+    (root / name).write_bytes(old[name] + b"\n")
     case.write(1, overwrite=True)
-    assert case.files().get(last[0]) != last[1] + b"\n"
+    assert case.files().get(name) != old[name] + b"\n"
 
 
 def second_process(case):

@@ -112,3 +112,24 @@ def test_a_run_trains_on_the_images_that_it_listed_whatever_todays_readers_say(
     monkeypatch.chdir(shutil.copytree(FIXTURES / "stored/listed-1" / name, tmp_path / "stored"))
     summary = pretrain("images", "run", None, config="run/config.toml", steps=3)
     assert (summary["steps"], summary["images"], summary["knn_images"]) == (3, images, held_out)
+
+
+@pytest.fixture
+def second_format(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "stored/format-2", tmp_path / "stored"))
+
+
+def test_a_run_of_format_2_trains_on_with_its_catalogue_and_its_earlier_result(second_format):
+    before = json.loads(Path("run/summary.json").read_text())
+    after = pretrain("images", "run", None, config="run/config.toml", steps=3)
+    assert (after["steps"], after["images"], after["knn_images"]) == (3, before["images"], before["knn_images"])
+    assert tutee.load("run/earlier/step-000000001")(torch.zeros(1, 3, 8, 8)).isfinite().all()
+
+
+def test_a_fitted_run_of_format_2_knows_its_images_and_its_outputs(second_format):
+    before = json.loads(Path("fitted/fit.json").read_text())["scores"]
+    assert tutee.evaluate("fitted", val="images", quiet=True, workers=0)["scores"]["confusion"] == before["confusion"]
+    assert tutee.predict("fitted", "images", "said.csv", quiet=True, workers=0)["images"] == 12
+    Path("fitted/report.html").write_text("edited")
+    with pytest.raises(tutee.InputError, match=r"edited or damaged since \(report\.html"):
+        tutee.fit("run", "images", "fitted", quiet=True, workers=0)

@@ -101,9 +101,14 @@ def standing(target: Path) -> Path:
     return _previous(target) if target.name and not target.exists() and _previous(target).is_dir() else target
 
 
+def cut_short(parent: Path) -> list[Path]:
+    """The old folders whose replacement a kill cut short."""
+    return list(parent.glob(f".*{_PREVIOUS}"))
+
+
 def recover_folders(parent: Path) -> None:
-    """Put back the folders whose replacement a kill cut short. Only for the process that may write there."""
-    for previous in parent.glob(f".*{_PREVIOUS}"):
+    """Put those back. Only for the process that may write there."""
+    for previous in cut_short(parent):
         settle(parent / previous.name[1 : -len(_PREVIOUS)])
 
 

@@ -78,9 +78,9 @@ VALUES = {
     "--layer-decay": "0.1", "--steps": "1", "--time": "1s", "--micro-batch-size": "2", "--compile": None,
     "--plan": "fsdp", "--stages": "2", "--schedule": "gpipe", "--checkpoint-every": "1", "--eval-every": "1h30m",
     "--stop-on-collapse": None, "--wandb": "project", "--config": "{inputs}/absent.toml", "--finetune": "--steps=1",
-    "data.splits": '["train"]', "data.image_column": "absent", "data.label_column": "absent", "data.label_type": "absent",
-    "data.bands": "[2,1,0]", "data.range": "[0,100]", "data.tile": "16", "data.max_pixels": "10",
-    "data.max_bytes": "10", "data.group": "'^(absent)'",
+    "data.splits": '["train"]', "data.image_column": "absent", "data.label_column": "absent",
+    "data.label_type": "absent", "data.bands": "[2,1,0]", "data.range": "[0,100]", "data.tile": "16",
+    "data.max_pixels": "10", "data.max_bytes": "10", "data.group": "'^(absent)'",
     "data.max_classes": "1", "data.max_unreadable": "2", "data.mask_values": "absent", "data.max_compared": "2",
     "data.channels": "1", "data.dtype": "absent", "data.shrink": "2", "runtime.fast": "false",
 }  # fmt: skip
@@ -89,6 +89,7 @@ ELSEWHERE = {"--out", "--train", "--json", "--set", "--overwrite", "--help", "--
 ELSEWHERE |= {"data.max_bands", "data.max_aspect", "data.max_expansion"}  # `test_limits` has files that reach them.
 BESIDE = {f"data.{x}": ("--labels", "{inputs}/other.csv") for x in ("image_column", "label_column", "label_type")}
 """What an option needs before it can have an effect."""
+BESIDE["data.max_compared"] = ("--val", "{inputs}/classes")
 
 
 @pytest.fixture
@@ -135,7 +136,7 @@ def test_each_option_has_an_effect(inputs, tmp_path, monkeypatch, capsys, watche
         monkeypatch.setenv("TUTEE_CACHE", str(place / ".cache"))
         watched.clear()
         words = [*map(str, words_of(verb, inputs, data, masks)), "--json", "--workers", "0"]
-        if more[:1] == ("--val",):
+        if "--val" in more:
             del words[words.index("--val") : words.index("--val") + 2]
         status = command_line([*words, *more])
         said = capsys.readouterr()

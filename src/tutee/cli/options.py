@@ -47,7 +47,8 @@ Ignored = Annotated[
     ),
 ]
 Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Replace an edited or foreign output, or a run that this command cannot resume.")
+    bool,
+    typer.Option("--overwrite", help="Replace an edited or foreign output, or a run that cannot resume."),
 ]
 _OPTIONS = {
     "overwrite": Overwrite,

@@ -166,7 +166,7 @@ def _has_backbone(run: RunFolder) -> bool:
 def _check_results(request: Request, run: RunFolder, summary: Summary | None) -> None:
     """They are about to be written again. A backbone that no longer loads is damaged, and not the user's work."""
     has_results = run.backbone.is_dir() or (summary and summary.status == "finished")
-    if has_results and not checkpoints.saved(run.checkpoints):
+    if has_results and not checkpoints.any_saved(run.checkpoints):
         raise InputError(f"{run.path} has no checkpoint to go on from; use `tutee eval`, or a new --out with --init")
     run.report_output(request.overwrite).check()
     if (output := run.backbone_output(request.overwrite)).recorded() and _has_backbone(run):

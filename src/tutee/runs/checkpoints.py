@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tutee.errors import InputError, TrainingError, first_line
-from tutee.files import check_format, remove_folder, replacing_file, replacing_folder, wait_until_visible
+from tutee.files import check_format, cut_short, remove_folder, replacing_file, replacing_folder, wait_until_visible
 
 FORMAT = 2
 Value = TypeVar("Value")
@@ -77,6 +77,11 @@ def _seal(sidecar: Mapping[str, Any]) -> int:
 def saved(folder: Path) -> list[Path]:
     """Oldest first."""
     return sorted(path for path in folder.glob("step-*") if path.name[5:].isdecimal())
+
+
+def any_saved(folder: Path) -> bool:
+    """Also one that a kill caught while it was being replaced, and that the next run puts back."""
+    return bool(saved(folder) or cut_short(folder))
 
 
 def _path(folder: Path, step: int) -> Path:

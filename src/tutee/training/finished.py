@@ -28,7 +28,7 @@ def _is_judged(request: Request, resolved: ResolvedRun, run: RunFolder, summary:
     if any(scored.get(lasting_name(model.name)) not in (None, model.checksum()) for model in inputs.baselines):
         return False
     if summary.judged_on is None:  # The first release kept no record of what its scores came from.
-        return not (inputs.val and checkpoints.saved(run.checkpoints))
+        return not (inputs.val and checkpoints.any_saved(run.checkpoints))
     return (summary.held_out and not inputs.val) or summary.judged_on == inputs.evidence
 
 
