@@ -57,3 +57,12 @@ def run(split, tmp_path_factory):
     """A finished run of a tiny ViT. Leave it as it is."""
     pretrain(split, folder := tmp_path_factory.mktemp("runs") / "vit", tiny("byol"))
     return folder
+
+
+@pytest.fixture(scope="module")
+def quick_heads():
+    """For tests in which a fitted head's quality does not matter."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tutee.evaluation.dense_head.HeadFitter._steps", lambda *_: 10)
+        patch.setattr("tutee.evaluation.linear_head._STRENGTHS", (100.0,))
+        yield

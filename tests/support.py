@@ -135,15 +135,6 @@ def teacher_folder(family):
 
 
 @contextlib.contextmanager
-def quick_heads():
-    """For tests in which a fitted head's quality does not matter."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tutee.evaluation.dense_head.HeadFitter._steps", lambda *_: 10)
-        patch.setattr("tutee.evaluation.linear_head._STRENGTHS", (100.0,))
-        yield
-
-
-@contextlib.contextmanager
 def skip_without_hub():
     try:
         yield

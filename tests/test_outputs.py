@@ -16,7 +16,7 @@ import pytest
 
 import tutee
 from tests.pictures import write_classes
-from tests.support import flags, heavy_but, pretrain, quick_heads, teacher_folder, tiny, write_scenes
+from tests.support import flags, heavy_but, pretrain, teacher_folder, tiny, write_scenes
 from tutee.cli.main import run as command_line
 from tutee.files import standing
 
@@ -81,14 +81,8 @@ WRITERS = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_heads():
-    with quick_heads():
-        yield
-
-
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
+def inputs(tmp_path_factory, quick_heads):
     root = tmp_path_factory.mktemp("inputs")
     for n in range(2):
         write_classes(root / f"classes{n}", each=6 + n)

@@ -14,7 +14,7 @@ import typer
 
 import tutee
 from tests.pictures import save, write_classes, write_rows
-from tests.support import heavy_but, quick_heads, teacher_folder, tiny, write_scenes
+from tests.support import heavy_but, teacher_folder, tiny, write_scenes
 from tutee.cli.main import app
 from tutee.cli.main import run as command_line
 from tutee.commands.accepted import ACCEPTED
@@ -35,14 +35,8 @@ def options_of(verb):
     return {name for option in VERBS[verb].params for name in (*option.opts, *option.secondary_opts) if "--" in name}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_heads():
-    with quick_heads():
-        yield
-
-
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
+def inputs(tmp_path_factory, quick_heads):
     root = tmp_path_factory.mktemp("inputs")
     files = sorted(write_classes(root / "classes", each=8, tint=10).rglob("*.png"))
     write_rows(root / "other.csv", [{"image": file.name, "label": "xy"[n % 2]} for n, file in enumerate(files)])
