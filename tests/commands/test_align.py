@@ -159,7 +159,7 @@ def test_a_record_replays_elsewhere_and_a_missing_tensor_fails(images, tmp_path,
     record = str(tmp_path / "record")
     assert run(["align", str(images), "--record", record, "--steps", "1", *flags(tiny("byol"))]) == 0
     assert {path.suffix for path in (tmp_path / "record").glob("[!.]*")} == {".json", ".safetensors"}
-    assert run(["align", "--record", record]) == run(["align", "--against", record, "--lr", "1"]) == 2
+    assert run(["align", "--record", str(images)]) == run(["align", "--against", record, "--lr", "1"]) == 2
     assert run(["align", "--against", record, "--precision", "fp64", "--no-fast"]) == 0
     assert "ALIGNED: all" in capsys.readouterr().out
 

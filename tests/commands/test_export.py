@@ -83,7 +83,7 @@ def test_an_export_that_differs_is_not_kept(run, tmp_path, monkeypatch):
 
 
 def test_what_cannot_work_is_refused(run, images, tmp_path):
-    with pytest.raises(tutee.InputError, match="was not made by `tutee export`"):
+    with pytest.raises(tutee.InputError, match="which this command reads"):
         tutee.export(run, run)
     pretrain(images, tmp_path / "run", tiny("byol", RESNET, {"train.steps": 1}))
     with pytest.raises(tutee.InputError, match="is a ResNet; use timm or onnx"):

@@ -68,4 +68,4 @@ def test_a_run_keeps_to_the_revision_that_it_downloaded(branch, images, tmp_path
     assert json.loads((tmp_path / "run/run.json").read_text())["revisions"] == {"nobody/model": "a" * 40}
     assert tutee.fit("nobody/model", images, tmp_path / "fit", quiet=True, workers=0)["revision"] == "a" * 40
     branch.append("b" * 40)
-    assert pretrain(images, tmp_path / "run", settings, init="nobody/model", steps=2)["steps"] == 2
+    assert pretrain(images, tmp_path / "run", settings | {"train.steps": 2}, init="nobody/model")["steps"] == 2
