@@ -229,7 +229,7 @@ def full_disk(case):
 
 
 @pytest.mark.parametrize("situation", [foreign_file, edited_file, second_process, kill, full_disk])
-@pytest.mark.parametrize("verb", heavy_but(WRITERS, "predict", "masks", "embed", "export", "fit", "table"))
+@pytest.mark.parametrize("verb", heavy_but(WRITERS, "predict", "masks", "export"))
 def test_nothing_is_lost_or_mixed(inputs, tmp_path, monkeypatch, verb, situation):
     monkeypatch.setattr("tutee.outputs._LOCK_WAIT", 0.1)
     monkeypatch.setattr("tutee.runs.report.curves.curves", lambda *_: ())  # Drawing takes most of a report's time.

@@ -41,7 +41,7 @@ def inputs(tmp_path_factory, quick_heads):
     files = sorted(write_classes(root / "classes", each=8, tint=10).rglob("*.png"))
     write_rows(root / "other.csv", [{"image": file.name, "label": "xy"[n % 2]} for n, file in enumerate(files)])
     write_classes(root / "more", each=3, seed=1)
-    write_scenes(root / "scenes", 8)
+    write_scenes(root / "scenes", 14)
     write_scenes(root / "more-scenes", 3, seed=1)
     for data, run in (("classes", "classifier"), ("scenes", "segmenter")):
         tutee.fit(teacher_folder("vit"), root / data, root / run, quiet=True, workers=0)
@@ -83,7 +83,7 @@ ELSEWHERE = {"--out", "--train", "--json", "--set", "--overwrite", "--help", "--
 ELSEWHERE |= {"data.max_bands", "data.max_aspect", "data.max_expansion"}  # `test_limits` has files that reach them.
 BESIDE = {f"data.{x}": ("--labels", "{inputs}/other.csv") for x in ("image_column", "label_column", "label_type")}
 """What an option needs before it can have an effect."""
-BESIDE["data.max_compared"] = ("--val", "{inputs}/classes")
+BESIDE["data.max_compared"] = ("--val", "{more}")
 
 
 @pytest.fixture
@@ -141,6 +141,7 @@ def test_each_option_has_an_effect(inputs, tmp_path, monkeypatch, capsys, watche
     assert plain[0] == 0 and outcome() == plain
     fill = {"inputs": inputs, "other": teacher_folder("resnet"), "more": inputs / ("more-scenes" if masks else "more")}
     names = options_of(verb) | ACCEPTED[verb] - {*OPTIONS.values(), "data.val_share"} | {"runtime.fast"}
+    names -= {"data.max_classes"} if masks else set()  # It limits labels.
     idle = []
     for name in sorted(names - ELSEWHERE - {"--no-compile", "--no-stop-on-collapse"}):
         value = VALUES[name] and VALUES[name].format(**fill)
@@ -215,7 +216,7 @@ TROUBLES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("verb", heavy_but([*ACCEPTED, "pretrain"], "fit", "embed", "predict"))
+@pytest.mark.parametrize("verb", heavy_but([*ACCEPTED, "pretrain"], "embed"))
 def test_each_remedy_is_accepted(inputs, tmp_path, monkeypatch, capsys, verb):
     named = set()
     for number, trouble in enumerate(TROUBLES):
