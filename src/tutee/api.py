@@ -1,8 +1,9 @@
 """The verbs of the command line, for Python. Each imports its command late, so only training loads the trainer."""
 
+import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,13 @@ from tutee.runs.terminal import Terminal
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike] | None
+
+
+@contextlib.contextmanager
+def _as_a_guest() -> Iterator[None]:
+    """Around every verb. The threads and flags that it sets belong to the caller's process, and are put back."""
+    with restoring_torch(), without_opencv_threads():
+        yield
 
 
 @checking_arguments
@@ -68,8 +76,7 @@ def adapt(
     return _train(time.time(), data, out, dry_run, quiet, callback, options | {"settings": settings}, adapting=True)
 
 
-@restoring_torch()
-@without_opencv_threads()
+@_as_a_guest()
 def _train(
     began: float,
     data: Any,
@@ -105,8 +112,7 @@ def _join_slurm_tasks(request: Request) -> None:
 
 
 @checking_arguments
-@restoring_torch()
-@without_opencv_threads()
+@_as_a_guest()
 def align(
     data: Any = None,
     *,
@@ -142,8 +148,7 @@ def align(
 
 
 @checking_arguments
-@restoring_torch()
-@without_opencv_threads()
+@_as_a_guest()
 def check(
     data: Any,
     *,
@@ -205,8 +210,7 @@ def fit(
     return _fit(time.time(), model, data, out, task, finetune, quiet, options | {"settings": settings})
 
 
-@restoring_torch()
-@without_opencv_threads()
+@_as_a_guest()
 def _fit(
     began: float,
     model: PathLike,
@@ -229,8 +233,7 @@ def _fit(
 
 
 @checking_arguments
-@restoring_torch()
-@without_opencv_threads()
+@_as_a_guest()
 def predict(
     run: PathLike,
     data: Any,
@@ -265,8 +268,7 @@ def predict(
 
 
 @checking_arguments
-@restoring_torch()
-@without_opencv_threads()
+@_as_a_guest()
 def evaluate(
     model: PathLike | Sequence[PathLike],
     train: Any = None,
@@ -349,8 +351,7 @@ def evaluate(
 
 
 @checking_arguments
-@restoring_torch()
-@without_opencv_threads()
+@_as_a_guest()
 def embed(
     model: PathLike,
     data: Any,
@@ -394,8 +395,7 @@ def embed(
 
 
 @checking_arguments
-@restoring_torch()
-@without_opencv_threads()
+@_as_a_guest()
 def export(
     model: PathLike, out: PathLike, *, format: str | None = None, backbone: str | None = None, overwrite: bool = False
 ) -> dict[str, Any]:
