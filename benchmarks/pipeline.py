@@ -14,7 +14,6 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
 
-from tutee.allocator import keeping_freed_memory
 from tutee.data.preprocess import Preprocessing
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.nets.backbones.architecture import Architecture
@@ -24,6 +23,7 @@ from tutee.parallel.launch import launch
 from tutee.parallel.pipeline.schedule import make_schedule
 from tutee.parallel.world import joined
 from tutee.request import Request
+from tutee.system.allocator import keeping_freed_memory
 from tutee.training.build import build_run, make_loader
 from tutee.training.step import TrainStep
 from tutee.training.trial import perturb, resolve_trial

@@ -22,7 +22,6 @@ import torch
 from PIL import Image
 
 from tests.server import serving
-from tutee.allocator import keeping_freed_memory
 from tutee.config.settings import Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import ViewMaker
@@ -33,6 +32,7 @@ from tutee.data.order import ShardOrder
 from tutee.data.sources.archives import Tar
 from tutee.data.sources.manifest import manifest_bytes
 from tutee.methods import recipe
+from tutee.system.allocator import keeping_freed_memory
 from tutee.training.memory import peak_resident_mb
 
 _BATCH, _PER_SHARD = 16, 10_000

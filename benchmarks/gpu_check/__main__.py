@@ -18,8 +18,8 @@ from pathlib import Path
 
 import torch
 
-from tutee.devices import cores
 from tutee.methods import METHODS
+from tutee.system.devices import cores
 
 ROOT = Path(__file__).parents[2]
 PRECISIONS = ("fp32", "tf32", "bf16")

@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.peers import inputs, measure
 from benchmarks.peers.cases import CASES, WITHOUT_ONEDNN
-from tutee.devices import cores
 from tutee.nets.layers.linear import onednn_is_faster
+from tutee.system.devices import cores
 
 _DEFAULTS = "cpu", "fp32", False
 

@@ -30,9 +30,9 @@ from torch.utils.data import DataLoader
 import tutee
 from benchmarks.peers import cases, measure
 from tutee.data.preprocess import Preprocessing
-from tutee.devices import cores
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.request import Request
+from tutee.system.devices import cores
 from tutee.training.inputs import open_inputs
 from tutee.training.resolve import resolve
 

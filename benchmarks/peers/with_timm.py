@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 
 import tutee
 from benchmarks.peers import cases
-from tutee.devices import cores
+from tutee.system.devices import cores
 
 
 def _images_per_s(given, encode):

@@ -11,7 +11,6 @@ import torch
 
 import tutee
 from benchmarks.peers import cases, measure
-from tutee.allocator import keeping_freed_memory
 from tutee.config.settings import Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import Batch, ViewMaker
@@ -21,6 +20,7 @@ from tutee.methods import recipe
 from tutee.parallel.choose import make_plan
 from tutee.parallel.world import joined
 from tutee.request import Request
+from tutee.system.allocator import keeping_freed_memory
 from tutee.training.build import build_run, make_loader
 from tutee.training.step import TrainStep
 from tutee.training.trial import perturb, resolve_trial

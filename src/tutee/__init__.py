@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tutee.api import adapt, align, check, embed, evaluate, export, fit, predict, pretrain
+    from tutee.commands.load import load
     from tutee.data.images.decode import read_image
-    from tutee.errors import InputError, TrainingError
     from tutee.methods.base import Method
-    from tutee.model import load
+    from tutee.system.errors import InputError, TrainingError
 
 __all__ = [
     "InputError",
@@ -32,10 +32,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "InputError": "errors",
-    "TrainingError": "errors",
+    "InputError": "system.errors",
+    "TrainingError": "system.errors",
     "Method": "methods.base",
-    "load": "model",
+    "load": "commands.load",
     "read_image": "data.images.decode",
 }
 

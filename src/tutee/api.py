@@ -11,12 +11,12 @@ from typing import Any
 from tutee.arguments import checking_arguments
 from tutee.commands.placement import running_backbones
 from tutee.data.workers import without_opencv_threads
-from tutee.devices import restoring_torch
-from tutee.errors import InputError
-from tutee.files import check_holds_weights
 from tutee.request import Request
 from tutee.runs.loggers import Callback
 from tutee.runs.terminal import Terminal
+from tutee.system.devices import restoring_torch
+from tutee.system.errors import InputError
+from tutee.system.files import check_holds_weights
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike] | None

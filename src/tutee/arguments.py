@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, ParamSpec, TypeVar
 
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

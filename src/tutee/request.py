@@ -22,7 +22,7 @@ from tutee.config.tables import (
 )
 from tutee.data.sources.memory import FromDataset
 from tutee.data.sources.source import Source, is_dataset
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 if TYPE_CHECKING:  # The methods are imported only where one is asked about, since they wait for timm.
     from tutee.methods.base import Method

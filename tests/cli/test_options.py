@@ -20,11 +20,11 @@ from tutee.cli.main import run as command_line
 from tutee.commands.accepted import ACCEPTED
 from tutee.config.tables import OPTIONS, SECTIONS
 from tutee.data.workers import in_workers
-from tutee.devices import autocast
 from tutee.evaluation.features import read_crops
 from tutee.evaluation.replicas import on_devices
 from tutee.nets.layers.linear import use_fast_products
 from tutee.parallel.launch import launch
+from tutee.system.devices import autocast
 
 VERBS = typer.main.get_command(app).commands
 TIMINGS = re.compile(r'"\w*(seconds|per_second)\w*": [^,}]+')

@@ -1,9 +1,9 @@
 import pytest
 
-from tutee import urls
 from tutee.config.tables import from_options, parse_assignments, read_toml
-from tutee.errors import InputError
 from tutee.request import Request
+from tutee.system import urls
+from tutee.system.errors import InputError
 
 
 def test_layers_override_in_order(tmp_path):

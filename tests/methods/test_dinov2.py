@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from tests.methods.test_reference import as_batch, constant
 from tests.support import CPU, assert_same, batches_for, pretrain, reference, resolved_for, tiny, train_step_for, under
-from tutee import keyed
 from tutee.config.settings import Settings
 from tutee.config.tables import merge, validate
 from tutee.config.timeline import Timeline
@@ -21,6 +20,7 @@ from tutee.nets.backbones.adaptor import grid_of
 from tutee.nets.stage import Context
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import World
+from tutee.system import keyed
 from tutee.training.networks import build_method
 from tutee.training.schedules import rates_at
 from tutee.training.step import TrainStep

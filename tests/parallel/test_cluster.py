@@ -14,10 +14,10 @@ from torch import nn
 
 import tutee
 from tests.support import assert_same, command, final_state, flags, pretrain, tiny
-from tutee import devices, files
 from tutee.nets.layers.pooling import pool_by_products
 from tutee.parallel import cluster, sync_norm
 from tutee.runs.terminal import Terminal
+from tutee.system import devices, files
 
 
 def task(rank, size, per_node, node=0, local=None, hosts="127.0.0.1"):

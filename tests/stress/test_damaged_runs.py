@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import tutee
 from tests.support import assert_same, final_state, heavy_but, pretrain, teacher_folder, tiny, write_images
 from tutee.cli.main import run as command_line
-from tutee.tensor_files import checksum
+from tutee.system.tensor_files import checksum
 
 DAMAGES = ("deleted", "emptied", "truncated", "zeroed")
 

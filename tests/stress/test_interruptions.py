@@ -18,9 +18,9 @@ import safetensors.torch
 
 import tutee
 from tests.support import assert_same, final_state, heavy_but, pretrain, teacher_folder, tiny
-from tutee import files
 from tutee.data.loader import Loader
 from tutee.runs import checkpoints
+from tutee.system import files
 
 SETTINGS = tiny("byol", {"checkpoint.every": 2})
 FORK = multiprocessing.get_context("fork")

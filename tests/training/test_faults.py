@@ -101,7 +101,7 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(images, undistu
 
 
 def test_a_second_process_on_the_run_is_refused(images, tmp_path, monkeypatch):
-    monkeypatch.setattr("tutee.outputs._LOCK_WAIT", 0.1)
+    monkeypatch.setattr("tutee.system.outputs._LOCK_WAIT", 0.1)
     with filelock.FileLock(tmp_path / ".lock"), pytest.raises(tutee.InputError, match="already writing"):
         pretrain(images, tmp_path, SETTINGS)
 

@@ -9,7 +9,7 @@ import torch
 import tutee
 from tests.ranks import Ranks, trained_on_ranks
 from tests.support import assert_same, pretrain, resolved_for, teacher_folder, tiny, trained
-from tutee.devices import configure_cuda
+from tutee.system.devices import configure_cuda
 
 
 def has_bf16(monkeypatch, has):

@@ -5,9 +5,9 @@ import torch
 
 from tests.support import RESNET, assert_same, batches_for, resolved_for, tiny, train_step_for, trained
 from tutee.config.settings import Optimizer as Spec
-from tutee.errors import InputError
 from tutee.methods.base import Loss, Sum
 from tutee.parallel.loss_accumulator import LossAccumulator
+from tutee.system.errors import InputError
 from tutee.training.optimizers import Optimizer
 from tutee.training.schedules import rates_at
 

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tutee.columns import aligned
-from tutee.errors import printable, some
+from tutee.system.columns import aligned
+from tutee.system.errors import printable, some
 
 Result = Mapping[str, Any]
 

@@ -21,8 +21,8 @@ from tutee.cli.options import (
     with_fitting_options,
     with_training_options,
 )
-from tutee.errors import InputError, Stopped, TrainingError, first_line, is_exhaustion, printable
-from tutee.streams import Unfailing
+from tutee.system.errors import InputError, Stopped, TrainingError, first_line, is_exhaustion, printable
+from tutee.system.streams import Unfailing
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -373,7 +373,7 @@ def bench(
 
 
 def _show(result: dict[str, Any], json: bool, for_people: Callable[[dict[str, Any]], None]) -> None:
-    from tutee.files import strict_json
+    from tutee.system.files import strict_json
 
     if result:  # Only the first rank has one.
         print(strict_json(result)) if json else for_people(result)

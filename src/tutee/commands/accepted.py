@@ -2,8 +2,8 @@
 
 from tutee.config.limits import LIMITS
 from tutee.config.tables import OPTIONS, flatten
-from tutee.errors import InputError, some
 from tutee.request import Request
+from tutee.system.errors import InputError, some
 
 
 def _under(section: str, *names: str) -> frozenset[str]:

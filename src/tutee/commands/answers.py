@@ -15,7 +15,6 @@ from tutee.data.masks.survey import ignoring
 from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
 from tutee.data.words import Role, folded
-from tutee.errors import InputError, UnreadableImage, some
 from tutee.evaluation.features import CropSet, model_encoder
 from tutee.evaluation.predictors import segmenter
 from tutee.evaluation.replicas import on_devices
@@ -25,6 +24,7 @@ from tutee.model_io.fitted_folder import Head, no_head
 from tutee.request import Request
 from tutee.runs.fitted import FittedRun
 from tutee.runs.seen_images import Resemblance, SeenImages
+from tutee.system.errors import InputError, UnreadableImage, some
 
 Advance = Callable[[int], None]
 

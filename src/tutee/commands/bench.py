@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from tutee.allocator import keeping_freed_memory
 from tutee.data.augment.views import Batch
-from tutee.devices import cores
-from tutee.errors import InputError
-from tutee.files import strict_json
-from tutee.outputs import OutputFile
 from tutee.parallel.choose import make_plan
 from tutee.parallel.launch import launch
 from tutee.parallel.spans import trace
 from tutee.parallel.world import World, joined
 from tutee.request import Request
+from tutee.system.allocator import keeping_freed_memory
+from tutee.system.devices import cores
+from tutee.system.errors import InputError
+from tutee.system.files import strict_json
+from tutee.system.outputs import OutputFile
 from tutee.training.build import BuiltRun, build_run, make_loader, step_inputs
 from tutee.training.memory import peak_resident_mb
 from tutee.training.step import TrainStep

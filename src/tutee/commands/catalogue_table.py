@@ -9,9 +9,9 @@ from typing import Any, Self
 from tutee.commands.csv_cells import csv_writer, label_cell, path_cell
 from tutee.data.catalogue.split import Split
 from tutee.data.tables.headings import SHARE
-from tutee.errors import InputError
-from tutee.outputs import OutputFile
-from tutee.urls import is_url
+from tutee.system.errors import InputError
+from tutee.system.outputs import OutputFile
+from tutee.system.urls import is_url
 
 CORRECTED = "corrected_labels"
 _LISTS = ("duplicates", "leaks", "outliers", "wrong_labels", "to_label", CORRECTED)

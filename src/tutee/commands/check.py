@@ -21,12 +21,12 @@ from tutee.data.catalogue.split import Split, open_split
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey, fingerprint, is_blank
 from tutee.data.workers import in_workers
-from tutee.devices import cores
-from tutee.errors import InputError, UnreadableImage
 from tutee.evaluation.neighbours import check_searchable
-from tutee.outputs import OutputFile
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
+from tutee.system.devices import cores
+from tutee.system.errors import InputError, UnreadableImage
+from tutee.system.outputs import OutputFile
 
 _PIECE = 64
 _FOR_A_MODEL = ("views.size", "backbone.name", "runtime.precision", "runtime.fast")

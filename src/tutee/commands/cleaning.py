@@ -24,12 +24,12 @@ from tutee.evaluation import suspects
 from tutee.evaluation.feature_cache import CachedFeatures
 from tutee.evaluation.neighbours import neighbours
 from tutee.model_io.model_card import public_name
-from tutee.outputs import writing_together
 from tutee.request import Request
 from tutee.runs.report.page import write_page
 from tutee.runs.report.thumbnails import Shown, shown
 from tutee.runs.terminal import Terminal
-from tutee.urls import lasting_path
+from tutee.system.outputs import writing_together
+from tutee.system.urls import lasting_path
 
 _NEIGHBOURS, _TO_LABEL, _SHOWN = 10, 50, 48
 _THUMBNAIL = 48

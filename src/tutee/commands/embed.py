@@ -14,12 +14,12 @@ from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import devices_of, place_of
 from tutee.data.catalogue.split import open_images
 from tutee.data.sources.source import Source
-from tutee.errors import InputError, TrainingError
 from tutee.evaluation.features import CropSet, model_encoder, patch_encoder
 from tutee.model_io.locate import check_architecture_is_needed
-from tutee.outputs import OutputFile
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
+from tutee.system.errors import InputError, TrainingError
+from tutee.system.outputs import OutputFile
 
 
 def check_not_input(out: Path, named: Sequence[str], source: Source) -> None:

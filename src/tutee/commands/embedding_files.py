@@ -12,7 +12,7 @@ import numpy as np
 
 from tutee.commands.csv_cells import csv_writer, path_cell, valid_text
 from tutee.data.sources.source import Source
-from tutee.errors import InputError, require
+from tutee.system.errors import InputError, require
 
 
 class Piece(NamedTuple):

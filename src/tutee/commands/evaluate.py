@@ -23,8 +23,6 @@ from tutee.data.catalogue.split import Split, open_split
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
-from tutee.devices import inference_is_fast, inference_precision
-from tutee.errors import InputError, TrainingError, some, unknown
 from tutee.evaluation import probes
 from tutee.evaluation.accuracy import Ranking, accuracy
 from tutee.evaluation.comparison import Comparison, Predictions, Probe, Role, compare
@@ -39,6 +37,8 @@ from tutee.request import Request
 from tutee.runs.comparison_table import size_text
 from tutee.runs.report.page import report_output, write_page
 from tutee.runs.terminal import Terminal
+from tutee.system.devices import inference_is_fast, inference_precision
+from tutee.system.errors import InputError, TrainingError, some, unknown
 
 PROBES = ("knn", "linear", "few-label", "finetune", "segmentation")
 FineTuner = Callable[[Pretrained, Source, np.ndarray, Sequence[str], Table, bool], tuple[Pretrained, dict[str, Tensor]]]

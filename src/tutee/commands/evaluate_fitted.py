@@ -11,12 +11,12 @@ from tutee.commands.answers import Answering, open_for, scored_part
 from tutee.commands.evaluate_masks import result_key
 from tutee.commands.loaded_model import LoadedModel
 from tutee.data.catalogue.split import open_split
-from tutee.errors import InputError
 from tutee.request import Request
 from tutee.runs.fitted import FittedRun
 from tutee.runs.report.page import unreadable_notes, write_page
 from tutee.runs.seen_images import Resemblance
 from tutee.runs.terminal import Terminal
+from tutee.system.errors import InputError
 
 _FOR_PROBES = ("views.size", "train.seed", "data.val_share", "data.mask_values", "backbone.name")
 

@@ -10,7 +10,6 @@ from tutee.commands.masked_parts import masked_parts
 from tutee.commands.placement import devices_of, place_of
 from tutee.data.catalogue.split import Split
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import InputError
 from tutee.evaluation.comparison import Role
 from tutee.evaluation.features import CropSet
 from tutee.evaluation.iou import MaskComparison, compare_masks
@@ -19,6 +18,7 @@ from tutee.evaluation.mask_probe import MaskProbe
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
+from tutee.system.errors import InputError
 
 
 class ByMasks(NamedTuple):

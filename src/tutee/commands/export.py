@@ -14,9 +14,7 @@ from torch import Tensor
 from tutee.commands.loaded_model import LoadedModel
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import InputError, TrainingError, require, some, unknown
 from tutee.evaluation.predictors import classifier, segmenter
-from tutee.files import write_json
 from tutee.model_io.fitted_folder import Task, timm_classifier, write_fitted
 from tutee.model_io.hf_folder import write_hf_folder
 from tutee.model_io.locate import check_architecture_is_needed
@@ -24,9 +22,11 @@ from tutee.model_io.model_card import model_card, public_name, usage
 from tutee.model_io.onnx_file import describe_input, write_onnx
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.nets.backbones.families import adaptor_for
-from tutee.outputs import OutputFile, OutputFolder
 from tutee.runs.fitted import FittedRun
 from tutee.runs.verdict import verdict
+from tutee.system.errors import InputError, TrainingError, require, some, unknown
+from tutee.system.files import write_json
+from tutee.system.outputs import OutputFile, OutputFolder
 
 TOLERANCE = 1e-3  # LayerNorm's epsilon does not travel between libraries.
 _PACKAGES = {"timm": (), "hf": ("transformers",), "onnx": ("onnx", "onnxscript", "onnxruntime")}

@@ -18,7 +18,6 @@ from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
 from tutee.data.windows import Windows
-from tutee.errors import InputError
 from tutee.evaluation.features import CropSet, fit_batch_norm
 from tutee.model_io.fitted_folder import read_head
 from tutee.model_io.kept_copy import is_whole_copy, open_copy
@@ -28,6 +27,7 @@ from tutee.nets.backbones.families import fitted
 from tutee.request import Request
 from tutee.runs.fitted import FittedRun
 from tutee.runs.folder import RunFolder
+from tutee.system.errors import InputError
 
 _READING = ("bands", "range", *LIMITS)
 Opened = TypeVar("Opened")

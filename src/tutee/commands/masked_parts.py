@@ -4,9 +4,9 @@ from tutee.data.catalogue.split import Split
 from tutee.data.masks.survey import MaskSurvey, survey_masks
 from tutee.data.preprocess import Preprocessing
 from tutee.data.windows import Windows
-from tutee.errors import InputError, some
 from tutee.evaluation.segmenter import WindowedImages
 from tutee.runs.terminal import Terminal
+from tutee.system.errors import InputError, some
 
 
 def masked_parts(

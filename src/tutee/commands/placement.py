@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from tutee.allocator import keeping_freed_memory
-from tutee.devices import (
+from tutee.request import Request
+from tutee.system.allocator import keeping_freed_memory
+from tutee.system.devices import (
     choose_device,
     configure_cuda,
     cores,
@@ -15,8 +16,7 @@ from tutee.devices import (
     limit_threads,
     quickest_precision,
 )
-from tutee.errors import InputError
-from tutee.request import Request
+from tutee.system.errors import InputError
 
 
 def place_of(request: Request) -> tuple[torch.device, int]:

@@ -18,11 +18,11 @@ from tutee.data.images.formats import IMAGE_SUFFIXES
 from tutee.data.masks.files import NAMES_FILE
 from tutee.data.sources.source import Source
 from tutee.data.tables.headings import PREDICTION
-from tutee.errors import InputError, require
 from tutee.model_io.fitted_folder import Head
-from tutee.outputs import OutputFile, OutputFolder
 from tutee.request import Request
 from tutee.runs.terminal import Terminal
+from tutee.system.errors import InputError, require
+from tutee.system.outputs import OutputFile, OutputFolder
 
 _COLUMNS = ("path", PREDICTION, "confidence")
 _ROW_GROUP = 8192

@@ -9,14 +9,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from tutee.allocator import keeping_freed_memory
 from tutee.config.tables import Table
 from tutee.config.timeline import Length
 from tutee.data.order import order_concerns
 from tutee.data.sources.manifest import manifest_bytes
-from tutee.devices import inference_precision, inferring_in
-from tutee.errors import Collapsed, InputError, LaterFormat, Stopped, TrainingError, require, some
-from tutee.files import wait_until_visible
 from tutee.model_io.kept_copy import is_whole_copy, keep_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.timm_folder import loading_snippet
@@ -31,6 +27,10 @@ from tutee.runs.loggers import JsonLines, Logger, PictureFiles, TensorBoard, Wei
 from tutee.runs.messages import result_lines
 from tutee.runs.summary import Summary
 from tutee.runs.terminal import Terminal
+from tutee.system.allocator import keeping_freed_memory
+from tutee.system.devices import inference_precision, inferring_in
+from tutee.system.errors import Collapsed, InputError, LaterFormat, Stopped, TrainingError, require, some
+from tutee.system.files import wait_until_visible
 from tutee.training.budget import Budget
 from tutee.training.build import BuiltRun, build_run, step_inputs
 from tutee.training.estimate import Estimate, estimate

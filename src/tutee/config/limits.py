@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from tutee.errors import UnreadableImage
+from tutee.system.errors import UnreadableImage
 
 MOST_BLOCKS = 1000
 """Of a backbone or a decoder. This limit has no setting."""

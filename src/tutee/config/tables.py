@@ -13,9 +13,9 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from tutee.config.presets import PRESETS
 from tutee.config.settings import ADDED, FORMAT, Section, Settings
-from tutee.errors import InputError, unknown
-from tutee.text import read_text
-from tutee.urls import without_secrets
+from tutee.system.errors import InputError, unknown
+from tutee.system.text import read_text
+from tutee.system.urls import without_secrets
 
 Table = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)

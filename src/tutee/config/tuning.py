@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tutee.config.tables import Table
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tutee.data.augment.views import Batch, ViewMaker
 from tutee.data.order import GlobalOrder
 from tutee.data.sources.blocks import fits_in_cache
 from tutee.data.workers import PREFETCH, in_workers
-from tutee.devices import sent
+from tutee.system.devices import sent
 
 # Workers hand over pieces of a batch, so that the memory in flight does not grow with the batch.
 PIECE_BYTES = 16 * 2**20

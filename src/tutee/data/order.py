@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tutee import keyed
 from tutee.data.sources.blocks import fits_in_cache
 from tutee.data.sources.source import Source
+from tutee.system import keyed
 
 
 class GlobalOrder:

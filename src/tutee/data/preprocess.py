@@ -18,8 +18,8 @@ from tutee.data.images.pixels import PixelFormat, to_unit
 from tutee.data.sources.blocks import fits_in_cache
 from tutee.data.sources.source import Source
 from tutee.data.workers import PREFETCH, check_shared_memory, in_workers
-from tutee.devices import sent
-from tutee.errors import UnreadableImage
+from tutee.system.devices import sent
+from tutee.system.errors import UnreadableImage
 
 _MOST_RESIZED = 64  # Times the crop's area.
 

@@ -14,7 +14,7 @@ from tutee.data.augment.render_host import resize_antialiased
 from tutee.data.images.picture import Picture, Pixels
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.sources.source import Source
-from tutee.files import cache_file, is_sealed, store_sealed
+from tutee.system.files import cache_file, is_sealed, store_sealed
 
 _VERSIONS = cv2.__version__, PIL.__version__, torch.__version__  # Another release may round differently.
 _LEFT_FREE = 5 * 2**30  # Checkpoints may share the disk.

@@ -17,7 +17,7 @@ from tutee.data.images.masks import looks_like_mask
 from tutee.data.images.picture import Picture, Pixels, full_scale
 from tutee.data.images.pixels import PixelFormat, select_bands
 from tutee.data.sources.source import Source
-from tutee.errors import InputError, UnreadableImage, some
+from tutee.system.errors import InputError, UnreadableImage, some
 
 SAMPLE = 256
 _THUMBNAIL = 64

@@ -17,7 +17,7 @@ import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from tutee.errors import InputError, TrainingError
+from tutee.system.errors import InputError, TrainingError
 
 PREFETCH = 2
 _MOST_DEATHS = 3

@@ -10,10 +10,10 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from tutee.data.groups.held_out import independent
-from tutee.errors import InputError
 from tutee.evaluation import probes
 from tutee.evaluation.accuracy import Ranking
 from tutee.evaluation.knn import knn_rankings
+from tutee.system.errors import InputError
 
 Role = Literal["model", "trained", "start", "teacher", "baseline", "untrained", "pixels"]
 """`trained` is a run's last weights, where others were kept in their place."""

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee import keyed
 from tutee.data.augment.render_mask import pick
 from tutee.data.masks.survey import MaskSurvey
-from tutee.errors import InputError
 from tutee.evaluation.iou import confusion, mean_iou, overlaps
 from tutee.evaluation.replicas import on_devices
 from tutee.evaluation.segmenter import WINDOWS_AT_ONCE, Segmenter, WindowedImages
 from tutee.nets.segmentation_head import HIDDEN, SegmentationHead, enlarged, loss_size, pixel_loss
+from tutee.system import keyed
+from tutee.system.errors import InputError
 
 SCRATCH_BYTES = 4 * 2**30
 DROPOUTS = (0.0, 0.25, 0.5)

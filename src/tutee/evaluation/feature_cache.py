@@ -12,11 +12,11 @@ from torch import Tensor
 
 from tutee.data.preprocess import Preprocessing, read_crops
 from tutee.data.sources.source import Source
-from tutee.devices import inference_is_fast, inference_precision
-from tutee.errors import TrainingError
 from tutee.evaluation.features import Encoder, model_encoder
-from tutee.files import cache_file
 from tutee.model_io.pretrained import Pretrained
+from tutee.system.devices import inference_is_fast, inference_precision
+from tutee.system.errors import TrainingError
+from tutee.system.files import cache_file
 
 _CACHE_FAULTS = (OSError, sqlite3.Error)  # A cache that is missing, full, locked or damaged only costs time.
 

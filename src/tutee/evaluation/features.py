@@ -12,13 +12,13 @@ from torch.nn import functional as F
 from tutee.data.images.pixels import to_unit
 from tutee.data.preprocess import Crops, Preprocessing, read_crops
 from tutee.data.sources.source import Source
-from tutee.devices import inference_is_fast, inferring
-from tutee.errors import InputError
 from tutee.evaluation.replicas import on_devices
 from tutee.nets.backbones.adaptor import grid_of
 from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.inference import for_inference
 from tutee.nets.stage import Context, Flow, Network, Stage
+from tutee.system.devices import inference_is_fast, inferring
+from tutee.system.errors import InputError
 
 Encoder = Callable[[Tensor], Tensor]
 """(N, H, W, C) crops to (N, width) features on the CPU."""

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tutee import keyed
 from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
-from tutee.errors import InputError, some
+from tutee.system import keyed
+from tutee.system.errors import InputError, some
 
 ALL_TWINNED = (
     "every held-out image has a twin in training, so no score would be true. Hold out other images, or give all of "

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.errors import require
 from tutee.evaluation.knn import nearest
+from tutee.system.errors import require
 
 ALL_PAIRS = 100_000
 """The most images that are each compared with all others."""

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee import keyed
 from tutee.data.groups.held_out import draw_groups
 from tutee.evaluation.accuracy import Ranking, rows_at_once
+from tutee.system import keyed
 
 Classifier = Callable[[Tensor], Tensor]
 """(images, width) features to (images, classes) scores."""

@@ -16,13 +16,13 @@ from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.windows import Windows
 from tutee.data.workers import PREFETCH, check_shared_memory, in_workers
-from tutee.devices import inference_is_fast, inferring
-from tutee.errors import InputError, TrainingError, UnreadableImage, some
 from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.backbones.levels import dense_levels, levels_in
 from tutee.nets.layers.linear import use_fast_products
 from tutee.nets.segmentation_head import enlarged
 from tutee.nets.stage import Context, Network
+from tutee.system.devices import inference_is_fast, inferring
+from tutee.system.errors import InputError, TrainingError, UnreadableImage, some
 
 WINDOWS_AT_ONCE = 4
 _ENLARGED_VALUES = 2**25

@@ -5,11 +5,11 @@ from typing import Any
 from tutee.config.defaults import Scale
 from tutee.config.tables import Table, merge
 from tutee.data.augment.draws import ViewGroup
-from tutee.errors import unknown
 from tutee.evaluation.health import Symptom
 from tutee.methods import byol, dino, dinov2, distill, hpm, inpaint, lejepa, mae, moco, simclr
 from tutee.methods.assessment import Findings, Panel, Verdict
 from tutee.methods.base import Loss, Method, StoredTargets, Sum, Validation, WholeBatch
+from tutee.system.errors import unknown
 
 __all__ = [
     "Findings",

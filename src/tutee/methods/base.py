@@ -15,12 +15,12 @@ from tutee.config.timeline import Timeline
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.masks.code import MaskCode
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import InputError
 from tutee.evaluation.health import Symptom
 from tutee.methods.assessment import Findings, Panel, Verdict
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.stage import Context, Flow, Network
+from tutee.system.errors import InputError
 
 Own = TypeVar("Own", bound=Section)
 

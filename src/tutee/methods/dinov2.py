@@ -18,7 +18,6 @@ from tutee.config.presets import IMAGENET_COLOUR, IMAGENET_DATA, IMAGENET_SIZE
 from tutee.config.settings import Area, Count, NonNegative, Positive, Section, Settings, Share
 from tutee.config.tables import Table, merge
 from tutee.data.augment.draws import Role, ViewGroup
-from tutee.errors import InputError
 from tutee.evaluation.health import Symptom
 from tutee.methods.assessment import Findings, Panel
 from tutee.methods.base import LOCAL_VIEW_SETTINGS, Loss, Method, Sum, WholeBatch
@@ -28,6 +27,7 @@ from tutee.nets.backbones.vit import ViTAdaptor, hidden_in
 from tutee.nets.heads import PrototypeHead
 from tutee.nets.layers.cross_entropy import soft_cross_entropy
 from tutee.nets.stage import PACKED, Context, Flow, Network, Stage
+from tutee.system.errors import InputError
 
 # The masked patches of a micro-batch: their places among all of its patches, their weights in the loss, and their
 # logits. They are padded to a fixed count, with a weight of zero.

@@ -7,11 +7,11 @@ from torch.nn import functional as F
 
 from tutee.config.defaults import round_size
 from tutee.config.settings import Settings
-from tutee.errors import InputError, first_line
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.adaptor import Size, grid_of
 from tutee.nets.backbones.families import adaptor_for, check_size
 from tutee.nets.stage import Flow, Stage
+from tutee.system.errors import InputError, first_line
 
 FROZEN = "_frozen"
 """The teacher's stream, ending as its pooled feature. The underscore keeps an EMA teacher's stages off it."""

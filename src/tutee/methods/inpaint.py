@@ -15,7 +15,6 @@ from tutee.config.tables import Table
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.images.picture import Pixels, full_scale
 from tutee.data.images.pixels import PixelFormat, as_picture, to_unit
-from tutee.errors import InputError
 from tutee.evaluation.image_quality import neighbour_fill, psnr, ssim
 from tutee.methods import masks
 from tutee.methods.assessment import Findings, Panel, Verdict
@@ -26,6 +25,7 @@ from tutee.nets.backbones.mit import MiTAdaptor
 from tutee.nets.backbones.vit import ViTAdaptor
 from tutee.nets.decoders import EncoderNorm, ScalePainter, TokenPainter
 from tutee.nets.stage import Context, Flow, Network
+from tutee.system.errors import InputError
 
 
 class InpaintOptions(Section):

@@ -12,12 +12,12 @@ from tutee.config.presets import IMAGENET_COLOUR, IMAGENET_DATA, IMAGENET_SIZE
 from tutee.config.settings import Count, Section, Settings, Share
 from tutee.config.tables import Table
 from tutee.data.augment.draws import Role, ViewGroup
-from tutee.errors import InputError
 from tutee.evaluation.health import Symptom
 from tutee.methods.assessment import Findings, Panel
 from tutee.methods.base import LOCAL_VIEW_SETTINGS, Loss, Method, Sum
 from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.stage import Context, Flow, Network, Stage
+from tutee.system.errors import InputError
 
 PROJECTIONS = "projections"
 _NORMAL, _COLLAPSED = 1.05, 0.40  # SIGReg of standard normal values; and of zeros, for each image.

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee.errors import InputError
 from tutee.methods import masks
 from tutee.methods.masked import Masked, MaskedOptions
 from tutee.nets.stage import Context, Flow
+from tutee.system.errors import InputError
 
 
 class MaeOptions(MaskedOptions):

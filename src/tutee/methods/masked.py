@@ -14,7 +14,6 @@ from tutee.config.presets import GEOMETRY_ONLY, IMAGENET_DATA, IMAGENET_SIZE
 from tutee.config.settings import Count, Section, Settings
 from tutee.config.tables import Table
 from tutee.data.augment.draws import ViewGroup
-from tutee.errors import InputError
 from tutee.methods import masks
 from tutee.methods.assessment import Findings, Panel, Verdict
 from tutee.methods.base import Loss, Method, Sum, Validation
@@ -23,6 +22,7 @@ from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.backbones.vit import VISIBLE, ViTAdaptor, take
 from tutee.nets.decoders import FEATURES, WANTED, Bridge, EncoderNorm, patch_decoder, patchify, unpatchify, xavier
 from tutee.nets.stage import Context, Flow, Network, Stage
+from tutee.system.errors import InputError
 
 
 class MaskedOptions(Section):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee import keyed
 from tutee.nets.stage import Context
+from tutee.system import keyed
 
 Grid = tuple[int, int]
 _MOVES = np.array([(0, 1), (0, -1), (1, 0), (-1, 0)])

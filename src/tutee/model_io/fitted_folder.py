@@ -14,11 +14,11 @@ from torch.nn import functional as F
 
 from tutee.data.masks.code import MaskCode
 from tutee.data.windows import Windows
-from tutee.errors import InputError
-from tutee.files import check_format, standing
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.timm_folder import check_loads_back, write_timm_folder
-from tutee.tensor_files import load_checked, save_checked
+from tutee.system.errors import InputError
+from tutee.system.files import check_format, standing
+from tutee.system.tensor_files import load_checked, save_checked
 
 FORMAT = 2
 _FILE = "head.safetensors"

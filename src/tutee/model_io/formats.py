@@ -17,13 +17,13 @@ from torch import Tensor
 from tutee.config.limits import Limits
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import InputError
-from tutee.files import check_format
 from tutee.model_io.pretrained import Pretrained, mismatch
 from tutee.model_io.processors import read_processor
 from tutee.model_io.transformers_names import FAMILIES, SWIGLU_VIT, ratio_for, their_keys
 from tutee.nets.backbones.architecture import Architecture
-from tutee.tensor_files import load_checked
+from tutee.system.errors import InputError
+from tutee.system.files import check_format
+from tutee.system.tensor_files import load_checked
 
 Fetch = Callable[[str], Path | None]
 """The path of one of the model's files; None if it has none of that name."""

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import InputError, some
-from tutee.files import write_json
 from tutee.model_io.formats import reading_record
 from tutee.model_io.transformers_names import FAMILIES, their_keys
 from tutee.nets.backbones.families import adaptor_for
-from tutee.tensor_files import save_checked
+from tutee.system.errors import InputError, some
+from tutee.system.files import write_json
+from tutee.system.tensor_files import save_checked
 
 Converted = tuple[dict[str, Any], dict[str, Tensor], dict[str, Tensor]]
 """The configuration, tensors under timm's names, and tensors that only transformers has."""

@@ -6,8 +6,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError, RevisionNotFoundError
 
-from tutee.errors import InputError, first_line
 from tutee.model_io.formats import OutOfReach
+from tutee.system.errors import InputError, first_line
 
 _TOO_MANY_REQUESTS = 429
 

@@ -4,12 +4,12 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from tutee.errors import InputError, LaterFormat
-from tutee.files import check_format, replacing_folder, write_json
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.timm_folder import write_timm_folder
-from tutee.tensor_files import load_checked, save_checked
+from tutee.system.errors import InputError, LaterFormat
+from tutee.system.files import check_format, replacing_folder, write_json
+from tutee.system.tensor_files import load_checked, save_checked
 
 FORMAT = 1
 

@@ -10,14 +10,14 @@ from typing import Any
 import timm
 import torch
 
-from tutee.errors import InputError, LaterFormat, first_line, unknown
-from tutee.files import standing
 from tutee.model_io.formats import Fetch, from_timm, read_folder
 from tutee.model_io.hub import Repository, cached_commit, download_failed
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.single_file import SUFFIXES, read_file
 from tutee.nets.backbones.architecture import AS_INIT, Architecture
-from tutee.urls import without_secrets
+from tutee.system.errors import InputError, LaterFormat, first_line, unknown
+from tutee.system.files import standing
+from tutee.system.urls import without_secrets
 
 
 def _local(folder: Path) -> Fetch:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import some
 from tutee.model_io.fitted_folder import Task
 from tutee.model_io.timm_folder import loading_snippet
+from tutee.system.errors import some
 
 _LIBRARIES = {"timm": "timm", "hf": "transformers", "onnx": "onnx"}
 

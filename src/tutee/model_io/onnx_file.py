@@ -12,9 +12,9 @@ from torch import nn
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import TrainingError, first_line
-from tutee.files import strict_json
 from tutee.model_io.fitted_folder import Task
+from tutee.system.errors import TrainingError, first_line
+from tutee.system.files import strict_json
 
 
 @contextlib.contextmanager

@@ -15,11 +15,11 @@ from tutee.config.defaults import round_size
 from tutee.config.settings import Data
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import InputError, some
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for, fitted
 from tutee.nets.layers.positions import ResizedOnce, resize_positions, whole_patches
-from tutee.tensor_files import checksum
+from tutee.system.errors import InputError, some
+from tutee.system.tensor_files import checksum
 
 SMALLEST_FAIR_SIDE = 112  # Public models see little in fewer pixels.
 _LARGEST_FAIR_SIDE = 224

@@ -10,7 +10,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_M
 
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 Moments = tuple[tuple[float, ...], tuple[float, ...]]
 HALVES: Moments = (0.5,) * 3, (0.5,) * 3

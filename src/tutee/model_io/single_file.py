@@ -20,11 +20,11 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
-from tutee.errors import InputError, first_line
 from tutee.model_io.formats import from_timm
 from tutee.model_io.pretrained import Pretrained, mismatch
 from tutee.model_io.torchvision_names import as_timm
 from tutee.nets.backbones.architecture import Architecture
+from tutee.system.errors import InputError, first_line
 
 SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".torch")
 State = dict[str, Tensor]

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import TrainingError, first_line
-from tutee.files import write_json
 from tutee.model_io.formats import reading_record
 from tutee.nets.backbones.architecture import Architecture
-from tutee.tensor_files import save_checked
+from tutee.system.errors import TrainingError, first_line
+from tutee.system.files import write_json
+from tutee.system.tensor_files import save_checked
 
 
 def write_timm_folder(

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tutee.errors import InputError
 from tutee.model_io.processors import CLIP, HALVES, IMAGENET, Moments
 from tutee.nets.backbones.architecture import Architecture
+from tutee.system.errors import InputError
 
 Config = Mapping[str, Any]
 Rules = list[tuple[str, str]]

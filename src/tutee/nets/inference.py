@@ -11,11 +11,11 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from tutee.devices import inference_precision
 from tutee.nets.layers.channels_last import use_channels_last
 from tutee.nets.layers.convolution import use_products_on_small_maps
 from tutee.nets.layers.linear import use_fast_products
 from tutee.nets.layers.packed import pack_fixed_weights
+from tutee.system.devices import inference_precision
 
 # These call their children in the order that they hold them, and use a convolution's output only once.
 _CHAINS = (nn.Sequential, ResNet, BasicBlock, Bottleneck)

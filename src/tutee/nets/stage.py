@@ -11,10 +11,10 @@ import torch.compiler.config
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tutee import keyed
-from tutee.devices import sent
-from tutee.errors import unknown
 from tutee.nets.layers.dropping import KeyedDrop
+from tutee.system import keyed
+from tutee.system.devices import sent
+from tutee.system.errors import unknown
 
 Flow = dict[str, Tensor]
 """What passes between stages. Each entry is a stream that the stages transform, such as the crops of one size,

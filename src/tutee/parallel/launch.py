@@ -19,9 +19,9 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from tutee.errors import Collapsed, InputError, Stopped, TrainingError, first_line
 from tutee.parallel.stopping import stop_signals
-from tutee.urls import SECRETS
+from tutee.system.errors import Collapsed, InputError, Stopped, TrainingError, first_line
+from tutee.system.urls import SECRETS
 
 Result = TypeVar("Result")
 _OURS = {kind.__name__: kind for kind in (InputError, Stopped, Collapsed, TrainingError)}

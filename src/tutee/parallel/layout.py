@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from tutee.errors import InputError
 from tutee.methods.base import Method
 from tutee.parallel.pipeline.partition import Partition, partition_stages
 from tutee.parallel.pipeline.schedule import ScheduleName, Workload, make_schedule
 from tutee.parallel.world import has_its_own_gpu, launched
+from tutee.system.errors import InputError
 
 
 @dataclass(frozen=True)

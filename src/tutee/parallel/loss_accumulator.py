@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from tutee.errors import InputError
 from tutee.methods.base import Loss, Reduced, Sum
+from tutee.system.errors import InputError
 
 _BOOKS = ("totals", "counts", "guesses", "divisors")
 

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from tutee.data.augment.views import Batch
-from tutee.devices import configure_cuda
-from tutee.errors import InputError
 from tutee.methods.base import Method
 from tutee.nets.deferred import make_weights
 from tutee.nets.layers.channels_last import use_channels_last
@@ -26,6 +24,8 @@ from tutee.parallel.precision import Precision
 from tutee.parallel.spans import Spans
 from tutee.parallel.world import World
 from tutee.runs.checkpoints import Rows
+from tutee.system.devices import configure_cuda
+from tutee.system.errors import InputError
 
 Part = tuple[str, Tensor, Tensor | None]
 """A name, this process's part of a tensor, and the weight that it is split like, if any."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tutee.devices import autocast
+from tutee.system.devices import autocast
 
 
 @dataclass(frozen=True)

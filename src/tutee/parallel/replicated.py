@@ -17,12 +17,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
-from tutee.devices import HALF_TYPES
 from tutee.nets.stage import Network, Stage
 from tutee.parallel.loss_accumulator import LossAccumulator
 from tutee.parallel.plan import Part, Plan
 from tutee.parallel.sync_norm import synchronise_batch_norm
 from tutee.runs.checkpoints import Rows
+from tutee.system.devices import HALF_TYPES
 
 
 class Replicated(Plan):

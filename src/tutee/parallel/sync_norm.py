@@ -8,7 +8,7 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 
 class _Gather(torch.autograd.Function):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from tutee.devices import limit_threads
-from tutee.errors import InputError, TrainingError
 from tutee.parallel.cluster import choose_gloo_interface
+from tutee.system.devices import limit_threads
+from tutee.system.errors import InputError, TrainingError
 
 Value = TypeVar("Value")
 PATIENCE = timedelta(hours=2)

@@ -18,8 +18,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tutee.errors import InputError, TrainingError, first_line
-from tutee.files import check_format, cut_short, remove_folder, replacing_file, replacing_folder, wait_until_visible
+from tutee.system.errors import InputError, TrainingError, first_line
+from tutee.system.files import (
+    check_format,
+    cut_short,
+    remove_folder,
+    replacing_file,
+    replacing_folder,
+    wait_until_visible,
+)
 
 FORMAT = 2
 Value = TypeVar("Value")

@@ -1,9 +1,9 @@
 """A comparison of models as rows of text, for the terminal and the report."""
 
-from tutee.columns import aligned
 from tutee.evaluation.comparison import PROBES, Comparison, Contender, Difference
 from tutee.evaluation.iou import MaskComparison
 from tutee.model_io.model_card import public_name
+from tutee.system.columns import aligned
 
 _ROLES = {"trained": "not kept", "start": "start", "teacher": "teacher"}
 _HEADINGS = {"knn": "kNN", "linear": "linear", "five_labels": "5 labels"}

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from tutee.data.catalogue.stored import Kept
-from tutee.errors import InputError, LaterFormat
 from tutee.evaluation.scores import Scored, Scores, WithTwins
-from tutee.files import check_format, check_holds_weights, write_json
 from tutee.methods.assessment import Verdict
 from tutee.model_io.fitted_folder import TaskName
-from tutee.outputs import OutputFolder
+from tutee.system.errors import InputError, LaterFormat
+from tutee.system.files import check_format, check_holds_weights, write_json
+from tutee.system.outputs import OutputFolder
 
 FORMAT = 2
 _ALIKE = "images of this same collection. Another day, place or camera may score far lower"

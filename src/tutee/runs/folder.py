@@ -15,8 +15,11 @@ from tutee.config.settings import Layout, Section, Settings
 from tutee.config.tables import Table, checked, merge, migrated, read_toml, toml_bytes, validate, with_added
 from tutee.data.catalogue.stored import Kept
 from tutee.data.sources.manifest import is_whole, listed_names
-from tutee.errors import InputError, LaterFormat
-from tutee.files import (
+from tutee.methods import METHODS
+from tutee.runs.assessment import Assessment
+from tutee.runs.summary import Summary
+from tutee.system.errors import InputError, LaterFormat
+from tutee.system.files import (
     check_format,
     check_holds_weights,
     is_draft,
@@ -28,10 +31,7 @@ from tutee.files import (
     write_bytes,
     write_json,
 )
-from tutee.methods import METHODS
-from tutee.outputs import OutputFile, OutputFolder, locked
-from tutee.runs.assessment import Assessment
-from tutee.runs.summary import Summary
+from tutee.system.outputs import OutputFile, OutputFolder, locked
 
 FORMAT = 2
 """Of run.json and summary.json. The other small files are at 1."""

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from tutee.config.settings import Settings
-from tutee.errors import InputError, first_line
-from tutee.files import replacing_file, strict_json, write_bytes
+from tutee.system.errors import InputError, first_line
+from tutee.system.files import replacing_file, strict_json, write_bytes
 
 Metrics = Mapping[str, float]
 

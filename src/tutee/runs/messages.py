@@ -9,12 +9,12 @@ from typing import Any
 from tutee.config.presets import PUBLIC_MODEL
 from tutee.config.settings import Settings
 from tutee.config.timeline import Length
-from tutee.errors import some
 from tutee.methods.base import Method
 from tutee.runs import comparison_table
 from tutee.runs.assessment import Assessment
 from tutee.runs.summary import Summary
 from tutee.runs.verdict import verdict
+from tutee.system.errors import some
 
 
 def _size(size: tuple[int, int]) -> str:

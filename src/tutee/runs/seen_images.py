@@ -12,9 +12,9 @@ from tutee.data.groups.finding import joined, twins_of
 from tutee.data.groups.sketches import Sketches, read_sketches
 from tutee.data.sources.index import Column
 from tutee.data.sources.source import Source
-from tutee.files import check_format
-from tutee.tensor_files import load_checked, save_checked
-from tutee.urls import lasting_path
+from tutee.system.files import check_format
+from tutee.system.tensor_files import load_checked, save_checked
+from tutee.system.urls import lasting_path
 
 FORMAT = 1
 

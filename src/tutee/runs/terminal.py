@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from tutee.errors import printable
 from tutee.runs.loggers import Logger, Metrics
-from tutee.streams import Unfailing
+from tutee.system.errors import printable
+from tutee.system.streams import Unfailing
 
 _PLAIN_SECONDS = 10.0
 _SILENT_SECONDS = 5.0

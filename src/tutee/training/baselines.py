@@ -13,14 +13,14 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from tutee.errors import InputError
 from tutee.evaluation.comparison import Predictions, Role
 from tutee.evaluation.features import fit_batch_norm, pixel_encoder
 from tutee.evaluation.iou import MaskPredictions
-from tutee.files import check_format, strict_json, write_bytes
 from tutee.model_io.locate import lasting_name
 from tutee.model_io.pretrained import Pretrained
 from tutee.runs.folder import RunFolder
+from tutee.system.errors import InputError
+from tutee.system.files import check_format, strict_json, write_bytes
 from tutee.training.evaluator import Evaluator
 from tutee.training.resolve import ResolvedRun
 from tutee.training.targets import is_fair, teacher_size

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from tutee import keyed
 from tutee.data.augment.views import Batch, ViewMaker, input_path
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.loader import Loader
 from tutee.data.masks.code import MaskCode
 from tutee.data.order import GlobalOrder, ShardOrder
 from tutee.data.workers import check_shared_memory
-from tutee.devices import choose_device, configure_cuda, default_workers
 from tutee.methods.base import LABEL, STORED_TARGET, Method
 from tutee.parallel.layout import Layout, plan_layout
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import launched
 from tutee.runs.messages import recipe_lines
+from tutee.system import keyed
+from tutee.system.devices import choose_device, configure_cuda, default_workers
 from tutee.training.memory import check_batch_fits
 from tutee.training.networks import build_in_parts, build_method, check_settings_apply, dry_run_networks
 from tutee.training.resolve import ResolvedRun

@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tutee import keyed
 from tutee.data.images.pixels import to_unit
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
-from tutee.errors import InputError
 from tutee.evaluation import health
 from tutee.evaluation.comparison import PROBES, Features, Predictions, Role, predict
 from tutee.evaluation.cost import Cost, cost_of
@@ -32,6 +30,8 @@ from tutee.nets.layers.norms import follows_the_batch
 from tutee.nets.stage import Context, Stage
 from tutee.parallel.world import World
 from tutee.runs.terminal import Terminal
+from tutee.system import keyed
+from tutee.system.errors import InputError
 from tutee.training.mask_monitor import MaskMonitor, masks_can_judge
 from tutee.training.resolve import ResolvedRun
 

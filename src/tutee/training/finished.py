@@ -1,13 +1,13 @@
 """Whether a finished run still answers a command, or its results must be made again from its last checkpoint."""
 
 from tutee.config.timeline import Length
-from tutee.errors import InputError, LaterFormat
 from tutee.model_io.locate import lasting_name, open_pretrained
 from tutee.request import Request
 from tutee.runs import checkpoints
 from tutee.runs.folder import RunFolder
 from tutee.runs.summary import Summary
-from tutee.tensor_files import load_checked
+from tutee.system.errors import InputError, LaterFormat
+from tutee.system.tensor_files import load_checked
 from tutee.training.baselines import read_baselines
 from tutee.training.resolve import ResolvedRun
 from tutee.training.resume import has_more_time

@@ -12,12 +12,12 @@ from tutee.data.catalogue.split import Split, open_split
 from tutee.data.sources.manifest import evidence_checksum
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
-from tutee.errors import InputError
 from tutee.model_io.kept_copy import open_copy
 from tutee.model_io.locate import lasting_name, open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
 from tutee.runs.folder import RunFolder
+from tutee.system.errors import InputError
 
 
 @dataclass

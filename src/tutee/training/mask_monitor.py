@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee import keyed
 from tutee.data.masks.survey import survey_masks
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
@@ -24,6 +23,7 @@ from tutee.nets.backbones.families import adaptor_for, fitted
 from tutee.nets.backbones.levels import dense_levels
 from tutee.parallel.world import World
 from tutee.runs.terminal import Terminal
+from tutee.system import keyed
 from tutee.training.resolve import ResolvedRun
 
 _LEAST_MASKS, _LARGEST_SIDE, _MOST_PATCHES = 4, 224, 16

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from tutee.config.settings import Settings
-from tutee.devices import memory_bytes
-from tutee.errors import InputError, TrainingError, is_exhaustion
+from tutee.system.devices import memory_bytes
+from tutee.system.errors import InputError, TrainingError, is_exhaustion
 
 
 def check_batch_fits(needed: int) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tutee.errors import InputError, first_line, some
 from tutee.methods.base import Method, sample_views
 from tutee.nets.backbones.blocks import block_count, block_numbers, freeze_trunk
 from tutee.nets.backbones.families import adaptor_for
@@ -13,6 +12,7 @@ from tutee.nets.deferred import deferring_weights
 from tutee.nets.layers.dropping import use_keyed_drops
 from tutee.nets.layers.norms import fix_statistics, follows_the_batch
 from tutee.nets.stage import Context, Network, spare_buffers
+from tutee.system.errors import InputError, first_line, some
 from tutee.training.resolve import ResolvedRun
 
 

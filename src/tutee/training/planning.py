@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from tutee.config.limits import Limits
 from tutee.config.tables import Table, merge
-from tutee.errors import UnreadableImage
 from tutee.evaluation.cost import cost_of
 from tutee.evaluation.labelled import match_classes
 from tutee.nets.backbones.blocks import block_count
 from tutee.nets.backbones.families import adaptor_for
 from tutee.request import Request
+from tutee.system.errors import UnreadableImage
 from tutee.training import adapting
 from tutee.training.baselines import alternatives, start_fair_size
 from tutee.training.build import BuiltRun

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from tutee.data.augment.views import Batch
-from tutee.errors import TrainingError, first_line, some
 from tutee.evaluation.comparison import Comparison, compare
 from tutee.evaluation.features import CropSet
 from tutee.evaluation.iou import MaskComparison
-from tutee.files import replacing_file, write_json
 from tutee.model_io.timm_folder import check_loads_back, write_timm_folder
 from tutee.nets.backbones.architecture import AS_INIT
 from tutee.parallel.spans import trace
@@ -24,7 +22,9 @@ from tutee.runs.report.gallery import make_gallery
 from tutee.runs.report.page import write_report
 from tutee.runs.summary import Selection, Status, Summary
 from tutee.runs.terminal import Terminal
-from tutee.tensor_files import save_checked
+from tutee.system.errors import TrainingError, first_line, some
+from tutee.system.files import replacing_file, write_json
+from tutee.system.tensor_files import save_checked
 from tutee.training.baselines import Baselines, measure_baselines
 from tutee.training.evaluator import Evaluator
 from tutee.training.health import Health

@@ -18,8 +18,6 @@ from tutee.config.tables import SECTIONS, Table, flatten, merge, validate
 from tutee.config.timeline import Timeline
 from tutee.data.sources.derived import Subset
 from tutee.data.sources.source import Source
-from tutee.devices import choose_device, quickest_precision
-from tutee.errors import InputError
 from tutee.evaluation.cost import cost_of
 from tutee.evaluation.labelled import shuffled
 from tutee.methods.base import Method, StoredTargets
@@ -28,6 +26,8 @@ from tutee.nets.backbones.architecture import AS_INIT, Architecture
 from tutee.nets.backbones.blocks import block_count
 from tutee.nets.backbones.families import EXAMPLES, adaptor_for, check_size, fitted, has_batch_norm
 from tutee.request import Request
+from tutee.system.devices import choose_device, quickest_precision
+from tutee.system.errors import InputError
 from tutee.training.inputs import OpenedInputs
 from tutee.training.targets import advise_on_targets
 

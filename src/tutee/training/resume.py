@@ -12,14 +12,14 @@ from tutee.config.settings import RECIPE_SECTIONS, Layout, Train
 from tutee.config.tables import LENGTHS, Table, flatten, merge, validate, with_added
 from tutee.config.timeline import Length, Timeline
 from tutee.data.sources.manifest import is_whole, manifest_bytes, manifest_difference
-from tutee.errors import InputError, some
-from tutee.files import write_bytes
 from tutee.request import Request
 from tutee.runs import checkpoints
 from tutee.runs.checkpoints import Progress
 from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import read_metrics
 from tutee.runs.summary import Summary
+from tutee.system.errors import InputError, some
+from tutee.system.files import write_bytes
 from tutee.training.inputs import OpenedInputs
 from tutee.training.planning import beneath
 from tutee.training.resolve import ResolvedRun, resolve

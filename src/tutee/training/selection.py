@@ -10,16 +10,16 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tutee.data.preprocess import Preprocessing
-from tutee.errors import InputError
 from tutee.evaluation.comparison import Features
 from tutee.evaluation.iou import MaskPredictions
-from tutee.files import check_format, remove_folder, replacing_folder, wait_until_visible, write_json
 from tutee.nets.backbones.architecture import Architecture
 from tutee.runs import checkpoints
 from tutee.runs.checkpoints import Progress
 from tutee.runs.folder import RunFolder
 from tutee.runs.summary import Selection
-from tutee.tensor_files import load_checked, save_checked
+from tutee.system.errors import InputError
+from tutee.system.files import check_format, remove_folder, replacing_folder, wait_until_visible, write_json
+from tutee.system.tensor_files import load_checked, save_checked
 from tutee.training.baselines import Baselines, StartScore, start_fair_size
 from tutee.training.evaluator import Evaluator
 

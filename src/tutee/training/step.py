@@ -8,12 +8,12 @@ from torch import Tensor
 
 from tutee.config.timeline import Length
 from tutee.data.augment.views import Batch
-from tutee.devices import sent
-from tutee.errors import InputError, TrainingError, some
 from tutee.parallel.loss_accumulator import LossAccumulator
 from tutee.parallel.plan import Part, Plan
 from tutee.parallel.precision import LossScale
 from tutee.runs.checkpoints import Rows
+from tutee.system.devices import sent
+from tutee.system.errors import InputError, TrainingError, some
 from tutee.training import optimizers
 from tutee.training.metrics import own_metrics
 from tutee.training.schedules import Rates, rates_at

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee.errors import InputError, first_line
 from tutee.evaluation.feature_cache import CachedFeatures
-from tutee.files import check_format, replacing_file
 from tutee.parallel.world import World
 from tutee.runs.folder import RunFolder
 from tutee.runs.terminal import Terminal
-from tutee.tensor_files import load_checked, save_checked
+from tutee.system.errors import InputError, first_line
+from tutee.system.files import check_format, replacing_file
+from tutee.system.tensor_files import load_checked, save_checked
 from tutee.training.resolve import ResolvedRun
 from tutee.training.targets import reduce_targets, teacher_size
 

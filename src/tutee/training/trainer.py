@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from tutee.data.augment.views import Batch
-from tutee.errors import Collapsed, Stopped, TrainingError
 from tutee.parallel.stopping import stop_requests
 from tutee.runs import checkpoints
 from tutee.runs.checkpoints import Progress
+from tutee.system.errors import Collapsed, Stopped, TrainingError
 from tutee.training.budget import Budget
 from tutee.training.clock import Every, Pace
 from tutee.training.reporter import Reporter

@@ -11,9 +11,9 @@ import torch
 
 from tutee.config.timeline import Timeline
 from tutee.data.sources.memory import Noise
-from tutee.errors import InputError
 from tutee.methods.base import Method
 from tutee.request import Request
+from tutee.system.errors import InputError
 from tutee.training.inputs import open_inputs
 from tutee.training.resolve import ResolvedRun, resolve
 

@@ -10,7 +10,6 @@ from skimage import data as photographs
 from torchvision.transforms import v2
 
 from tests.support import open_source
-from tutee import keyed
 from tutee.config.settings import Views
 from tutee.data.augment import render_host
 from tutee.data.augment.draws import Draws, ViewGroup
@@ -20,6 +19,7 @@ from tutee.data.images.pixels import PixelFormat
 from tutee.data.loader import Loader
 from tutee.data.order import GlobalOrder
 from tutee.data.preprocess import Preprocessing
+from tutee.system import keyed
 
 ALL_ROLES = [ViewGroup("global", ("first", "second")), ViewGroup("local", ("local",))]
 

@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from tests.support import CPU
-from tutee import keyed
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for, fitted
 from tutee.nets.layers.dropping import KeyedDropout, KeyedDropPath
 from tutee.nets.stage import Context, Network
+from tutee.system import keyed
 
 CASES = [
     ("vit_mini", {}, "vit"),

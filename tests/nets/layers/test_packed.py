@@ -8,8 +8,8 @@ from timm.layers import Mlp
 
 import tutee
 from tests.support import CPU, pretrain, tiny
-from tutee.devices import autocast, quickest_precision
 from tutee.nets.layers import packed
+from tutee.system.devices import autocast, quickest_precision
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

@@ -17,12 +17,12 @@ from tutee.config.tables import Table, merge, migrated, validate
 from tutee.config.timeline import Timeline
 from tutee.data.sources.memory import Encoded
 from tutee.data.survey import Survey
-from tutee.errors import InputError, first_line
-from tutee.files import check_format, write_json
 from tutee.model_io.locate import open_pretrained
 from tutee.nets.backbones.architecture import Architecture
 from tutee.parallel.layout import Layout
 from tutee.request import Request
+from tutee.system.errors import InputError, first_line
+from tutee.system.files import check_format, write_json
 from tutee.training.inputs import OpenedInputs
 from tutee.training.resolve import ResolvedRun
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tutee.data.augment.views import Batch
-from tutee.errors import TrainingError
 from tutee.nets.stage import Context
 from tutee.parallel.loss_accumulator import LossAccumulator
 from tutee.parallel.plan import Plan
+from tutee.system.errors import TrainingError
 from tutee.training.step import TrainStep
 
 

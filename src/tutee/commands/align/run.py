@@ -19,14 +19,14 @@ from tutee.commands.align.tolerances import BLIND_SPOTS, Tolerances, coarser, to
 from tutee.config.settings import RECIPE_SECTIONS
 from tutee.config.tables import flatten, merge
 from tutee.data.sources.memory import Encoded
-from tutee.errors import InputError, UnreadableImage, some
 from tutee.nets.backbones.families import has_batch_norm
-from tutee.outputs import OutputFolder
 from tutee.parallel.choose import make_plan
 from tutee.parallel.launch import launch
 from tutee.parallel.layout import Layout
 from tutee.parallel.world import World, joined, launched
 from tutee.request import Request
+from tutee.system.errors import InputError, UnreadableImage, some
+from tutee.system.outputs import OutputFolder
 from tutee.training.build import BuiltRun, build_run, step_inputs
 from tutee.training.networks import build_method
 from tutee.training.trial import middle_steps, perturb, resolve_trial

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 
-from tutee.errors import InputError, unknown
+from tutee.system.errors import InputError, unknown
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 from tutee import methods
 from tutee.commands.demo.tiles import write_tiles
 from tutee.commands.pretrain import pretrain
-from tutee.outputs import OutputFolder
 from tutee.request import Request
 from tutee.runs.folder import RunFolder
 from tutee.runs.terminal import Terminal
+from tutee.system.outputs import OutputFolder
 
 STEPS = 400
 # Grey textures are told apart by their tone and direction, which the usual augmentation teaches a network to ignore.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from tutee import keyed
+from tutee.system import keyed
 
 SIDE = 32
 _TILES = {"train": 400, "val": 100}

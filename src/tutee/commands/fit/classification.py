@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee import keyed
 from tutee.commands.fit.finetune import class_options, finetune
 from tutee.commands.fit.job import Fitted, Job, Pictures
 from tutee.commands.fit.turns import harmful_turns
 from tutee.data.groups.held_out import FREE, TRAINED, draw_groups
 from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
-from tutee.errors import InputError, some
 from tutee.evaluation.calibration import best_sharpness
 from tutee.evaluation.comparison import Features
 from tutee.evaluation.feature_cache import CachedFeatures
@@ -24,6 +22,8 @@ from tutee.methods.supervised import Classify
 from tutee.model_io.fitted_folder import Head, Task
 from tutee.model_io.pretrained import Pretrained
 from tutee.runs.report.thumbnails import shown
+from tutee.system import keyed
+from tutee.system.errors import InputError, some
 
 _MISTAKES = 24
 _IMAGES_SEEN = 40_000  # By a default fine-tuning, within 3 to 30 epochs.

@@ -19,7 +19,6 @@ from tutee.data.sources.derived import Subset
 from tutee.data.sources.source import Source
 from tutee.evaluation.cost import cost_of
 from tutee.evaluation.linear_head import class_weights
-from tutee.files import wait_until_visible
 from tutee.methods.base import Method
 from tutee.methods.supervised import Classify
 from tutee.model_io.kept_copy import keep_copy
@@ -27,7 +26,8 @@ from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.request import Request
 from tutee.runs.folder import RunFolder
-from tutee.tensor_files import load_checked
+from tutee.system.files import wait_until_visible
+from tutee.system.tensor_files import load_checked
 from tutee.training.adapting import choose_augmentation
 from tutee.training.estimate import matrix_speed
 

@@ -19,7 +19,6 @@ from tutee.commands.placement import place_of
 from tutee.data.catalogue.split import Split, check_classes, open_split, tiled
 from tutee.data.catalogue.stored import Kept
 from tutee.data.sources.derived import Tiled
-from tutee.errors import InputError, unknown
 from tutee.model_io.fitted_folder import TaskName, write_fitted
 from tutee.model_io.locate import check_architecture_is_needed, lasting_name
 from tutee.model_io.model_card import public_name
@@ -29,6 +28,7 @@ from tutee.runs.report.page import unreadable_notes, write_page
 from tutee.runs.report.thumbnails import class_colours
 from tutee.runs.seen_images import SeenImages
 from tutee.runs.terminal import Terminal
+from tutee.system.errors import InputError, unknown
 
 
 def _check_settings(request: Request, finetune: bool) -> None:

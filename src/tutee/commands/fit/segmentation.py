@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from tutee import keyed
 from tutee.commands.fit.finetune import finetune
 from tutee.commands.fit.job import Fitted, Job, MaskExample, Pictures
 from tutee.commands.masked_parts import masked_parts
@@ -21,6 +20,7 @@ from tutee.methods.supervised import Segment
 from tutee.model_io.fitted_folder import Head, Task
 from tutee.model_io.pretrained import Pretrained
 from tutee.runs.report.thumbnails import masks_over, viewable
+from tutee.system import keyed
 
 _SHOWN = 4
 _WINDOWS_SEEN = 4000  # By a default fine-tuning, unless that is under five passes.

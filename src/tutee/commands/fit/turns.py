@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from tutee import keyed
 from tutee.config.limits import Limits
 from tutee.config.tables import Table
 from tutee.data.groups.sketches import read_sketches
 from tutee.data.sources.source import Source
+from tutee.system import keyed
 
 _LOOK_AT = 1000
 _LOSS, _CERTAIN = 0.15, 3.0  # In accuracy, and in standard errors.

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tutee import keyed
 from tutee.config.settings import Views
+from tutee.system import keyed
 
 Role = Literal["first", "second", "local"]
 _ROLES: tuple[Role, ...] = ("first", "second", "local")

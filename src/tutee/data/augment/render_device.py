@@ -19,7 +19,7 @@ from tutee.data.augment.draws import (
     SOLARISE,
     blur_radius,
 )
-from tutee.devices import sent
+from tutee.system.devices import sent
 
 
 def luminance(images: Tensor) -> Tensor:

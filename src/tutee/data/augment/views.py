@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee import keyed
 from tutee.config.settings import Settings, Views
 from tutee.data.augment import render_host, render_mask, render_plain
 from tutee.data.augment.draws import Draws, ViewGroup
@@ -18,7 +17,8 @@ from tutee.data.images.pixels import PixelFormat, to_unit
 from tutee.data.masks.code import MaskCode
 from tutee.data.shrunk import Shrunk
 from tutee.data.sources.source import Source
-from tutee.errors import TrainingError, UnreadableImage
+from tutee.system import keyed
+from tutee.system.errors import TrainingError, UnreadableImage
 
 InputPath = Literal["plain", "host", "device"]
 MASK = "_mask"

@@ -10,8 +10,8 @@ from tutee.data.catalogue.reading import held_out_lists
 from tutee.data.groups.finding import Groups
 from tutee.data.sources.source import Source
 from tutee.data.words import Role, split_of
-from tutee.errors import some
-from tutee.outputs import is_own_output
+from tutee.system.errors import some
+from tutee.system.outputs import is_own_output
 
 _LABEL_TABLES = (".csv", ".tsv", ".jsonl", ".xlsx")
 

@@ -15,7 +15,7 @@ from tutee.data.catalogue.inventory import Batch, shared_start
 from tutee.data.sources.index import Column
 from tutee.data.tables.class_names import ClassNames, is_named_like_one, read_class_names
 from tutee.data.words import FILLERS, Role, folded, is_shard, says_images, stem, words
-from tutee.errors import InputError, some
+from tutee.system.errors import InputError, some
 
 TOP, DEEPEST = "top-folders", "deepest-folders"
 LABEL_WORDS = (("names",), ("none",), (TOP,), (DEEPEST,))

@@ -13,7 +13,7 @@ from tutee.data.sources.index import Column
 from tutee.data.tables.headings import SHARE, Wanted
 from tutee.data.tables.table import Table, read_table
 from tutee.data.words import Role, split_of
-from tutee.errors import InputError, some
+from tutee.system.errors import InputError, some
 
 LOOK_AT = 2000
 _STATED = (*TARGETS, "split", "group", "boxes", SHARE)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.words import SPLITS, Role, split_of, stem, words
-from tutee.errors import InputError, some
+from tutee.system.errors import InputError, some
 
 _NUMBER = re.compile(r"0*(\d+)(\.0+)?")
 _LAST_NUMBER = re.compile(r"\D*0*(\d+)")

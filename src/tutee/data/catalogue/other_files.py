@@ -19,8 +19,8 @@ from tutee.data.tables.columns import NamesNothing
 from tutee.data.tables.headings import Wanted
 from tutee.data.tables.table import read_table
 from tutee.data.words import Role
-from tutee.errors import InputError, some
-from tutee.text import read_text
+from tutee.system.errors import InputError, some
+from tutee.system.text import read_text
 
 # Camera raw files and GDAL's overviews and masks are TIFFs inside, but not pictures of the set.
 _SIDECARS = {".dng", ".cr2", ".nef", ".nrw", ".arw", ".pef", ".srw", ".3fr", ".iiq", ".ovr", ".msk", ".thm"}

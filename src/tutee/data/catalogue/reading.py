@@ -26,8 +26,8 @@ from tutee.data.tables.cells import cells_of
 from tutee.data.tables.class_names import read_class_names
 from tutee.data.tables.columns import NamesNothing
 from tutee.data.words import Role, split_of
-from tutee.errors import InputError, some
-from tutee.urls import is_url, lasting_path
+from tutee.system.errors import InputError, some
+from tutee.system.urls import is_url, lasting_path
 
 _IN_A_SHARD = re.compile(r"(.+?\.(?:tar|zip|parquet))/", re.IGNORECASE)
 

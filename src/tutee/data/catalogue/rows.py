@@ -10,7 +10,7 @@ from tutee.data.groups.finding import Groups
 from tutee.data.sources.derived import Subset
 from tutee.data.sources.index import Listed
 from tutee.data.sources.source import MaskSource
-from tutee.errors import some
+from tutee.system.errors import some
 
 
 class Rows(Subset):

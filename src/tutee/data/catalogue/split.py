@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tutee import keyed
 from tutee.config.limits import Limits
 from tutee.config.settings import Layout
 from tutee.data.catalogue.advice import advise
@@ -24,8 +23,9 @@ from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
 from tutee.data.tables.headings import SHARE
 from tutee.data.words import Role
-from tutee.errors import InputError
-from tutee.urls import lasting_path
+from tutee.system import keyed
+from tutee.system.errors import InputError
+from tutee.system.urls import lasting_path
 
 _PARTS = {Role.TRAIN: "train", Role.UNLABELLED: "unlabeled", Role.VAL: "val", Role.TEST: "test"}
 

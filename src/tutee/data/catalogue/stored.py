@@ -13,9 +13,9 @@ import numpy as np
 
 from tutee.data.groups.held_out import FREE, HELD, TRAINED
 from tutee.data.sources.source import Source
-from tutee.errors import InputError, LaterFormat
-from tutee.files import check_format
-from tutee.urls import lasting_path
+from tutee.system.errors import InputError, LaterFormat
+from tutee.system.files import check_format
+from tutee.system.urls import lasting_path
 
 FORMAT = 1
 

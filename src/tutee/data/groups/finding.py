@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tutee.allocator import keeping_freed_memory
 from tutee.config.limits import Limits
 from tutee.data.groups import parents
 from tutee.data.groups.sketches import Sketches, read_sketches
 from tutee.data.groups.twins import Twins, connected, find_twins
 from tutee.data.sources.blocks import one_at_a_time
 from tutee.data.sources.source import Source
-from tutee.files import cache_file, store
+from tutee.system.allocator import keeping_freed_memory
+from tutee.system.files import cache_file, store
 
 _DIGITS = re.compile(r"\d+")
 

@@ -15,8 +15,8 @@ from tutee.data.groups.twins import SIDE
 from tutee.data.images.picture import Picture
 from tutee.data.sources.source import Source
 from tutee.data.workers import in_workers
-from tutee.devices import cores
-from tutee.errors import UnreadableImage
+from tutee.system.devices import cores
+from tutee.system.errors import UnreadableImage
 
 _PIECE = 128
 _ENDS = SIDE**2 // 100

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee import keyed
 from tutee.data.groups.candidates import nearest_pairs
+from tutee.system import keyed
 
 SIDE = 48
 """Of a sketch."""

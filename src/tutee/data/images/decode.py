@@ -30,7 +30,7 @@ from tutee.data.images.formats import FORMATS, HEAD, format_of
 from tutee.data.images.image_file import read_image_file
 from tutee.data.images.picture import Picture, Pixels, Reduction, bands_last, on_white
 from tutee.data.images.tiff import ORIENTATION, read_tiff
-from tutee.errors import UnreadableImage, first_line
+from tutee.system.errors import UnreadableImage, first_line
 
 _REDUCED = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}

@@ -9,7 +9,7 @@ import numpy as np
 
 from tutee.data.images.picture import Pixels, full_scale
 from tutee.data.images.pixels import PixelFormat
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 _RECURS = 3
 _STUCK = 0.9  # Of the images.

@@ -7,7 +7,7 @@ import numpy as np
 
 from tutee.config.limits import Limits
 from tutee.data.images.picture import Picture, Pixels
-from tutee.errors import UnreadableImage, first_line
+from tutee.system.errors import UnreadableImage, first_line
 
 
 def _opened(data: bytes) -> Any:

@@ -4,7 +4,7 @@ import importlib.util
 import re
 from typing import NamedTuple
 
-from tutee.errors import UnreadableImage
+from tutee.system.errors import UnreadableImage
 
 HEAD = 132
 """The bytes that `sniff` needs."""

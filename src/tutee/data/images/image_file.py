@@ -5,7 +5,7 @@ import stat
 
 from tutee.config.limits import Limits
 from tutee.data.images.formats import HEAD, format_of
-from tutee.errors import UnreadableImage
+from tutee.system.errors import UnreadableImage
 
 WORTH_A_LOOK = 2**24
 """Of a larger file, the first bytes are looked at before the rest is read."""

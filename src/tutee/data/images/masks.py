@@ -11,7 +11,7 @@ from PIL import Image
 from tutee.config.limits import Limits
 from tutee.data.images.decode import decode
 from tutee.data.images.picture import Pixels
-from tutee.errors import UnreadableImage
+from tutee.system.errors import UnreadableImage
 
 COLOUR = 2**32
 """Added to a colour's 0xRRGGBB, so that no index equals it. A grey colour counts as its grey value."""

@@ -13,7 +13,7 @@ from tutee.config.limits import LIMITS, USUAL, Limits
 from tutee.config.settings import Data
 from tutee.data.images.decode import pillow_picture, read_picture
 from tutee.data.images.picture import Picture, Pixels, bands_last, full_scale
-from tutee.errors import UnreadableImage
+from tutee.system.errors import UnreadableImage
 
 
 @dataclass(frozen=True)

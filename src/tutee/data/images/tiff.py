@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tutee.config.limits import Limits
 from tutee.data.images.picture import Picture, full_scale, on_white
-from tutee.errors import UnreadableImage
+from tutee.system.errors import UnreadableImage
 
 ORIENTATION = 274
 _NODATA = 42113

@@ -10,7 +10,7 @@ from tutee.data.masks.shapes import CocoImage, LabelMeMask, coco_images, read_js
 from tutee.data.sources.folder import Files, spelt
 from tutee.data.sources.index import Listed
 from tutee.data.sources.source import MaskSource
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 
 class MaskCells:

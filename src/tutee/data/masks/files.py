@@ -11,9 +11,9 @@ from tutee.config.limits import Limits
 from tutee.data.images.masks import BACKGROUND, Mask, decode_mask, unpacked
 from tutee.data.images.picture import Pixels
 from tutee.data.sources.source import Source
-from tutee.errors import UnreadableImage
-from tutee.text import read_text
-from tutee.urls import lasting_path
+from tutee.system.errors import UnreadableImage
+from tutee.system.text import read_text
+from tutee.system.urls import lasting_path
 
 NAMES_FILE = "label_names.txt"
 """Beside masks, it names the class of each index, one on a line."""

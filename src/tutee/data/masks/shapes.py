@@ -16,9 +16,9 @@ from tutee.data.images.decode import decode
 from tutee.data.images.masks import BACKGROUND, Mask
 from tutee.data.images.picture import Pixels
 from tutee.data.masks.files import painted
-from tutee.errors import InputError, UnreadableImage, first_line
-from tutee.text import read_text
-from tutee.urls import lasting_path
+from tutee.system.errors import InputError, UnreadableImage, first_line
+from tutee.system.text import read_text
+from tutee.system.urls import lasting_path
 
 _PEN, _DOT = 10, 5  # The width of a line and the radius of a point, as LabelMe's own converter draws them.
 _MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError)

@@ -15,7 +15,7 @@ from tutee.data.images.picture import Pixels
 from tutee.data.masks.code import MaskCode, runs, value_name
 from tutee.data.sources.source import Source
 from tutee.data.words import folded
-from tutee.errors import InputError, UnreadableImage, some
+from tutee.system.errors import InputError, UnreadableImage, some
 
 MOST_CLASSES = 1024
 _SOLID = 0.25  # Of a class's pixels, at least this share lies within a region of its own value.

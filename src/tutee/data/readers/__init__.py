@@ -7,7 +7,7 @@ from tutee.config.settings import Layout, ReaderName
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.readers import coco, labelme, mask_files, mvtec, plain, voc, yolo
 from tutee.data.readers.reading import Reading
-from tutee.errors import InputError, some
+from tutee.system.errors import InputError, some
 
 Reader = Callable[[Catalogue, Reading], Reading | None]
 """It is given what the mask files among the images are, and returns None for files that are not its own."""

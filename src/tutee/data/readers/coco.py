@@ -7,7 +7,7 @@ from tutee.data.catalogue.matching import Matcher
 from tutee.data.masks.shapes import CocoImage, coco_images, is_coco, read_json
 from tutee.data.readers.reading import Reading
 from tutee.data.words import Role, split_of
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 _KEYS = (b'"images"', b'"annotations"', b'"categories"', b'"licenses"', b'"info"')
 _OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")

@@ -9,7 +9,7 @@ from tutee.data.catalogue.matching import Matcher
 from tutee.data.masks.shapes import LabelMeMask, read_json
 from tutee.data.readers.reading import Reading
 from tutee.data.words import stem
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 _LOOK_AT = 8
 

@@ -17,7 +17,7 @@ from tutee.data.readers.mask_pairing import Clash, Pair, pair_masks, without
 from tutee.data.readers.mask_suspects import Suspects, find_overlays, find_suspects
 from tutee.data.readers.reading import Reading
 from tutee.data.words import FILLERS, MASKS, Role, folded, stem, words
-from tutee.errors import UnreadableImage, some
+from tutee.system.errors import UnreadableImage, some
 
 _LOOK_AT = 7
 _SAME_REGION = 0.6  # Intersection over union. Two people who outline one thing agree better than this.

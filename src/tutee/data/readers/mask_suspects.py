@@ -24,7 +24,7 @@ from tutee.data.words import (
     stem,
     words,
 )
-from tutee.errors import UnreadableImage
+from tutee.system.errors import UnreadableImage
 
 _LOOK_AT = 7
 _NAMES_LOOKED_AT = 4096

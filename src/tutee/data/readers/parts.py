@@ -8,7 +8,7 @@ import numpy as np
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.catalogue.inventory import Batch
 from tutee.data.words import Role, says_images, split_of, stem, words
-from tutee.errors import InputError, some
+from tutee.system.errors import InputError, some
 
 OVERRIDE = "--set data.splits=false"
 _HELD_OUT = {Role.VAL, Role.TEST}

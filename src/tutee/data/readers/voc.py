@@ -8,7 +8,7 @@ import numpy as np
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.readers.reading import Reading
 from tutee.data.words import Role, stem
-from tutee.text import read_text
+from tutee.system.text import read_text
 
 _PICTURES = "JPEGImages"
 # A later list overrules an earlier one, as trainval holds val too.

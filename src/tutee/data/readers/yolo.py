@@ -10,8 +10,8 @@ import yaml
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.readers.reading import Reading
 from tutee.data.words import Role
-from tutee.errors import InputError
-from tutee.text import read_text
+from tutee.system.errors import InputError
+from tutee.system.text import read_text
 
 _PARTS = {"test": Role.TEST, "val": Role.VAL, "train": Role.TRAIN}
 

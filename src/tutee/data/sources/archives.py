@@ -22,8 +22,8 @@ from tutee.data.sources.folder import OTHER_SUFFIXES, extension, is_clutter
 from tutee.data.sources.index import Column, Index, Listed, Numbers, Part
 from tutee.data.sources.source import Source
 from tutee.data.sources.storage import file_at
-from tutee.errors import InputError, UnreadableImage, first_line
-from tutee.files import cache_file
+from tutee.system.errors import InputError, UnreadableImage, first_line
+from tutee.system.files import cache_file
 
 _SETTLED_SECONDS = 2  # A file's times may be too coarse to show a change that follows sooner.
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import filelock
 
 from tutee.data.sources.source import Source
-from tutee.errors import InputError
-from tutee.files import cache_file, store
+from tutee.system.errors import InputError
+from tutee.system.files import cache_file, store
 
 _DEFAULT_GB, _SWEEP_TO = 20, 0.8
 _PAGE, _SEAL = 2**15, 4

@@ -17,8 +17,8 @@ from tutee.data.images.tiff import declared_nodata
 from tutee.data.sources.index import Chain, Listed, Numbers, Part
 from tutee.data.sources.memory import as_tiff
 from tutee.data.sources.source import MaskSource, Source
-from tutee.errors import InputError, UnreadableImage
-from tutee.files import cache_file, is_sealed, store_sealed
+from tutee.system.errors import InputError, UnreadableImage
+from tutee.system.files import cache_file, is_sealed, store_sealed
 
 _MOST_TILES = 50_000_000
 

@@ -9,8 +9,8 @@ from tutee.data.images.image_file import read_image_file
 from tutee.data.sources.index import Listed
 from tutee.data.sources.source import Source, file_stamp
 from tutee.data.tables.cells import TABLE_SUFFIXES
-from tutee.errors import InputError
-from tutee.files import OUTPUT_RECORD
+from tutee.system.errors import InputError
+from tutee.system.files import OUTPUT_RECORD
 
 # Never worth opening to look for an image, and often as many as the images.
 OTHER_SUFFIXES = (".txt", ".json", ".jsonl", ".xml", ".csv", ".md", ".yaml", ".yml", ".cls", ".db", ".ini", ".cache")

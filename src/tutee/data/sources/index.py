@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tutee.files import store
+from tutee.system.files import store
 
 Numbers = NDArray[np.integer]
 

@@ -11,7 +11,7 @@ from tutee.data.sources.source import MaskSource
 from tutee.data.tables.columns import is_file_name
 from tutee.data.tables.headings import Wanted
 from tutee.data.tables.table import read_table
-from tutee.errors import some
+from tutee.system.errors import some
 
 _LOOK_AT = 60
 

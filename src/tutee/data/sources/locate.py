@@ -19,8 +19,8 @@ from tutee.data.sources.source import Source
 from tutee.data.sources.storage import CONNECTIONS, listed
 from tutee.data.tables.cells import TABLE_SUFFIXES
 from tutee.data.tables.headings import Wanted
-from tutee.errors import InputError, some
-from tutee.urls import SPAN, is_url
+from tutee.system.errors import InputError, some
+from tutee.system.urls import SPAN, is_url
 
 ARCHIVES: dict[str, type[ArchiveFile]] = {".tar": Tar, ".zip": Zip}
 _REMOTE = (".tar", ".parquet")

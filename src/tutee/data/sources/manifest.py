@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tutee.data.sources.source import Source
-from tutee.errors import UnreadableImage
+from tutee.system.errors import UnreadableImage
 
 _HEADER = '{"format": 1}\n'
 # Names and sizes cover every image; checksums cover all of a small set and a sample of a large one.

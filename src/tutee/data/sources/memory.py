@@ -14,7 +14,7 @@ from tutee.data.images.picture import Picture, Pixels, Reduction
 from tutee.data.images.pixels import as_picture
 from tutee.data.sources.index import Column, Index, Listed
 from tutee.data.sources.source import Source
-from tutee.errors import InputError, UnreadableImage
+from tutee.system.errors import InputError, UnreadableImage
 
 _IMAGE_KEYS = ("image", "img", "pixel_values", "images", "jpg", "png")
 _LABEL_KEYS = ("label", "labels", "fine_label", "class", "target", "cls")

@@ -21,8 +21,8 @@ from tutee.data.sources.source import MaskSource, Source
 from tutee.data.sources.storage import file_at, in_background
 from tutee.data.tables.headings import Wanted, label_column
 from tutee.data.words import says_mask
-from tutee.errors import InputError, UnreadableImage, first_line
-from tutee.files import cache_file
+from tutee.system.errors import InputError, UnreadableImage, first_line
+from tutee.system.files import cache_file
 
 _ELSEWHERE = b"\0path:"  # datasets may store only where an image is.
 

@@ -14,7 +14,7 @@ from tutee.data.images.decode import decode
 from tutee.data.images.masks import Mask
 from tutee.data.images.picture import Picture, Reduction
 from tutee.data.sources.index import Index
-from tutee.errors import UnreadableImage
+from tutee.system.errors import UnreadableImage
 
 
 class MaskSource(Protocol):

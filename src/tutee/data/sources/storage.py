@@ -12,8 +12,8 @@ from typing import IO, Any, TypeVar
 
 from tutee.data.sources.blocks import Block
 from tutee.data.sources.source import file_stamp
-from tutee.errors import InputError, TrainingError, require, unknown
-from tutee.urls import is_url, with_secrets
+from tutee.system.errors import InputError, TrainingError, require, unknown
+from tutee.system.urls import is_url, with_secrets
 
 Value = TypeVar("Value")
 BLOCK_BYTES, CONNECTIONS = 8 * 2**20, 16

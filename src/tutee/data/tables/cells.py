@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tutee.data.images.formats import IMAGE_SUFFIXES
-from tutee.errors import InputError, first_line, require, some
-from tutee.text import read_text
+from tutee.system.errors import InputError, first_line, require, some
+from tutee.system.text import read_text
 
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".jsonl", ".json", *_SPREADSHEETS)

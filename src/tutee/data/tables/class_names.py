@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tutee.data.images.formats import IMAGE_SUFFIXES
 from tutee.data.tables.cells import TABLE_SUFFIXES, cells_of
 from tutee.data.words import words
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 _FILE_WORDS = {"classes", "names", "classnames", "signnames", "map", "mapping", "labelmap", "categories", "legend"}
 _KEY_WORDS = {"class", "classid", "label", "category"}

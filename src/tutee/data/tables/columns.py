@@ -16,7 +16,7 @@ from tutee.data.tables.headings import (
     says_key,
 )
 from tutee.data.words import Role, says_mask, split_of, words
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 TRUE, FALSE = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no"}
 _SPLITS = ("split", "set", "subset", "partition", "phase", "usage", "dataset", "data_set", "fold")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tutee.config.settings import LabelType
 from tutee.data.words import words
-from tutee.errors import InputError, some
+from tutee.system.errors import InputError, some
 
 PREDICTION, SHARE = "prediction", "val_share"
 """Headings that tutee writes. The second marks a `split` column that `--val` drew with that share."""

@@ -29,7 +29,7 @@ from tutee.data.tables.label_cells import (
     one_spelling,
     read_labels,
 )
-from tutee.errors import InputError, some
+from tutee.system.errors import InputError, some
 
 
 @dataclass

@@ -10,8 +10,8 @@ import timm
 import torch
 
 from tutee.config.limits import MOST_BLOCKS
-from tutee.errors import InputError, first_line, unknown
 from tutee.nets.layers.channels_last import guard_fragile_convolutions
+from tutee.system.errors import InputError, first_line, unknown
 
 _MINI_RESNET = {
     "layers": [0, 1, 1, 0],

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from tutee.errors import InputError
 from tutee.nets.backbones.adaptor import Adaptor, Size
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.convnext import ConvNeXtAdaptor
@@ -13,6 +12,7 @@ from tutee.nets.backbones.mit import MiTAdaptor
 from tutee.nets.backbones.resnet import ResNetAdaptor
 from tutee.nets.backbones.swin import SwinAdaptor
 from tutee.nets.backbones.vit import ViTAdaptor
+from tutee.system.errors import InputError
 
 ADAPTORS: tuple[type[Adaptor], ...] = (
     ViTAdaptor,

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.errors import InputError
 from tutee.nets.backbones.adaptor import Adaptor, grid_of
 from tutee.nets.stage import Context, Flow, Network, Stage
+from tutee.system.errors import InputError
 
 _LEVEL = "_level."
 

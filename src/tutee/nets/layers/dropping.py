@@ -7,8 +7,8 @@ import torch
 from timm.layers import DropPath
 from torch import Tensor, nn
 
-from tutee import keyed
-from tutee.devices import sent
+from tutee.system import keyed
+from tutee.system.devices import sent
 
 
 class KeyedDrop(nn.Module):

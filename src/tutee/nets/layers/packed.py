@@ -10,8 +10,8 @@ from timm.layers import GELU, Mlp
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tutee.devices import quickest_precision
 from tutee.nets.layers.linear import is_bare
+from tutee.system.devices import quickest_precision
 
 
 class _PackedLinear(nn.Linear):

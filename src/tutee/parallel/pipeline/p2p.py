@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from tutee.errors import TrainingError
 from tutee.nets.stage import Flow
+from tutee.system.errors import TrainingError
 
 _HEADER_BYTES = 8192
 _ALIGNMENT = 16

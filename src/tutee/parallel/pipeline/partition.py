@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tutee.errors import InputError, unknown
 from tutee.methods.base import Method, sample_views
 from tutee.nets.stage import Context, Flow, Network, spare_buffers
+from tutee.system.errors import InputError, unknown
 
 # Norms and activations cost time without multiplying; this many operations for each output element stand for them.
 _ELEMENT_COST = 200

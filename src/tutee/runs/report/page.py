@@ -11,16 +11,16 @@ import jinja2
 from PIL import Image
 
 from tutee.config.tables import flatten
-from tutee.errors import InputError, printable
 from tutee.evaluation.accuracy import wilson
 from tutee.nets.backbones.architecture import AS_INIT
-from tutee.outputs import OutputFile
 from tutee.runs import comparison_table
 from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import read_metrics
 from tutee.runs.report.gallery import data_uri
 from tutee.runs.summary import Summary
 from tutee.runs.verdict import verdict
+from tutee.system.errors import InputError, printable
+from tutee.system.outputs import OutputFile
 
 _MOST_LISTED = 50
 _COLOURS = (

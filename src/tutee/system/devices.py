@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tutee.errors import InputError, unknown
+from tutee.system.errors import InputError, unknown
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 inference_precision = ContextVar("inference_precision", default="fp32")

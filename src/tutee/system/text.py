@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import chardet
 
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 # Unicode, and Excel's plain "CSV" in the west. Of other code pages only the Cyrillic one can be told from it reliably.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")

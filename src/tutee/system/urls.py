@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from tutee.errors import InputError
+from tutee.system.errors import InputError
 
 _URL = re.compile(r"([a-z][a-z0-9+]+://)([^/]*@)?([^?]*)(\?.*)?", re.IGNORECASE | re.DOTALL)
 SECRETS: dict[str, tuple[str, str]] = {}

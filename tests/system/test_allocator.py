@@ -6,7 +6,7 @@ import pytest
 
 PROGRAM = """
 import numpy, psutil, torch
-from tutee.allocator import keeping_freed_memory
+from tutee.system.allocator import keeping_freed_memory
 
 def kept():
     before = psutil.Process().memory_info().rss

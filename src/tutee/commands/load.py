@@ -16,7 +16,6 @@ from tutee.config.timeline import Timeline
 from tutee.data.images.depth import check_depth
 from tutee.data.images.picture import Picture
 from tutee.data.images.pixels import as_picture, to_unit
-from tutee.errors import InputError
 from tutee.evaluation.predictors import classifier, segmenter
 from tutee.evaluation.segmenter import Segmenter
 from tutee.methods import METHODS
@@ -27,7 +26,8 @@ from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.families import adaptor_for
 from tutee.runs.folder import RunFolder
-from tutee.tensor_files import load_checked
+from tutee.system.errors import InputError
+from tutee.system.tensor_files import load_checked
 
 
 class Model(nn.Module):

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tutee.errors import InputError, LaterFormat
+from tutee.system.errors import InputError, LaterFormat
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK}
 """How network file systems refuse to lock a file or to sync a folder."""

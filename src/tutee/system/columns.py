@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tutee.errors import printable
+from tutee.system.errors import printable
 
 
 def aligned(rows: Iterable[Sequence[str]], left: int = 1) -> list[str]:

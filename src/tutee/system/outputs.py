@@ -19,8 +19,8 @@ from typing import Self
 
 import filelock
 
-from tutee.errors import InputError, some
-from tutee.files import (
+from tutee.system.errors import InputError, some
+from tutee.system.files import (
     OUTPUT_RECORD,
     UNSUPPORTED,
     check_format,

@@ -18,7 +18,7 @@ import tutee
 from tests.pictures import write_classes
 from tests.support import flags, heavy_but, pretrain, teacher_folder, tiny, write_scenes
 from tutee.cli.main import run as command_line
-from tutee.files import standing
+from tutee.system.files import standing
 
 Q = {"quiet": True, "workers": 0}
 FORK = multiprocessing.get_context("fork")
@@ -231,7 +231,7 @@ def full_disk(case):
 @pytest.mark.parametrize("situation", [foreign_file, edited_file, second_process, kill, full_disk])
 @pytest.mark.parametrize("verb", heavy_but(WRITERS, "predict", "masks", "export"))
 def test_nothing_is_lost_or_mixed(inputs, tmp_path, monkeypatch, verb, situation):
-    monkeypatch.setattr("tutee.outputs._LOCK_WAIT", 0.1)
+    monkeypatch.setattr("tutee.system.outputs._LOCK_WAIT", 0.1)
     monkeypatch.setattr("tutee.runs.report.curves.curves", lambda *_: ())  # Drawing takes most of a report's time.
     situation(Case(verb, inputs, tmp_path))
 

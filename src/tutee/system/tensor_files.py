@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tutee.errors import InputError, TrainingError, first_line
+from tutee.system.errors import InputError, TrainingError, first_line
 
 _KEY = "tutee_crc32"
 

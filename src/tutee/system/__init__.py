@@ -1,0 +1,1 @@
+"""What every part stands on: errors, keyed randomness, files and outputs, the cache, and devices."""
