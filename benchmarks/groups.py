@@ -18,6 +18,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
 
 SIDE, COPIED = 64, 100
@@ -46,9 +47,9 @@ def fill(root, photos, numbers):
 def measure(root, table, count):
     table.write_text("path,label\n" + "".join(f"study{n}/0001.jpg,{'abc'[n % 3]}\n" for n in range(count)))
     given = {"train": [str(root)], "labels": [str(table)]}
-    split, matching = timed(lambda: open_split(given))
+    split, matching = timed(lambda: open_split(Reading.of(given)))
     groups, grouping = timed(split.train.groups)
-    _, cached = timed(open_split(given).train.groups)
+    _, cached = timed(open_split(Reading.of(given)).train.groups)
     group_of = dict(zip((int(name[5:].partition("/")[0]) for name in split.train.index.names()), groups, strict=True))
     found = np.mean([group_of[n] == group_of[n + 1] for n in range(0, count - 1, COPIED)])
     print(
@@ -83,7 +84,7 @@ def true_tiles(root):
 
 
 def tiles(given):
-    tile_of, split = true_tiles(given.tiles), open_split({"train": [str(given.tiles)], "val_share": 0.2})
+    tile_of, split = true_tiles(given.tiles), open_split(Reading.of({"train": [str(given.tiles)], "val_share": 0.2}))
     trained = {tile_of[split.train.path(number)] for number in range(len(split.train))}
     held = [split.val.path(number) for number in range(len(split.val))]
     defective = [path for path in held if "MT_Free" not in path]

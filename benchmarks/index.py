@@ -26,10 +26,11 @@ def fill(root, count):
 
 
 def index(root):
+    from tutee.config.settings import Reading
     from tutee.data.catalogue.split import open_split
 
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    count = len(open_split({"train": [root]}).train)
+    count = len(open_split(Reading.of({"train": [root]})).train)
     return (
         count,
         time.perf_counter() - start,
@@ -41,7 +42,7 @@ def worker_memory(root, epochs=3):
     import numpy as np
     import torch
 
-    from tutee.config.settings import Views
+    from tutee.config.settings import Reading, Views
     from tutee.data.augment.draws import ViewGroup
     from tutee.data.augment.views import ViewMaker
     from tutee.data.catalogue.split import open_split
@@ -49,7 +50,7 @@ def worker_memory(root, epochs=3):
     from tutee.data.loader import Loader
     from tutee.data.order import GlobalOrder
 
-    source, views = open_split({"train": [root]}).train, Views(size=16, jitter=0, blur=0)
+    source, views = open_split(Reading.of({"train": [root]})).train, Views(size=16, jitter=0, blur=0)
     maker = ViewMaker(source, [ViewGroup("image", ("first",))], views, PixelFormat(), 0, "device")
     loader = Loader(maker, GlobalOrder(source, 1000, 0), np.arange(1000))
     steps = len(source) // 1000

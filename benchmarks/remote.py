@@ -22,7 +22,7 @@ import torch
 from PIL import Image
 
 from tests.server import serving
-from tutee.config.settings import Views
+from tutee.config.settings import Reading, Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import ViewMaker
 from tutee.data.catalogue.split import open_split
@@ -67,7 +67,7 @@ def throughput(scratch, given):
     views, context = Views(**recipe("dino-vit-small")["views"]), multiprocessing.get_context("fork")
     (server := context.Process(target=serve, args=(scratch, said := context.Queue(), done := context.Event()))).start()
     sources = {
-        side: open_split({"train": [f"{place}/{{0..7}}.tar"]}).train
+        side: open_split(Reading.of({"train": [f"{place}/{{0..7}}.tar"]})).train
         for side, place in (("local", scratch), ("remote", said.get()))
     }
     speeds = {side: [] for side in sources}
@@ -95,7 +95,7 @@ def started(pattern):
             f"{what}: {time.perf_counter() - began:.1f} s, {peak_resident_mb() - before:.0f} MB at the peak", flush=True
         )
 
-    source = open_split({"train": [pattern]}).train
+    source = open_split(Reading.of({"train": [pattern]})).train
     say(f"{len(source):,} images opened")
     next(batches(source, Views(size=16), [ViewGroup("image", ("first",))], 1024))
     say("first batch")

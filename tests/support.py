@@ -16,6 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import tutee
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_images
 from tutee.data.preprocess import Preprocessing
 from tutee.methods.supervised import Classify, Segment
@@ -216,7 +217,7 @@ def in_a_browser(file, look):
 
 
 def open_source(paths):
-    return open_images({"train": paths}).source
+    return open_images(Reading.of({"train": paths})).source
 
 
 def resolved_for(data, settings):

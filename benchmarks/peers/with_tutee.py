@@ -11,7 +11,7 @@ import torch
 
 import tutee
 from benchmarks.peers import cases, measure
-from tutee.config.settings import Views
+from tutee.config.settings import Reading, Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import Batch, ViewMaker
 from tutee.data.catalogue.split import open_images
@@ -31,7 +31,7 @@ def _runtime(given):
 
 
 def views(given, folder, path):
-    source = open_images({"train": [getattr(given, folder)]}).source
+    source = open_images(Reading.of({"train": [getattr(given, folder)]})).source
     groups = [ViewGroup("global", ("first", "second")), ViewGroup("local", ("local",) * 8)]
     settings, shrink = Views(**recipe("dino-vit-small")["views"]), 448 if path == "shrunk" else None
     maker = ViewMaker(source, groups, settings, PixelFormat(), 0, "device" if path == "device" else "host", shrink)

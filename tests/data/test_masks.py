@@ -11,7 +11,7 @@ from PIL import Image, ImageFilter
 import tutee
 from tests.support import open_source, write_scenes
 from tutee.config.limits import USUAL
-from tutee.config.settings import Layout, Views
+from tutee.config.settings import Layout, Reading, Views
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.augment.views import MASK, ViewMaker
 from tutee.data.catalogue.split import open_images
@@ -111,7 +111,7 @@ def test_masks_of_one_class_are_refused(tmp_path):
 
 
 def test_a_tile_has_its_part_of_the_mask(tmp_path):
-    tiles = open_images({"train": [str(write_scenes(tmp_path, 3))], "tile": (16, 16)}).source
+    tiles = open_images(Reading.of({"train": [str(write_scenes(tmp_path, 3))], "tile": (16, 16)})).source
     assert tiles.path(3).endswith("#8,16")
     assert np.array_equal(tiles.read_mask(3).values, np.array(Image.open(tmp_path / "masks/0_0.png"))[8:, 16:])
 

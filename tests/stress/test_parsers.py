@@ -12,6 +12,7 @@ import pytest
 
 import tutee
 from tests.support import open_source
+from tutee.config.settings import Reading
 from tutee.config.tables import SECTIONS, checked, from_settings, parse_assignments, read_toml, toml_bytes
 from tutee.data.catalogue.split import open_split
 from tutee.data.sources.locate import expand
@@ -90,7 +91,7 @@ def test_no_layout_trains_on_a_held_out_file_or_uses_one_twice(images, tmp_path,
                     images / "a/000.png", folder / f"{draw.randint(0, 4)}{draw.choice(['', '', '_mask', '.x'])}.png"
                 )
         with contextlib.suppress(tutee.InputError):
-            split = open_split({"train": [str(root)]})
+            split = open_split(Reading.of({"train": [str(root)]}))
             parts = [
                 [part.path(n) for n in range(len(part))] if part else []
                 for part in (split.train, split.val, split.unscored)

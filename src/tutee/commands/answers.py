@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import devices_of, place_of
 from tutee.config.limits import Limits
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import Images, open_images
 from tutee.data.masks.survey import ignoring
 from tutee.data.sources.derived import Tiled
@@ -51,7 +52,9 @@ def open_for(loaded: LoadedModel, given: Mapping[str, Any], handed: Source | Non
     if given.get("ignore") and not task.windows:
         raise InputError("--ignore is for masks, and this is a classifier; leave it out")
     return loaded.by_its_rules(
-        dict(given), lambda own: open_images(own, handed, task.classes, lone_masks=not task.windows), columns=True
+        dict(given),
+        lambda own: open_images(Reading.of(own), handed, task.classes, lone_masks=not task.windows),
+        columns=True,
     )
 
 

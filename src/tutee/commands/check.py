@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from tutee.commands.accepted import check_accepted, spelt
 from tutee.commands.catalogue_table import ReportFiles, catalogue_rows, write_table
 from tutee.config.limits import LIMITS, Limits
-from tutee.config.settings import Data
+from tutee.config.settings import Data, Reading
 from tutee.config.tables import validate
 from tutee.data.catalogue.catalogue import LeftOut
 from tutee.data.catalogue.split import Split, open_split
@@ -120,7 +120,7 @@ def check(
         output = table and held.enter_context(OutputFile(table, "check", request.overwrite, "--table").claimed())
         outputs = held.enter_context(ReportFiles(page, given, request.overwrite).claimed()) if page else None
         with terminal.waiting("Opening the images"):
-            split = open_split(given, request.train, request.val, workers=workers, thorough=True)
+            split = open_split(Reading.of(given), request.train, request.val, workers=workers, thorough=True)
         if model or page:
             report = _with_suspects(split, request, model, outputs, terminal)
         else:
@@ -201,8 +201,8 @@ def _report(split: Split, given: Mapping[str, Any], workers: int, advance: Calla
         ],
     }
     try:
-        survey = Survey.of(split.train, given)
-        report["settings"] = survey.measure(given)
+        survey = Survey.of(split.train, Reading.of(given))
+        report["settings"] = survey.measure(Reading.of(given))
         warnings += survey.warnings
     except InputError as error:
         report["settings"] = None

@@ -12,6 +12,7 @@ from tutee.commands.accepted import check_accepted
 from tutee.commands.embedding_files import Piece, writer_for
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import devices_of, place_of
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_images
 from tutee.data.sources.source import Source
 from tutee.evaluation.features import CropSet, model_encoder, patch_encoder
@@ -55,7 +56,7 @@ def _embed(
     given = loaded.data_settings(request)
     if request.train is None and not given.get("train"):
         raise InputError("name the images to embed")
-    source = open_images(given, request.train).source
+    source = open_images(Reading.of(given), request.train).source
     if out:
         check_not_input(out, given.get("train", ()), source)
     notices = list(source.notices)

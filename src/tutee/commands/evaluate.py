@@ -17,6 +17,7 @@ from tutee.commands.evaluate_fitted import evaluate_fitted
 from tutee.commands.evaluate_masks import by_masks, result_key
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import devices_of, place_of
+from tutee.config.settings import Reading
 from tutee.config.tables import Table, merge
 from tutee.config.tuning import Tuning
 from tutee.data.catalogue.split import Split, open_split
@@ -67,7 +68,9 @@ def _open_data(models: Sequence[LoadedModel], request: Request) -> Split:
         given = merge({"data": own}, {"data": given})["data"]
     kept = next(filter(None, (model.kept() for model in models)), None)
     workers = request.asked("runtime.workers")
-    split = loaded.by_its_rules(given, lambda own: open_split(own, request.train, request.val, kept, workers))
+    split = loaded.by_its_rules(
+        given, lambda own: open_split(Reading.of(own), request.train, request.val, kept, workers)
+    )
     if split.val is None:
         raise InputError("give held-out images with --val, or hold out a fifth of each class with --val 0.2")
     return split
@@ -179,7 +182,7 @@ class Evaluation:
             )
         self.labelled, self.classes = labelled, labelled.classes
         if models[1:]:
-            side = max(Survey.of(split.train, {"max_unreadable": 1.0}).typical_size)
+            side = max(Survey.of(split.train, Reading.of({"max_unreadable": 1.0})).typical_size)
             for model in models:
                 model.show_as_in_a_verdict(
                     side, first.settings.data if first.settings else None, request.asked("views.size")
@@ -196,7 +199,7 @@ class Evaluation:
                     "name a model after the run to compare it here."
                 )
         if request.asked("data.max_unreadable") is not None:  # Without it, any share is skipped and listed.
-            Survey.of(split.train, request.given["data"])
+            Survey.of(split.train, Reading.of(request.given["data"]))
         self.preprocessing = [model.preprocessing(split.train, model.data_settings(request)) for model in models]
         self.notices = [*(n for model in models for n in model.notices), *split.notices]
         self.notices += labelled.notices

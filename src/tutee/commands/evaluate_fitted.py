@@ -10,6 +10,7 @@ from tutee.commands.accepted import spelt
 from tutee.commands.answers import Answering, open_for, scored_part
 from tutee.commands.evaluate_masks import result_key
 from tutee.commands.loaded_model import LoadedModel
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
 from tutee.request import Request
 from tutee.runs.fitted import FittedRun
@@ -35,7 +36,7 @@ def _on_its_held_out_images(loaded: LoadedModel, given: dict[str, Any], request:
     if not (fit and fit.data.get("train") and (fit.scores or fit.with_twins)):
         raise InputError(f"give labelled images to score {loaded.weights.name} on with --val")
     given = fit.data | given
-    split = open_split(given, kept=loaded.kept(), workers=request.asked("runtime.workers"))
+    split = open_split(Reading.of(given), kept=loaded.kept(), workers=request.asked("runtime.workers"))
     if split.val is None:
         raise InputError(f"the images that {loaded.weights.name} held out are gone; give others with --val")
     answering = Answering(loaded, split.val, given, request)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tutee.config.limits import LIMITS
-from tutee.config.settings import Data, Layout
+from tutee.config.settings import Data, Layout, Reading
 from tutee.config.tables import validate
 from tutee.data.catalogue.stored import Kept
 from tutee.data.images.depth import check_depth
@@ -77,10 +77,12 @@ class LoadedModel:
     def prepare_for(self, images: Source, request: Request) -> tuple[Preprocessing, Survey]:
         """As in a verdict, with a public model reading the images by their measured depth and bands."""
         given = request.given.get("data", {})
-        survey, data = Survey.of(images, given), None
+        survey, data = Survey.of(images, Reading.of(given)), None
         if not self.weights.made_by_tutee:
             data = validate(
-                Data, survey.measure(given) | {name: given[name] for name in _READING if name in given}, "data"
+                Data,
+                survey.measure(Reading.of(given)) | {name: given[name] for name in _READING if name in given},
+                "data",
             )
         self.show_as_in_a_verdict(max(survey.typical_size), data, request.asked("views.size"))
         return self.preprocessing(images, given), survey
@@ -159,7 +161,7 @@ class LoadedModel:
         """The model's own, once a sample has shown that it does not turn these images black."""
         own = self._preprocessing
         reading = replace(own.pixel_format, **{name: given[name] for name in _READING if name in given})
-        survey = Survey.of(images, asdict(reading) | {"max_unreadable": 1.0})
+        survey = Survey.of(images, Reading.of(asdict(reading) | {"max_unreadable": 1.0}))
         samples = list(survey.thumbnails.values())
         if "range" not in given:
             remedy = "say what is black and white with --set data.range=[black,white]"

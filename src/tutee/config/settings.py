@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from tutee.config.limits import USUAL
+from tutee.config.limits import USUAL, Limits
 
 FORMAT = 2
 
@@ -69,6 +70,10 @@ PerView = Annotated[
 ]
 Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
 ColumnName = Annotated[str | None, BeforeValidator(lambda v: str(v) if isinstance(v, int) else v)]
+Channels = Annotated[int, Field(gt=0, le=2**16)]
+SampleType = Literal[
+    "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
+]
 LabelType = Literal["class", "tags", "number"]
 ReaderName = Literal["voc", "mvtec", "coco", "labelme", "yolo", "masks", "table", "shards", "class-folders"]
 Models = Annotated[str | tuple[str, ...], AfterValidator(lambda v: v[0] if isinstance(v, tuple) and len(v) == 1 else v)]
@@ -156,33 +161,19 @@ class Layout(Section):
     """The most images that are searched for twins across your own split. A share of --val searches any number."""
 
 
-class Data(Layout):
-    """Where the images are, and how their samples are read."""
+class Reading(Layout):
+    """What is needed to open images. Whatever is None here is measured on them."""
 
-    channels: Annotated[int, Field(gt=0, le=2**16)]
-    """Channels that the network takes. Grey and colour images are converted to fit."""
+    channels: Channels | None = None
+    dtype: SampleType | None = None
     bands: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)] | None = None
     """The bands to keep of each image, counted from 0."""
-    dtype: Literal[
-        "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
-    ] = "uint8"
-    """The sample type of the files, which sets the unit of the exported mean and deviation."""
     range: Annotated[tuple[float, float], AfterValidator(_apart)] | None = None
     """The values that count as black and white in files deeper than 8 bits; the type's full range if absent."""
-    mean: tuple[Share, ...]
-    """Mean of each channel, on the scale from black (0) to white (1)."""
-    std: tuple[Positive, ...]
-    """Deviation of each channel, on the same scale."""
     tile: Size | None = None
     """Cut each image into tiles of this size, and train on those."""
     shrink: Count | None = None
     """Train on copies whose shorter side is at most this, kept decoded in the cache. It changes the pixels."""
-    shuffle: Annotated[Literal["global", "shards"], ADDED] = "global"
-    """Shuffle all images, or read shards in sequence, which suits remote and Parquet data larger than the cache."""
-    lanes: Annotated[Count, ADDED] = 256
-    """With `shuffle = "shards"`: the places in the data that one batch reads from, at most one for each image."""
-    window: Annotated[Count, ADDED] = 64
-    """With `shuffle = "shards"`: the consecutive images of a lane that are shuffled among themselves."""
     max_pixels: Annotated[int, Field(gt=0)] = USUAL.max_pixels
     """Images with more pixels are refused from their header."""
     max_bands: Annotated[Count, ADDED] = USUAL.max_bands
@@ -195,6 +186,38 @@ class Data(Layout):
     """So is a zip's member of over 256 MB that is more than this many times its packed size."""
     max_unreadable: Share = 0.2
     """The run stops when more than this share of the images cannot be read."""
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any]) -> "Reading":
+        """From a table of `data` settings, of which it takes its own."""
+        return Reading(**{name: value for name, value in data.items() if name in Reading.model_fields})
+
+    @property
+    def limits(self) -> Limits:
+        return Limits.among(dict(self))
+
+    def stated(self) -> dict[str, Any]:
+        """The settings that were given, without those that were left to their defaults."""
+        return self.model_dump(exclude_unset=True, exclude_none=True)
+
+
+class Data(Reading):
+    """Where the images are, and how their samples are read."""
+
+    channels: Channels
+    """Channels that the network takes. Grey and colour images are converted to fit."""
+    dtype: SampleType = "uint8"
+    """The sample type of the files, which sets the unit of the exported mean and deviation."""
+    mean: tuple[Share, ...]
+    """Mean of each channel, on the scale from black (0) to white (1)."""
+    std: tuple[Positive, ...]
+    """Deviation of each channel, on the same scale."""
+    shuffle: Annotated[Literal["global", "shards"], ADDED] = "global"
+    """Shuffle all images, or read shards in sequence, which suits remote and Parquet data larger than the cache."""
+    lanes: Annotated[Count, ADDED] = 256
+    """With `shuffle = "shards"`: the places in the data that one batch reads from, at most one for each image."""
+    window: Annotated[Count, ADDED] = 64
+    """With `shuffle = "shards"`: the consecutive images of a lane that are shuffled among themselves."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tutee.config.limits import Limits
-from tutee.config.settings import Data
+from tutee.config.settings import Reading
 from tutee.data.images.depth import Range
 from tutee.data.images.masks import looks_like_mask
 from tutee.data.images.picture import Picture, Pixels, full_scale
@@ -64,14 +64,14 @@ class Survey:
     _measured_range: tuple[float, float] | None = None
 
     @classmethod
-    def of(cls, source: Source, given: Mapping[str, Any]) -> "Survey":
+    def of(cls, source: Source, given: Reading) -> "Survey":
         """Look at a sample of `source`, under the user's own `data` settings."""
         survey, seen, in_eight_bits, with_alpha = cls(), set(), {}, {}
-        channels, bands = given.get("channels"), given.get("bands")
-        survey.whole_images = functools.partial(_whole_images, source, Limits.among(given), channels, bands)
+        channels, bands = given.channels, given.bands
+        survey.whole_images = functools.partial(_whole_images, source, given.limits, channels, bands)
         for number in source.spread(SAMPLE):
             try:
-                picture = source.read(number, Limits.among(given), lambda h, w: min(h, w) / 224)
+                picture = source.read(number, given.limits, lambda h, w: min(h, w) / 224)
                 stride = max(1, min(picture.pixels.shape[:2]) // _THUMBNAIL)
                 thumbnail = select_bands(picture.samples(channels, bands)[::stride, ::stride].copy(), bands)
             except UnreadableImage as error:
@@ -99,16 +99,16 @@ class Survey:
             raise InputError(f"no image of {source.location} that was tried could be read; {path}: {reason}")
         if any(x.shape[2] in (2, 4) for x in survey.thumbnails.values()):  # Then it is a band in the other files too.
             survey.thumbnails |= with_alpha
-        among_eight_bits = given.get("dtype") == "uint8" or any(x.dtype == np.uint8 for x in survey.thumbnails.values())
-        if among_eight_bits and not given.get("range"):
+        among_eight_bits = given.dtype == "uint8" or any(x.dtype == np.uint8 for x in survey.thumbnails.values())
+        if among_eight_bits and not given.range:
             survey.thumbnails |= in_eight_bits
-        if 0.2 <= len(survey.mask_like) / len(survey.sizes) <= 0.8 and given.get("masks") != ("none",):
+        if 0.2 <= len(survey.mask_like) / len(survey.sizes) <= 0.8 and given.masks != ("none",):
             survey.warnings.append(
                 f"{len(survey.mask_like)} of {len(survey.sizes)} sampled images look like masks "
                 f"({survey.mask_like[0]}); if they are, name them with --masks or --exclude."
             )
         tried = len(survey.sizes) + len(survey.unreadable)
-        if len(survey.unreadable) > given.get("max_unreadable", Data.model_fields["max_unreadable"].default) * tried:
+        if len(survey.unreadable) > given.max_unreadable * tried:
             path, reason = next(iter(survey.unreadable.items()))
             raise InputError(
                 f"{len(survey.unreadable)} of {tried} sampled images are unreadable ({path}: {reason}); "
@@ -172,10 +172,10 @@ class Survey:
         self.warnings.append(f"The images mix {mix} samples; each is read by its type's full range.")
         return types.most_common(1)[0][0], None
 
-    def measure(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def measure(self, given: Reading) -> dict[str, Any]:
         """The `data` settings that the sample decides, respecting those `given`."""
-        channels = given.get("channels") or self.channels()
-        dtype, value_range = self.depth(given.get("range"))
+        channels = given.channels or self.channels()
+        dtype, value_range = self.depth(given.range)
         pixel_format = PixelFormat(channels, dtype, value_range)
         moments = []
         for path, thumbnail in self.thumbnails.items():

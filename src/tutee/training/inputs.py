@@ -6,7 +6,7 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tutee.config.settings import Teacher
+from tutee.config.settings import Reading, Teacher
 from tutee.config.tables import Table
 from tutee.data.catalogue.split import Split, open_split
 from tutee.data.sources.manifest import evidence_checksum
@@ -63,11 +63,11 @@ def _open_images(request: Request, resumed: RunFolder | None) -> Split:
     if resumed is None:
         start = RunFolder.behind(request.asked("backbone.init") or "") if request.asked("backbone.init") else None
         kept = start.kept_split() if start and start.started else None
-        return open_split(given, request.train, request.val, kept, workers)
+        return open_split(Reading.of(given), request.train, request.val, kept, workers)
     given, kept = resumed.data_again(given), resumed.kept_split()
     if kept and kept.share != given.get("val_share"):
         kept = None
-    return open_split(given, request.train, request.val, kept, workers, listed=resumed.listed_images())
+    return open_split(Reading.of(given), request.train, request.val, kept, workers, listed=resumed.listed_images())
 
 
 def open_inputs(request: Request, resumed: RunFolder | None = None) -> OpenedInputs:
@@ -103,6 +103,6 @@ def open_inputs(request: Request, resumed: RunFolder | None = None) -> OpenedInp
     }
     if init and init.preprocessing.pixel_format.bands:
         given = {"bands": init.preprocessing.pixel_format.bands} | given
-    survey = Survey.of(split.train, given)
+    survey = Survey.of(split.train, Reading.of(given))
     notices = [*split.notices, *(notice for model in (init, *models, *baselines) if model for notice in model.notices)]
     return OpenedInputs(split.train, split.val, survey, paths, notices, init, models, baselines, gone, seconds, split)

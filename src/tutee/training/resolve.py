@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tutee.config import defaults
 from tutee.config.presets import PUBLIC_MODEL
-from tutee.config.settings import Section, Settings, Train
+from tutee.config.settings import Reading, Section, Settings, Train
 from tutee.config.tables import SECTIONS, Table, flatten, merge, validate
 from tutee.config.timeline import Timeline
 from tutee.data.sources.derived import Subset
@@ -94,7 +94,7 @@ def _data(method_type: type[Method[Any]], inputs: OpenedInputs, given: Table) ->
             given["channels"] = init.channels
             if init.channels < inputs.survey.channels():
                 inputs.survey.warnings.append(f"{init.name} takes one channel, so the images are read as grey.")
-    data = inputs.survey.measure(given) | ({"bands": given["bands"]} if "bands" in given else {})
+    data = inputs.survey.measure(Reading.of(given)) | ({"bands": given["bands"]} if "bands" in given else {})
     if init and data["channels"] == init.channels:
         return data | {"mean": init.preprocessing.mean, "std": init.preprocessing.std}
     if method_type.standardises:

@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 
 import tutee
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
 from tutee.request import Request
 
@@ -186,7 +187,7 @@ def zipped(draw, root, rows):
 
 def table_of(data, options):
     """By the number in each picture's pixels: its part, its label and its mask."""
-    split, found = open_split(Request.of(data, **options).given["data"], workers=0), []
+    split, found = open_split(Reading.of(Request.of(data, **options).given["data"]), workers=0), []
     for part, source in (("train", split.train), ("val", split.val)):
         for n in range(len(source or ())):
             mask = (source.read_mask(n).values != 0).tolist() if source.mask(n) else None

@@ -11,6 +11,7 @@ import pytest
 import tutee
 from tests.pictures import picture, save
 from tests.support import FIXTURES, teacher_folder
+from tutee.config.settings import Reading
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.catalogue.split import open_split
 from tutee.request import Request
@@ -27,7 +28,7 @@ def write(root, names):
 
 
 def opened(data, **options):
-    return open_split(Request.of(data, **options).given["data"], workers=0)
+    return open_split(Reading.of(Request.of(data, **options).given["data"]), workers=0)
 
 
 def stated(split, column="label"):

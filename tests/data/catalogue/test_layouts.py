@@ -11,6 +11,7 @@ from PIL import Image
 import tutee
 from tests.support import FIXTURES, pretrain, tiny
 from tutee.cli.main import run
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
 from tutee.data.catalogue.stored import Kept
 from tutee.request import Request
@@ -32,7 +33,7 @@ def write(root, spec):
 
 
 def opened(data, **options):
-    return open_split(Request.of(data, **options).given["data"])
+    return open_split(Reading.of(Request.of(data, **options).given["data"]))
 
 
 def folders(source, root):
@@ -264,7 +265,7 @@ def test_exclude(tmp_path, monkeypatch, pattern, left):
     monkeypatch.chdir(write(tmp_path, "data/a/#.png data/b/#.jpg data/c/#.png"))
     (tmp_path / "bad.csv").write_text("path,reason\ndata/c/2.png,blurred\n")
     split = opened("data", exclude=pattern)
-    assert len(split.train) == len(open_split(split.settings).train) == left
+    assert len(split.train) == len(open_split(Reading.of(split.settings)).train) == left
     assert ("matches no image" in " ".join(split.notices)) == (left == 9)
 
 

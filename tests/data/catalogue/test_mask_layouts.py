@@ -10,6 +10,7 @@ from PIL import Image
 import tutee
 from tests.pictures import picture, save
 from tests.support import FIXTURES, teacher_folder
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
 from tutee.data.masks.survey import survey_masks
 from tutee.evaluation import dense_head
@@ -19,7 +20,7 @@ CASES = FIXTURES / "failing"
 
 
 def opened(data, **options):
-    return open_split(Request.of(data, **options).given["data"], workers=0)
+    return open_split(Reading.of(Request.of(data, **options).given["data"]), workers=0)
 
 
 def read(data, **options):

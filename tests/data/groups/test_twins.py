@@ -10,13 +10,14 @@ import torch
 from PIL import Image
 
 from tests.pictures import picture, save, write_clips
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
 from tutee.data.groups import candidates, finding
 from tutee.data.groups.held_out import draw_groups, independent
 
 
 def found_groups(root, **given):
-    train = open_split({"train": [str(root)], **given}, workers=0).train
+    train = open_split(Reading.of({"train": [str(root)], **given}), workers=0).train
     members = {}
     for number, group in enumerate(train.groups().tolist()):
         members.setdefault(group, []).append(train.path(number).rpartition("/")[2])

@@ -17,6 +17,7 @@ from torchvision.datasets import ImageFolder
 import tutee
 from tests.support import assert_same, final_state, open_source, pretrain, tiny
 from tutee.cli.main import run
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
 from tutee.data.sources.archives import Tar
 
@@ -103,14 +104,14 @@ def test_held_out_parts_are_found_in_archives_and_among_shards(split, tmp_path):
     as_parquet(split / "train", tmp_path / "hub/data", "train-00000-of-00001.parquet")
     as_parquet(split / "val", tmp_path / "hub/data", "test-00000-of-00001-a1b2c3d4e5f60718.parquet")
     for data in (as_zip(split, tmp_path), tmp_path / "hub"):
-        found = open_split({"train": [str(data)]})
+        found = open_split(Reading.of({"train": [str(data)]}))
         assert (len(found.train), len(found.val), found.val.classes) == (24, 9, list("abc"))
 
 
 def test_an_archive_that_holds_both_parts_is_scanned_once(split, tmp_path, monkeypatch):
     members, scans = Tar.members, []
     monkeypatch.setattr(Tar, "members", lambda self: scans.append(self) or members(self))
-    found = open_split({"train": [shutil.make_archive(tmp_path / "all", "tar", split)]})
+    found = open_split(Reading.of({"train": [shutil.make_archive(tmp_path / "all", "tar", split)]}))
     assert (len(found.train), len(found.val), len(scans)) == (24, 9, 1)
 
 
@@ -201,7 +202,10 @@ def test_a_large_image_trains_as_tiles_that_cover_it(tmp_path):
     (tmp_path / "data").mkdir()
     whole = np.random.default_rng(0).integers(0, 256, (70, 100, 3), np.uint8)
     Image.fromarray(whole).save(tmp_path / "data/slide.png")
-    tiles, rebuilt = open_split({"train": [str(tmp_path / "data")], "tile": (32, 32)}).train, np.zeros_like(whole)
+    tiles, rebuilt = (
+        open_split(Reading.of({"train": [str(tmp_path / "data")], "tile": (32, 32)})).train,
+        np.zeros_like(whole),
+    )
     for number in range(len(tiles)):
         top, left = map(int, tiles.path(number).partition("#")[2].split(","))
         rebuilt[top : top + 32, left : left + 32] = tiles.read(number).pixels

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-from tutee.config.settings import Settings
+from tutee.config.settings import Reading, Settings
 from tutee.config.tables import Table, merge, migrated, validate
 from tutee.config.timeline import Timeline
 from tutee.data.sources.memory import Encoded
@@ -89,7 +89,9 @@ class Record:
             raise InputError(f"the teacher {teacher.name} has other weights than the record's")
         contents = self.load("images")
         images = Encoded([contents[str(number)].numpy().tobytes() for number in range(len(contents))])
-        inputs = OpenedInputs(images, None, Survey.of(images, stored["data"]), teachers=[teacher] if teacher else [])
+        inputs = OpenedInputs(
+            images, None, Survey.of(images, Reading.of(stored["data"])), teachers=[teacher] if teacher else []
+        )
         method_type = replace(request, given=stored).method_type
         return ResolvedRun(
             settings,

@@ -16,6 +16,7 @@ from tutee.commands.fit.job import Fitted, Job
 from tutee.commands.fit.segmentation import fit_segmenter
 from tutee.commands.loaded_model import LoadedModel
 from tutee.commands.placement import place_of
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import Split, check_classes, open_split, tiled
 from tutee.data.catalogue.stored import Kept
 from tutee.data.sources.derived import Tiled
@@ -92,7 +93,7 @@ def _open(model: str, request: Request, run: FittedRun, task: str | None, finetu
     kept = _kept(loaded, earlier_split, given)
     split = loaded.by_its_rules(
         given | {"tile": None},
-        lambda own: open_split(own, request.train, request.val, kept, request.asked("runtime.workers")),
+        lambda own: open_split(Reading.of(own), request.train, request.val, kept, request.asked("runtime.workers")),
     )
     notices = [*loaded.notices, *split.notices]
     record = Fit(
@@ -115,8 +116,11 @@ def _open(model: str, request: Request, run: FittedRun, task: str | None, finetu
             raise InputError("data.shrink is for segmentation here; a classifier takes --image-size")
         if given.get("ignore") or given.get("mask_values"):
             raise InputError("--ignore and data.mask_values are for masks; give --task segmentation, or leave them out")
-        split.train, split.val = tiled(split.train, given), split.val and tiled(split.val, given)
-        check_classes(split.train, given)
+        split.train, split.val = (
+            tiled(split.train, Reading.of(given)),
+            split.val and tiled(split.val, Reading.of(given)),
+        )
+        check_classes(split.train, Reading.of(given))
     preprocessing, survey = loaded.prepare_for(split.train, request)
     job = Job(request, loaded, split, survey, preprocessing, device, workers, run, record, terminal)
     for notice in dict.fromkeys([*notices, *loaded.notices]):

@@ -2,14 +2,13 @@
 
 import os
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tutee.config.limits import Limits
-from tutee.config.settings import Layout
+from tutee.config.settings import Layout, Reading
 from tutee.data.catalogue.advice import advise
 from tutee.data.catalogue.catalogue import TARGETS, Catalogue
 from tutee.data.catalogue.grouping import Grouping
@@ -77,17 +76,17 @@ class Split:
         return catalogue_bytes(self.entries(), self.catalogue.reader, self.layout.val_share)
 
 
-def layout_of(given: Mapping[str, Any]) -> Layout:
-    return Layout(**{name: value for name, value in given.items() if name in Layout.model_fields})
+def layout_of(given: Reading) -> Layout:
+    return Layout(**{name: value for name, value in given.stated().items() if name in Layout.model_fields})
 
 
-def tiled(source: Source, given: Mapping[str, Any]) -> Source:
-    if not (tile := given.get("tile")):
+def tiled(source: Source, given: Reading) -> Source:
+    if not (tile := given.tile):
         return source
-    return Tiled(source, tile, Limits.among(given), given.get("channels"), given.get("bands"))
+    return Tiled(source, tile, given.limits, given.channels, given.bands)
 
 
-def check_classes(source: Source, given: Mapping[str, Any]) -> None:
+def check_classes(source: Source, given: Reading) -> None:
     if (count := len(source.classes)) > (limit := layout_of(given).max_classes):
         raise InputError(
             f"{count:,} classes is over the limit of {limit:,} (data.max_classes); "
@@ -170,7 +169,7 @@ def _twinned(catalogue: Catalogue, grouping: Grouping, val: Rows) -> np.ndarray:
 
 
 def open_split(
-    given: Mapping[str, Any],
+    given: Reading,
     train: Source | None = None,
     val: Source | None = None,
     kept: Kept | None = None,
@@ -198,7 +197,7 @@ def open_split(
     before = _drawn_before(catalogue, layout.val_share) if layout.val_share else None
     settle_held_out(catalogue, drawing)
     most = None if thorough or drawing else layout.max_compared
-    grouping = Grouping(catalogue, Limits.among(given), workers, most, kept)
+    grouping = Grouping(catalogue, given.limits, workers, most, kept)
     if drawing and catalogue.training.any():
         layout = layout.model_copy(update={"val_share": _draw(catalogue, grouping, layout.val_share, before)})
 
@@ -241,7 +240,7 @@ class Images:
 
 
 def open_images(
-    given: Mapping[str, Any], handed: Source | None = None, known: Collection[str] = (), lone_masks: bool = False
+    given: Reading, handed: Source | None = None, known: Collection[str] = (), lone_masks: bool = False
 ) -> Images:
     """`known` are a fitted model's classes. With `lone_masks`, a mask that belongs to no picture is a picture."""
     layout = layout_of(given)
