@@ -1,5 +1,6 @@
 """Fine-tuning through the one trainer, for `tutee fit --finetune` and `tutee eval --probe finetune`."""
 
+import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,11 +8,30 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tutee.config.tables import Table
+from tutee.commands.pretrain import pretrain
+from tutee.config.limits import LIMITS
+from tutee.config.tables import Table, flatten, merge
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
+from tutee.evaluation.cost import cost_of
 from tutee.methods.base import Method
+from tutee.model_io.kept_copy import keep_copy
+from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
+from tutee.request import Request
+from tutee.runs.folder import RunFolder
+from tutee.system import terminal
+from tutee.system.devices import choose_device
+from tutee.system.files import wait_until_visible
+from tutee.system.tensor_files import load_checked
+from tutee.training.adapting import choose_augmentation
+from tutee.training.estimate import matrix_speed
+
+# The images are already split and labelled, so of the user's `data` settings only these still apply.
+_READING_SETTINGS = ("bands", "range", *LIMITS, "max_unreadable")
+_CROP_AREA = (0.5, 1.0)
+_SAFETY_FACTOR = 1.2
+_WRITING_SECONDS = 4.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,3 +63,59 @@ class Tuned(NamedTuple):
 
     backbone: Pretrained
     head: dict[str, Tensor]
+
+
+def finetune(run: FineTuning) -> Tuned:
+    """Train or resume, and return the trained backbone with its head's state.
+
+    The input size is `views.size` of the settings, or else that of `run.start`. A backbone that was trained without a
+    folder comes back with the preprocessing of `run.start`.
+    """
+    if run.folder is not None:
+        return _train(run, run.start.name, run.folder, {})
+
+    with tempfile.TemporaryDirectory(prefix="tutee-") as scratch:
+        start = Path(scratch, "start")
+        keep_copy(start, run.start)
+        tuned = _train(run, str(start), Path(scratch, "run"), {"checkpoint": {"every": 0}})
+        return Tuned(tuned.backbone.as_seen(run.start.preprocessing), tuned.head)
+
+
+def _train(run: FineTuning, init: str, folder: Path, saving: Table) -> Tuned:
+    own: Table = {"method": {"name": run.method.name}, "backbone": {"init": init}}
+    if run.survey:
+        own["views"] = choose_augmentation(run.survey) | {"area": _CROP_AREA}
+    given = _applicable(run.given)
+    settings = merge(own, saving, run.defaults, given, {"data": {"splits": False, "masks": ("none",)}})
+    request = Request(
+        settings,
+        spelt_out=frozenset(flatten(given)),
+        own_method=run.method,
+        train=run.images,
+        overwrite=run.overwrite,
+        began=run.began - _reserved_seconds(run, settings),
+    )
+    pretrain(request, folder, terminal.is_quiet(), inner=True)
+    return _read_result(RunFolder(folder))
+
+
+def _applicable(given: Table) -> Table:
+    data = {name: value for name, value in given.get("data", {}).items() if name in _READING_SETTINGS}
+    return given | {"data": data}
+
+
+def _reserved_seconds(run: FineTuning, settings: Table) -> float:
+    """The part of a time budget that the caller needs for its forward passes, and for writing its result."""
+    if not settings.get("train", {}).get("time"):
+        return 0.0
+    size = settings.get("views", {}).get("size") or run.start.preprocessing.size
+    device = choose_device(settings.get("runtime", {}).get("device") or "auto")
+    gflop = run.images_after * cost_of(run.start.architecture, tuple(size), run.start.channels).gflop
+    return _SAFETY_FACTOR * gflop / matrix_speed(device) + _WRITING_SECONDS
+
+
+def _read_result(run: RunFolder) -> Tuned:
+    wait_until_visible(run.decoder, run.backbone)
+    tensors = load_checked(run.decoder, run.remedy).tensors
+    head = {name.removeprefix("head."): weight.float() for name, weight in tensors.items()}
+    return Tuned(open_pretrained(run.path), head)
