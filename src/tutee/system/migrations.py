@@ -1,0 +1,138 @@
+"""Every format that tutee stores, with the steps from its first version to today's.
+
+To change a format, write a function that turns a table of today's version into the new one, and append it to the
+format's steps. That raises the version. Then add a sample to tests/fixtures/stored.
+
+A step is history. It works on plain tables, spells out its values, and imports nothing from the rest of tutee, so that
+no later change of a default or a class can alter what an old file means.
+"""
+
+from tutee.system.stored import Format, Table
+
+# The settings that came after the first release, at the values that do what runs did before they existed.
+_SETTINGS_ABSENT_IN_1: dict[str, Table] = {
+    "backbone": {"trained_blocks": "all", "freeze_statistics": False},
+    "data": {
+        "splits": True,
+        "max_classes": 100_000,
+        "max_compared": 300_000,
+        "max_bands": 4096,
+        "max_aspect": 10_000,
+        "max_bytes": 2**32,
+        "max_expansion": 200,
+        "shuffle": "global",
+        "lanes": 256,
+        "window": 64,
+    },
+    "views": {"fit": "crop"},
+    "optimizer": {
+        "scaling": "linear",
+        "warmup_from_zero": False,
+        "cooldown": 0.3,
+        "head_steps": 0,
+        "head_lr_factor": 1.0,
+        "layer_decay": 1.0,
+        "lr_in_momentum": False,
+        "clip_by": "tensor",
+    },
+    "runtime": {"deterministic": True},
+    "monitor": {"select": False, "select_every": 0},
+}
+
+
+def _settings_1_to_2(settings: Table) -> None:
+    # This chose among the rules for finding images. A run's own list of images does that now.
+    settings.get("data", {}).pop("rules", None)
+
+    if "method" not in settings:  # No run stored this file. A user wrote it, and left the rest to the defaults.
+        return
+    for section, absent in _SETTINGS_ABSENT_IN_1.items():
+        settings[section] = absent | settings.get(section, {})
+
+    method = settings["method"]
+    if method.get("name") == "distill":
+        method.setdefault("targets", "online")
+    if isinstance(method.get("code"), dict):  # The mask values of a segmenter that is being fine-tuned.
+        method["code"] = {"labels": [], "ignored_labels": [], "instances": False} | method["code"]
+
+
+def _run_1_to_2(run: Table) -> None:
+    """Such a run has only its list of images, and held_out.json if it held out a share."""
+    run["has_catalogue"] = False
+
+
+def _summary_1_to_2(summary: Table) -> None:
+    if "comparison" in summary:
+        return
+
+    # The first release wrote no assessment.json, and filed the score of `--init` under "untrained".
+    summary["has_assessment"] = False
+    baselines = summary["baselines"]
+    if summary["init"] and "untrained" in baselines:
+        baselines["init"] = baselines.pop("untrained")
+
+
+def _checkpoint_1_to_2(state: Table) -> None:
+    """Version 1 had one file of tensors. Version 2 lists any number of them, each with its checksum."""
+    state["parts"] = {"tensors.safetensors": state.pop("tensors_crc32")}
+
+
+def _fit_1_to_2(fit: Table) -> None:
+    """Such a folder has no record of the files that tutee wrote in it, and may still be fitted again."""
+    fit["has_output_record"] = False
+
+
+def _head_1_to_2(head: Table) -> None:
+    """The commonest class of the training images was not stored."""
+    head.setdefault("commonest", None)
+
+
+# A training run.
+RUN = Format((_run_1_to_2,))
+"""run.json."""
+SETTINGS = Format((_settings_1_to_2,))
+"""config.toml, and the copies of it in run.json and in an alignment record."""
+SUMMARY = Format((_summary_1_to_2,))
+"""summary.json."""
+ASSESSMENT = Format()
+"""assessment.json."""
+CHECKPOINT = Format((_checkpoint_1_to_2,))
+"""checkpoints/*/state.json."""
+BASELINES = Format()
+"""baselines.json."""
+BEST_SCORE = Format()
+"""best/*/score.json and earlier/*/score.json."""
+STORED_TARGETS = Format()
+"""The metadata of targets.safetensors."""
+DECODER = Format()
+"""The metadata of decoder.safetensors."""
+GALLERY = Format()
+"""pictures/gallery.json."""
+MODEL_COPY = Format()
+"""models/*/copy.json."""
+
+# The images of a run.
+IMAGE_LIST = Format()
+"""The first line of images.jsonl.gz."""
+CATALOGUE = Format()
+"""The first line of catalogue.jsonl.gz."""
+HELD_OUT = Format()
+"""held_out.json, which runs had before they had a catalogue. It is no longer written."""
+
+# A fitted run.
+FIT = Format((_fit_1_to_2,))
+"""fit.json."""
+HEAD = Format((_head_1_to_2,))
+"""The JSON under "task" in the metadata of head.safetensors."""
+SEEN_IMAGES = Format()
+"""The metadata of seen.safetensors."""
+
+# Other outputs.
+BACKBONE = Format()
+"""The table "tutee" in a model folder's config.json."""
+ONNX_PREPROCESSING = Format()
+"""The JSON under "preprocessing" in an ONNX graph's metadata."""
+ALIGNMENT_RECORD = Format()
+"""record.json."""
+OUTPUT_RECORD = Format()
+""".tutee in an output folder, and .NAME.tutee beside an output file."""
