@@ -1,5 +1,6 @@
 """What the user should know of a split, beyond what was left out."""
 
+import logging
 import os
 
 import numpy as np
@@ -12,6 +13,8 @@ from tutee.data.sources.source import Source
 from tutee.data.words import Role, split_of
 from tutee.system.errors import some
 from tutee.system.outputs import is_own_output
+
+logger = logging.getLogger(__name__)
 
 _LABEL_TABLES = (".csv", ".tsv", ".jsonl", ".xlsx")
 
@@ -57,5 +60,6 @@ def _of_groups(catalogue: Catalogue, groups: Groups | None) -> list[str]:
 
 
 def advise(catalogue: Catalogue, layout: Layout, train: Source, val: Source | None, groups: Groups | None) -> None:
-    catalogue.notices += _of_labels(catalogue, layout, train, val) + _of_parts(catalogue, layout, train, val)
-    catalogue.notices += _of_groups(catalogue, groups)
+    notices = _of_labels(catalogue, layout, train, val) + _of_parts(catalogue, layout, train, val)
+    for notice in notices + _of_groups(catalogue, groups):
+        logger.info(notice)

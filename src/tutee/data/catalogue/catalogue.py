@@ -47,7 +47,6 @@ class Catalogue(Inventory):
         """Files that were taken for masks, and belong to no picture."""
         self.no_classes: str | None = None
         """Why the pictures have no classes, though the data seems to have labels."""
-        self.notices: list[str] = list(self.source.notices)
         self.left_out: list[LeftOut] = []
         self.passed_over: Counter[str] = Counter(self.source.passed_over)
         """The other files, by extension, less those that were read."""

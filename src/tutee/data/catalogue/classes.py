@@ -1,6 +1,7 @@
 """The classes that folders and file names give, and one name for each class."""
 
 import glob
+import logging
 import os
 import re
 from collections import defaultdict
@@ -16,6 +17,8 @@ from tutee.data.sources.index import Column
 from tutee.data.tables.class_names import ClassNames, is_named_like_one, read_class_names
 from tutee.data.words import FILLERS, Role, folded, is_shard, says_images, stem, words
 from tutee.system.errors import InputError, some
+
+logger = logging.getLogger(__name__)
 
 TOP, DEEPEST = "top-folders", "deepest-folders"
 LABEL_WORDS = (("names",), ("none",), (TOP,), (DEEPEST,))
@@ -156,7 +159,7 @@ def from_folders(catalogue: Catalogue, asked: str | None) -> None:
     if doubt and not known:
         catalogue.no_classes = doubt
     elif remark and not known:
-        catalogue.notices.append(remark)
+        logger.info(remark)
 
 
 def beside_tables(catalogue: Catalogue, named: np.ndarray) -> None:
@@ -174,7 +177,7 @@ def beside_tables(catalogue: Catalogue, named: np.ndarray) -> None:
         return
     held_out = _by_folders(catalogue, None, stated.names).labels.without(~silent)
     if held_out.names and set(map(folded, held_out.names)).isdisjoint(map(folded, stated.names)):
-        catalogue.notices.append(
+        logger.info(
             f"The held-out folders {some(held_out.names)} are none of the table's classes ({some(stated.names)}), so "
             "their images have no labels."
         )
@@ -193,9 +196,9 @@ def one_name_each(catalogue: Catalogue) -> None:
     kept = {key: min(names, key=lambda name: not name.isascii()) for key, names in spellings.items()}
     if merged := [" and ".join(f"'{name}'" for name in names) for names in spellings.values() if names[1:]]:
         catalogue.columns["label"] = labels.renamed(lambda name: kept[folded(name)])
-        catalogue.notices.append(f"Labels that differ only in case or width are one class: {some(merged)}.")
+        logger.info(f"Labels that differ only in case or width are one class: {some(merged)}.")
     if apart := [f"'{name}' and '{name.lower()}'" for name in kept if name != name.lower() and name.lower() in kept]:
-        catalogue.notices.append(f"These short labels differ only in case, and stay separate classes: {some(apart)}.")
+        logger.info(f"These short labels differ only in case, and stay separate classes: {some(apart)}.")
 
 
 def name_numbers(catalogue: Catalogue, layout: Layout, given: Sequence[ClassNames]) -> None:
@@ -219,7 +222,7 @@ def name_numbers(catalogue: Catalogue, layout: Layout, given: Sequence[ClassName
     if fitting and all(names == fitting[0][1] for _, names in fitting):
         file, names = fitting[0]
         catalogue.columns["label"] = labels.renamed(names.get)
-        catalogue.notices.append(f"{file} names the classes: {some(f'{n} is {name}' for n, name in names.items())}.")
+        logger.info(f"{file} names the classes: {some(f'{n} is {name}' for n, name in names.items())}.")
         catalogue.have_read([path for path in catalogue.unread if os.path.abspath(path) == os.path.abspath(file)])
 
 

@@ -1,5 +1,6 @@
 """Bringing what tables state into the catalogue."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,9 @@ from tutee.data.tables.headings import SHARE, Wanted
 from tutee.data.tables.table import Table, read_table
 from tutee.data.words import Role, split_of
 from tutee.system.errors import InputError, some
+from tutee.system.messages import Messages, held_back
+
+logger = logging.getLogger(__name__)
 
 LOOK_AT = 2000
 _STATED = (*TARGETS, "split", "group", "boxes", SHARE)
@@ -59,18 +63,16 @@ def _over_earlier(catalogue: Catalogue, file: str, name: str, new: Column, earli
     return joined
 
 
-def _say_rows(catalogue: Catalogue, table: Table, numbers: np.ndarray) -> None:
+def _say_rows(catalogue: Catalogue, table: Table, numbers: np.ndarray, of_table: Messages) -> None:
     missed = np.flatnonzero(numbers < 0)
     first = f"; the first that does not is '{table.images[missed[0]]}'" if len(missed) else ""
-    catalogue.notices.append(
-        f"{len(numbers) - len(missed):,} of {len(numbers):,} rows of {table.file} match an image{first}."
-    )
-    catalogue.notices += table.notices
+    logger.info(f"{len(numbers) - len(missed):,} of {len(numbers):,} rows of {table.file} match an image{first}.")
+    of_table.pass_on()
     if len(missed):
         reason = f"as rows of {table.file} that name no image"
         catalogue.left_out.append(LeftOut(reason, len(missed), table.images[missed[0]]))
     if "mask" in table.columns and table.columns["mask"].names:
-        catalogue.notices.append(f"The masks that {table.file} lists are used only where it is given as DATA.")
+        logger.info(f"The masks that {table.file} lists are used only where it is given as DATA.")
 
 
 def read_tables(catalogue: Catalogue, files: Sequence[str], wanted: Wanted, for_labels: bool) -> np.ndarray:
@@ -80,7 +82,8 @@ def read_tables(catalogue: Catalogue, files: Sequence[str], wanted: Wanted, for_
     by_file_names = for_labels and Role.TRAIN.name in parts and len(set(parts)) > 1  # As train.csv and test.csv are.
     stated: dict[str, Column] = {}
     for file, part in zip(files, parts, strict=True):
-        table = read_table(file, matcher.finds, wanted, LOOK_AT, for_labels)
+        with held_back() as of_table:
+            table = read_table(file, matcher.finds, wanted, LOOK_AT, for_labels)
         if for_labels and table.label_choices:
             raise InputError(
                 f"{file} has no column headed 'label' or 'class'; choose among {some(table.label_choices, 12)} with "
@@ -95,7 +98,7 @@ def read_tables(catalogue: Catalogue, files: Sequence[str], wanted: Wanted, for_
         for name in _STATED & table.columns.keys():
             column = _by_image(catalogue, table, name, numbers)
             stated[name] = _over_earlier(catalogue, file, name, column, stated[name]) if name in stated else column
-        _say_rows(catalogue, table, numbers)
+        _say_rows(catalogue, table, numbers, of_table)
     if stated.keys() & set(TARGETS):  # They replace the data's own labels in the parts that they speak of.
         spoken_of = np.isin(catalogue.roles, catalogue.roles[named]) if for_labels else named
         catalogue.columns["label"] = catalogue.column("label").without(spoken_of)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import logging
 import os
 import re
 from urllib.parse import unquote
@@ -20,7 +21,10 @@ from tutee.data.tables.headings import Wanted
 from tutee.data.tables.table import read_table
 from tutee.data.words import Role
 from tutee.system.errors import InputError, some
+from tutee.system.messages import held_back
 from tutee.system.text import read_text
+
+logger = logging.getLogger(__name__)
 
 # Camera raw files and GDAL's overviews and masks are TIFFs inside, but not pictures of the set.
 _SIDECARS = {".dng", ".cr2", ".nef", ".nrw", ".arw", ".pef", ".srw", ".3fr", ".iiq", ".ovr", ".msk", ".thm"}
@@ -121,9 +125,7 @@ def set_aside_named_twice(catalogue: Catalogue, layout: Layout) -> None:
         if len(twice) < catalogue.training.sum() or role == Role.MASK:
             catalogue.roles[twice] = Role.LEFT_OUT
             if role == Role.VAL or layout.masks:  # Other masks were found beside a folder, and not named.
-                catalogue.notices.append(
-                    f"{len(twice):,} images that {option} names lie within the data, and are not trained on."
-                )
+                logger.info(f"{len(twice):,} images that {option} names lie within the data, and are not trained on.")
         elif not catalogue.roots[catalogue.batch(twice[0]).root].listed:
             raise InputError("--val names every training image; give other images, or a share such as --val 0.2")
 
@@ -145,7 +147,8 @@ def _fitting(catalogue: Catalogue, pattern: str) -> np.ndarray:
 def _listed_in(catalogue: Catalogue, file: str) -> np.ndarray:
     matcher = Matcher(catalogue, catalogue.pictures)
     try:
-        table = read_table(file, matcher.finds, Wanted(masks=False), LOOK_AT)
+        with held_back():
+            table = read_table(file, matcher.finds, Wanted(masks=False), LOOK_AT)
     except NamesNothing:
         return catalogue.marked(())
     numbers = matcher.rows(table.images, file)
@@ -159,4 +162,4 @@ def exclude(catalogue: Catalogue, pattern: str) -> None:
     catalogue.count_out(hit & ~catalogue.excluded & (catalogue.roles != Role.LEFT_OUT), f"by --exclude {pattern}")
     catalogue.excluded |= hit
     if not hit.any():
-        catalogue.notices.append(f"--exclude {pattern} matches no image.")
+        logger.info(f"--exclude {pattern} matches no image.")

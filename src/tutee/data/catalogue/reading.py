@@ -1,6 +1,7 @@
 """From what the user names to the catalogue."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -27,7 +28,10 @@ from tutee.data.tables.class_names import read_class_names
 from tutee.data.tables.columns import NamesNothing
 from tutee.data.words import Role, split_of
 from tutee.system.errors import InputError, some
+from tutee.system.messages import held_back
 from tutee.system.urls import is_url, lasting_path
+
+logger = logging.getLogger(__name__)
 
 _IN_A_SHARD = re.compile(r"(.+?\.(?:tar|zip|parquet))/", re.IGNORECASE)
 
@@ -62,15 +66,14 @@ def _by_ids(file: str, layout: Layout, opener: Opener, refusal: InputError) -> S
     folders = dict.fromkeys((os.path.dirname(file) or ".", *filter(os.path.isdir, layout.train)))
     plain = Layout(masks=layout.masks if layout.masks == ("none",) else ())
     for place in [None] if shards else folders:
-        roots = [Root(Folder(place), Role.TRAIN, False)] if place else _roots(shards, Role.TRAIN, opener, layout)
-        if not (catalogue := Catalogue(roots)).batches:
-            continue
-        _read_files(catalogue, plain, strict=False)
+        with held_back():
+            roots = [Root(Folder(place), Role.TRAIN, False)] if place else _roots(shards, Role.TRAIN, opener, layout)
+            if not (catalogue := Catalogue(roots)).batches:
+                continue
+            _read_files(catalogue, plain, strict=False)
         with contextlib.suppress(NamesNothing):
-            catalogue.notices = []
             named = read_tables(catalogue, [file], wanted_columns(layout), for_labels=False)
             source = Rows(catalogue, named)
-            source.notices = catalogue.notices
             held = [Role(role).name if role > Role.UNLABELLED else None for role in catalogue.roles[named].tolist()]
             source.index.columns["split"] = source.index.column("split").over(Column.of(held))
             return source
@@ -111,7 +114,8 @@ def _masks_beside(roots: Sequence[Root]) -> list[Root]:
 def _take(catalogue: Catalogue, reading: Reading, strict: bool) -> None:
     if reading.refusal and strict:
         raise InputError(reading.refusal)
-    catalogue.notices += [f"No masks were read: {reading.refusal}."] if reading.refusal else reading.notices
+    if reading.refusal:
+        logger.info(f"No masks were read: {reading.refusal}.")
     catalogue.masks = {} if reading.refusal else reading.masks
     catalogue.lone_masks = catalogue.marked(reading.lone_masks) & catalogue.pictures
     catalogue.roles[catalogue.marked(reading.mask_files)] = Role.MASK
@@ -201,7 +205,7 @@ def _read_groups(catalogue: Catalogue, layout: Layout, strict: bool) -> None:
             f"paths such as {example}; '^[^_]+' takes what precedes the first underscore"
         )
     if alone := int((catalogue.pictures & (groups.codes < 0)).sum()):
-        catalogue.notices.append(f"data.group does not match {alone:,} images, so their pixels group those.")
+        logger.info(f"data.group does not match {alone:,} images, so their pixels group those.")
 
 
 def held_out_lists(catalogue: Catalogue) -> list[str]:
@@ -216,21 +220,33 @@ def read_catalogue(
 
     Unless `strict`, masks that cannot be trusted are dropped with a notice, and images in no part are kept.
     """
+    with held_back() as messages:
+        catalogue = _read_catalogue(layout, train, val, strict, known)
+    if not (catalogue.pictures & ~catalogue.excluded).any():
+        if messages.texts:
+            raise InputError(f"no image is left. {' '.join(messages.texts)}")
+        raise _nothing_in(some(layout.train, 1), catalogue)
+    messages.pass_on()
+    if +catalogue.passed_over:
+        logger.info(f"Files that are passed over: {other_files.passed_over(catalogue)}.")
+    return catalogue
+
+
+def _read_catalogue(
+    layout: Layout, train: Source | None, val: Source | None, strict: bool, known: Collection[str]
+) -> Catalogue:
     opener = Opener(wanted_columns(layout))
     roots = [Root(train, Role.TRAIN, True)] if train else _roots(layout.train, Role.TRAIN, opener, layout)
     roots += [Root(val, Role.VAL, True)] if val else _roots(layout.val, Role.VAL, opener, layout)
     if layout.masks != ("none",) and (layout.masks or layout.layout != "class-folders"):
         roots += _roots(layout.masks, Role.MASK, opener, layout) or _masks_beside(roots)
     catalogue = Catalogue(roots, known)
+    for notice in getattr(catalogue.source, "notices", ()):  # BRIDGE: until sources log their own.
+        logger.info(notice)
     layout = layout.model_copy(update={"exclude": lasting(layout).exclude})
     reading = _read_files(catalogue, layout, strict)
     _read_labels(catalogue, layout, reading, strict)
     _read_groups(catalogue, layout, strict)
-    catalogue.notices += [entry.sentence for entry in catalogue.left_out]
-    if not (catalogue.pictures & ~catalogue.excluded).any():
-        if catalogue.notices:
-            raise InputError(f"no image is left. {' '.join(catalogue.notices)}")
-        raise _nothing_in(some(layout.train, 1), catalogue)
-    if +catalogue.passed_over:
-        catalogue.notices.append(f"Files that are passed over: {other_files.passed_over(catalogue)}.")
+    for entry in catalogue.left_out:
+        logger.info(entry.sentence)
     return catalogue

@@ -1,9 +1,10 @@
 """The one split: the images to train on, those that are held out, and the groups that both respect."""
 
+import logging
 import os
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,10 @@ from tutee.data.tables.headings import SHARE
 from tutee.data.words import Role
 from tutee.system import keyed
 from tutee.system.errors import InputError
+from tutee.system.messages import Messages, held_back, recorded
 from tutee.system.urls import lasting_path
+
+logger = logging.getLogger(__name__)
 
 _PARTS = {Role.TRAIN: "train", Role.UNLABELLED: "unlabeled", Role.VAL: "val", Role.TEST: "test"}
 
@@ -41,14 +45,11 @@ class Split:
     val: Source | None
     unscored: Source | None
     """Held-out images that are not used, as test/ is beside val/."""
+    notices: list[str] = field(default_factory=list)  # BRIDGE: they are logged.
 
     @property
     def settings(self) -> dict[str, Any]:
         return self.layout.model_dump(exclude_none=True)
-
-    @property
-    def notices(self) -> list[str]:
-        return list(dict.fromkeys(self.catalogue.notices))
 
     def entries(self) -> Iterator[Entry]:
         """The table. It has the groups that pixels give if those were needed."""
@@ -142,10 +143,10 @@ def _draw(catalogue: Catalogue, grouping: Grouping, asked: float | None, before:
     used = ~catalogue.excluded[pool.numbers]
     counts = f"{int((held & used).sum()):,} of {int(used.sum()):,} images"
     if kept and keeps:
-        catalogue.notices.append(f"The split of {kept.run} is kept: its --val {share:g} holds out {counts}.")
+        logger.info(f"The split of {kept.run} is kept: its --val {share:g} holds out {counts}.")
     else:
         how = ", about that share of each class" if pool.classes else ""
-        catalogue.notices.append(f"--val {share:g} holds out {counts}{how}. Each group stays on one side.")
+        logger.info(f"--val {share:g} holds out {counts}{how}. Each group stays on one side.")
     return share
 
 
@@ -157,11 +158,9 @@ def _twinned(catalogue: Catalogue, grouping: Grouping, val: Rows) -> np.ndarray:
         trained |= np.array([kept.side_of(entry) == TRAINED for entry in grouping.known])
     twinned = np.isin(first[val.numbers], first[trained])
     if grouping.unchecked:
-        catalogue.notices.append(
-            f"Twins between the parts: not checked, as {grouping.unchecked}. `tutee check` looks for them."
-        )
+        logger.info(f"Twins between the parts: not checked, as {grouping.unchecked}. `tutee check` looks for them.")
     if twinned.any():
-        catalogue.notices.append(
+        logger.info(
             f"{int(twinned.sum()):,} of {len(val):,} held-out images have a twin in training, such as "
             f"{val.path(int(twinned.argmax()))}, so scores leave them out; `tutee check` lists all."
         )
@@ -184,6 +183,23 @@ def open_split(
         thorough: Look for twins however many images there are.
         listed: The names of the images that a run of format 1 trained on, which it trains on again.
     """
+    with held_back() as messages:
+        split = _open_split(given, train, val, kept, workers, thorough, listed, messages)
+    messages.pass_on()
+    split.notices = messages.texts
+    return split
+
+
+def _open_split(
+    given: Reading,
+    train: Source | None,
+    val: Source | None,
+    kept: Kept | None,
+    workers: int | None,
+    thorough: bool,
+    listed: Sequence[str] | None,
+    messages: Messages,
+) -> Split:
     layout = layout_of(given)
     if not layout.train and train is None:
         raise InputError("no training images: name a folder")
@@ -213,7 +229,7 @@ def open_split(
         trained = Rows(catalogue, catalogue.training, grouping).named(numbers, listed)
     held_out, unscored = rows(catalogue.roles == Role.VAL), rows(catalogue.unscored & ~catalogue.training)
     if trained is None:
-        raise InputError(f"no image is left to train on. {' '.join(catalogue.notices)}")
+        raise InputError(f"no image is left to train on. {' '.join(messages.texts)}")
     if held_out and (held_out.classes or held_out.has_mask().any() or thorough):
         held_out.mark_twinned(_twinned(catalogue, grouping, held_out))
     if held_out and held_out.classes:
@@ -246,8 +262,9 @@ def open_images(
     layout = layout_of(given)
     if not layout.train and handed is None:
         raise InputError("name the images")
-    catalogue = read_catalogue(layout, handed, None, strict=False, known=known)
+    with recorded() as messages:
+        catalogue = read_catalogue(layout, handed, None, strict=False, known=known)
     chosen = catalogue.pictures | (catalogue.lone_masks & lone_masks)
     rows = Rows(catalogue, chosen & ~catalogue.excluded)
-    rows.notices = list(dict.fromkeys(catalogue.notices))
+    rows.notices = messages.texts  # BRIDGE: they are logged.
     return Images(catalogue, rows, tiled(rows, given))

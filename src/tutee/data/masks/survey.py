@@ -1,5 +1,6 @@
 """Finding the classes of a data set's masks from a look at all its training masks."""
 
+import logging
 import re
 import zlib
 from collections import Counter
@@ -16,6 +17,9 @@ from tutee.data.masks.code import MaskCode, runs, value_name
 from tutee.data.sources.source import Source
 from tutee.data.words import folded
 from tutee.system.errors import InputError, UnreadableImage, some
+from tutee.system.messages import held_back
+
+logger = logging.getLogger(__name__)
 
 MOST_CLASSES = 1024
 _SOLID = 0.25  # Of a class's pixels, at least this share lies within a region of its own value.
@@ -66,7 +70,7 @@ class MaskSurvey:
     pixels: list[int]
     """Of each class."""
     checksum: int
-    notices: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # BRIDGE: they are logged.
 
     @property
     def weights(self) -> list[float]:
@@ -205,30 +209,30 @@ def _by_names(seen: _Seen, ignore: Sequence[int | str]) -> MaskSurvey:
     return MaskSurvey(code, [seen.named[name] for name in labels], seen.checksum)
 
 
-def _unlabelled(found: Sequence[int], notices: list[str]) -> list[int]:
+def _unlabelled(found: Sequence[int]) -> list[int]:
     """By custom: negative values, and 255 among numbered classes."""
     if found[0] < 0:
         return [value for value in found if value < 0]
     if len(found) <= 2 or found[-1] != 255:
         return []
     if found[-2] < 50 or (1 in found and found[-2] < 200):
-        notices.append("The masks number their classes, so 255 is taken for unlabelled; --ignore names other values.")
+        logger.info("The masks number their classes, so 255 is taken for unlabelled; --ignore names other values.")
         return [255]
-    notices.append("255 is taken for a class; if it marks unlabelled pixels, give --ignore 255.")
+    logger.info("255 is taken for a class; if it marks unlabelled pixels, give --ignore 255.")
     return []
 
 
-def _are_instances(seen: _Seen, ignored: Sequence[int], layout: Layout, notices: list[str]) -> bool:
+def _are_instances(seen: _Seen, ignored: Sequence[int], layout: Layout) -> bool:
     if layout.mask_values:
         return layout.mask_values == "instances"
     most, sure = seen.objects.most_counted(ignored)
     if sure:
-        notices.append(
+        logger.info(
             "Each object has its own number, so the masks hold instances, and all objects are one class against the "
             "background. If the numbers are classes, give --set data.mask_values=classes."
         )
     elif most >= 4:
-        notices.append(
+        logger.info(
             f"The values 1 to {most} are taken for classes, but look like instances: each is one region. To fit "
             "objects against the background, give --set data.mask_values=instances."
         )
@@ -236,7 +240,7 @@ def _are_instances(seen: _Seen, ignored: Sequence[int], layout: Layout, notices:
 
 
 def _by_values(seen: _Seen, layout: Layout) -> MaskSurvey:
-    palette, notices = seen.palette, list[str]()
+    palette = seen.palette
     by_colour = bool(palette) and (not seen.palettes_agree or max(seen.stored.pixels) >= COLOUR)
     tally = seen.shown if by_colour else seen.stored
     solid = tally.blended_from(seen.lossy)
@@ -246,21 +250,19 @@ def _by_values(seen: _Seen, layout: Layout) -> MaskSurvey:
     if solid:  # Compression has moved the colours that the user knows.
         ignored = [found[d.argmin()] if (d := _distances(found, value)).min() <= _NEAR else value for value in ignored]
     if absent := [value_name(value) for value in ignored if value not in found]:
-        notices.append(f"No training mask has {some(absent)}, which --ignore names.")
+        logger.info(f"No training mask has {some(absent)}, which --ignore names.")
     if white_is_one := not ignored and found == [0, 1, 255] and not seen.white_beside_one:
         found = [0, 1]
-        notices.append(
-            "Some masks have 1 and others 255, so those are one class; --ignore 255 takes 255 for unlabelled."
-        )
+        logger.info("Some masks have 1 and others 255, so those are one class; --ignore 255 takes 255 for unlabelled.")
     if not ignored and 254 not in found:  # With 254, the numbers simply go on.
-        ignored = _unlabelled(found, notices)
-    instances = not solid and _are_instances(seen, ignored, layout, notices)
+        ignored = _unlabelled(found)
+    instances = not solid and _are_instances(seen, ignored, layout)
     values = (0, 1) if instances else tuple(value for value in found if value not in ignored)
     _check_count(list(map(value_name, values)))
     if unwritable := [value_name(value) for value in values if not (0 <= value < 2**16 or value >= COLOUR)]:
         raise InputError(f"a mask's classes are 0 to 65,535 or colours; renumber or --ignore {some(unwritable)}")
     if solid:
-        notices.append(
+        logger.info(
             f"The masks' edges are blended, so each pixel is the nearest of {some(map(value_name, found), 16)}. A "
             "class only a few pixels wide may be lost that way; PNG files without smoothing keep it."
         )
@@ -277,7 +279,7 @@ def _by_values(seen: _Seen, layout: Layout) -> MaskSurvey:
     pixels = (seen.stored if instances else tally).pixels
     classes, _ = code.classes_of(Mask(np.array([list(pixels)])))
     counts = np.bincount(classes[0] + 1, list(pixels.values()), len(values) + 1)[1:]
-    return MaskSurvey(code, counts.astype(int).tolist(), seen.checksum, notices)
+    return MaskSurvey(code, counts.astype(int).tolist(), seen.checksum)
 
 
 def survey_masks(
@@ -295,4 +297,8 @@ def survey_masks(
             advance(1)
     if not (seen.stored.pixels or seen.named):
         raise InputError(f"no mask of {source.location} can be read{failure}")
-    return _by_names(seen, layout.ignore) if seen.named else _by_values(seen, layout)
+    with held_back() as messages:
+        survey = _by_names(seen, layout.ignore) if seen.named else _by_values(seen, layout)
+    messages.pass_on()
+    survey.notices = messages.texts
+    return survey

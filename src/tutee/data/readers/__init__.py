@@ -8,6 +8,7 @@ from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.readers import coco, labelme, mask_files, mvtec, plain, voc, yolo
 from tutee.data.readers.reading import Reading
 from tutee.system.errors import InputError, some
+from tutee.system.messages import Messages, held_back
 
 Reader = Callable[[Catalogue, Reading], Reading | None]
 """It is given what the mask files among the images are, and returns None for files that are not its own."""
@@ -44,13 +45,18 @@ def choose_reader(catalogue: Catalogue, layout: Layout) -> tuple[ReaderName, Rea
     """The one that `--layout` names, or else the one that explains the files."""
     asked, named_masks = layout.layout, bool(layout.masks)
     masks = Reading()
-    if layout.masks != ("none",) and (named_masks or asked != "class-folders"):
-        masks = mask_files.read(catalogue, named_masks)
+    with held_back() as of_masks:
+        if layout.masks != ("none",) and (named_masks or asked != "class-folders"):
+            masks = mask_files.read(catalogue, named_masks)
+    messages: dict[ReaderName, list[Messages]] = {}
     readings: dict[ReaderName, Reading] = {}
     for name in [asked] if asked else READERS:
         own = copy.copy(masks)
-        if (reading := READERS[name](catalogue, own)) is None:
+        with held_back() as of_reader:
+            reading = READERS[name](catalogue, own)
+        if reading is None:
             continue
+        messages[name] = [of_masks, of_reader] if reading is own else [of_reader]
         if named_masks and reading is not own:  # `--masks` overrules what annotations would give.
             reading.masks, reading.mask_files, reading.refusal = masks.masks, masks.mask_files, masks.refusal
             reading.lone_masks, reading.left_out = masks.lone_masks, masks.left_out
@@ -59,6 +65,9 @@ def choose_reader(catalogue: Catalogue, layout: Layout) -> tuple[ReaderName, Rea
         raise InputError(f"the files are not laid out as --layout {asked} reads them; leave it out to find the reader")
     name = _best(readings)
     chosen = readings[name]
+    if not chosen.refusal:
+        for held in messages[name]:
+            held.pass_on()
     if others := masks.explained - chosen.explained:
         reason = f"as masks that the reader {name} does not use"
         chosen.left_out = chosen.left_out | {reason: {file for file in others if isinstance(file, int)}}

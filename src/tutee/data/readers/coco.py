@@ -1,5 +1,6 @@
 """COCO: one JSON file for each part, with polygons, run lengths or boxes."""
 
+import logging
 import os
 
 from tutee.data.catalogue.catalogue import Catalogue
@@ -8,6 +9,8 @@ from tutee.data.masks.shapes import CocoImage, coco_images, is_coco, read_json
 from tutee.data.readers.reading import Reading
 from tutee.data.words import Role, split_of
 from tutee.system.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _KEYS = (b'"images"', b'"annotations"', b'"categories"', b'"licenses"', b'"info"')
 _OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
@@ -30,7 +33,7 @@ def _take(catalogue: Catalogue, matcher: Matcher, file: str, images: list[CocoIm
         return
     reading.documents.add(file)
     if missed := [image.name for number, image in zip(numbers, images, strict=True) if number < 0]:
-        reading.notices.append(f"{len(missed):,} images of {file} are not in the data; the first is '{missed[0]}'.")
+        logger.info(f"{len(missed):,} images of {file} are not in the data; the first is '{missed[0]}'.")
     has_regions = any(segmentation for image in images for _, segmentation in image.objects)
     part, boxed = split_of(os.path.splitext(os.path.basename(file))[0]), 0
     for number, image in found:
@@ -47,7 +50,7 @@ def _take(catalogue: Catalogue, matcher: Matcher, file: str, images: list[CocoIm
                 "move one of them out of the data"
             )
     if boxed:
-        reading.notices.append(f"{boxed:,} images of {file} have an object with a box alone, and so no mask.")
+        logger.info(f"{boxed:,} images of {file} have an object with a box alone, and so no mask.")
 
 
 def read(catalogue: Catalogue, masks: Reading) -> Reading | None:
@@ -68,5 +71,5 @@ def read(catalogue: Catalogue, masks: Reading) -> Reading | None:
     if reading.masks or reading.refusal:
         return reading
     masks.boxes, masks.documents, masks.parts = reading.boxes, reading.documents, reading.parts
-    masks.notices, masks.folders_are_classes = [*masks.notices, *reading.notices], False
+    masks.folders_are_classes = False
     return masks if reading.documents else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import re
 import statistics
@@ -18,6 +19,8 @@ from tutee.data.readers.mask_suspects import Suspects, find_overlays, find_suspe
 from tutee.data.readers.reading import Reading
 from tutee.data.words import FILLERS, MASKS, Role, folded, stem, words
 from tutee.system.errors import UnreadableImage, some
+
+logger = logging.getLogger(__name__)
 
 _LOOK_AT = 7
 _SAME_REGION = 0.6  # Intersection over union. Two people who outline one thing agree better than this.
@@ -122,7 +125,7 @@ def _join(catalogue: Catalogue, by_picture: ByPicture, reading: Reading) -> None
     if names and any(region is None for pairs in _sample(by_picture, 1) for region in _regions(catalogue, pairs[:1])):
         names = {}  # Masks of several classes each lie in these folders.
     if names:
-        reading.notices.append(f"Each class has its own masks: {some(sorted(set(names.values())), 8)}.")
+        logger.info(f"Each class has its own masks: {some(sorted(set(names.values())), 8)}.")
     name_files = {os.path.dirname(path): path for path in catalogue.source.documents if path.endswith(NAMES_FILE)}
     named = {folder: read_names(path) for folder, path in name_files.items()}
     for picture, pairs in by_picture.items():
@@ -181,7 +184,7 @@ def read(catalogue: Catalogue, named: bool) -> Reading:
         picture, mask = (
             catalogue.source.path(number) for number in (pairs[0].picture, by_picture[pairs[0].picture][0].mask)
         )
-        reading.notices.append(
+        logger.info(
             f"{len(reading.mask_files):,} masks belong to {len(by_picture):,} pictures, as {mask} does to {picture}; "
             "--masks none takes them for pictures."
         )

@@ -1,5 +1,6 @@
 """Telling the parts of a data set apart by the names of folders and shards, or by a table's column."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -9,6 +10,8 @@ from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.catalogue.inventory import Batch
 from tutee.data.words import Role, says_images, split_of, stem, words
 from tutee.system.errors import InputError, some
+
+logger = logging.getLogger(__name__)
 
 OVERRIDE = "--set data.splits=false"
 _HELD_OUT = {Role.VAL, Role.TEST}
@@ -102,7 +105,7 @@ def by_names(catalogue: Catalogue) -> None:
     roles = None if roles_of(numbers[:: 1 + len(numbers) // 200]) is None else roles_of(numbers)
     if roles is not None and Role.TRAIN in roles and _HELD_OUT & set(np.unique(roles).tolist()):
         catalogue.roles[numbers] = np.where(roles == Role.LEFT_OUT, Role.TRAIN, roles)
-        catalogue.notices.append("The files' names say which part each is in.")
+        logger.info("The files' names say which part each is in.")
 
 
 def by_column(catalogue: Catalogue, strict: bool) -> None:
@@ -158,7 +161,7 @@ def settle_held_out(catalogue: Catalogue, drawing: bool) -> None:
         sentence += f" Not used: {counted(catalogue, images & kept)}."
         catalogue.unscored = catalogue.unscored | images
         roles[images] = Role.TEST
-    catalogue.notices.append(f"{sentence} {OVERRIDE} trains on all.")
+    logger.info(f"{sentence} {OVERRIDE} trains on all.")
 
 
 def counted(catalogue: Catalogue, images: np.ndarray) -> str:

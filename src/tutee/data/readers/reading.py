@@ -24,7 +24,6 @@ class Reading:
     boxes: dict[int, str] = field(default_factory=dict)
     """The file that holds each picture's boxes."""
     folders_are_classes: bool = True
-    notices: list[str] = field(default_factory=list)
     refusal: str | None = None
     """Why its masks cannot be trusted."""
 

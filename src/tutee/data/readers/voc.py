@@ -1,5 +1,6 @@
 """Pascal VOC: JPEGImages beside Annotations, SegmentationClass and ImageSets."""
 
+import logging
 import os
 from collections import defaultdict
 
@@ -9,6 +10,8 @@ from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.readers.reading import Reading
 from tutee.data.words import Role, stem
 from tutee.system.text import read_text
+
+logger = logging.getLogger(__name__)
 
 _PICTURES = "JPEGImages"
 # A later list overrules an earlier one, as trainval holds val too.
@@ -29,7 +32,7 @@ def _parts(top: str, pictures: dict[str, int], documents: set[str], reading: Rea
             reading.documents.add(file)
             reading.parts |= {pictures[name]: role for name in listed if name in pictures}
             if missing := [name for name in listed if name not in pictures]:
-                reading.notices.append(f"{len(missing):,} rows of {file} name no image; the first is '{missing[0]}'.")
+                logger.info(f"{len(missing):,} rows of {file} name no image; the first is '{missing[0]}'.")
 
 
 def read(catalogue: Catalogue, masks: Reading) -> Reading | None:
@@ -39,7 +42,7 @@ def read(catalogue: Catalogue, masks: Reading) -> Reading | None:
         batch = catalogue.batch(number)
         by_top[catalogue.place(batch.root, batch.folder[:-1])][stem(catalogue.file(number))] = number
     reading, documents = masks, set(catalogue.source.documents) if by_top else set()
-    reading.documents, reading.parts, reading.boxes, reading.notices = set(), {}, {}, list(masks.notices)
+    reading.documents, reading.parts, reading.boxes = set(), {}, {}
     for top, pictures in by_top.items():
         _parts(top, pictures, documents, reading)
         files = {number: os.path.join(top, "Annotations", f"{name}.xml") for name, number in pictures.items()}
@@ -48,6 +51,6 @@ def read(catalogue: Catalogue, masks: Reading) -> Reading | None:
     if not (by_top and reading.explained):
         return None
     if reading.parts and (unlisted := int(inside.sum()) - len(reading.parts)):
-        reading.notices.append(f"{unlisted:,} images are in no list of ImageSets, and train.")
+        logger.info(f"{unlisted:,} images are in no list of ImageSets, and train.")
     reading.folders_are_classes = False
     return reading

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,8 @@ from tutee.data.tables.label_cells import (
 )
 from tutee.system.errors import InputError, some
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class Table:
@@ -42,7 +45,7 @@ class Table:
     """Under the catalogue's names."""
     label_choices: list[str] = field(default_factory=list)
     """The columns that might hold labels, if none was recognised."""
-    notices: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # BRIDGE: they are logged.
 
 
 class _Reader:
@@ -59,7 +62,8 @@ class _Reader:
         except NamesNothing as error:
             raise NamesNothing("; ".join(filter(None, (str(error), self.cells.guess)))) from None
         self.columns: Columns = find_columns(heads[self.delimiter], image, finds, wanted, file, for_labels)
-        self.notices = [f"{self.cells.guess}."] if self.cells.guess else []
+        if self.cells.guess:
+            logger.info(f"{self.cells.guess}.")
 
     def _check_quotes(self, row: list[str], is_entry: bool) -> None:
         """A cell may have several lines, but not one that is another image's row."""
@@ -96,7 +100,7 @@ class _Reader:
         counts = Counter(dict(zip(cells.names, cells.counts().tolist(), strict=True)))
         if self.columns.flags:
             if none := int((cells.codes < 0).sum()):
-                self.notices.append(f"{none:,} rows of {self.file} have no 1 under any class, and so no label.")
+                logger.info(f"{none:,} rows of {self.file} have no 1 under any class, and so no label.")
             return {"tags" if any(BETWEEN_TAGS in name for name in counts) else "label": cells}
         title = heading(cell_of(self.columns.header, self.columns.label))
         stated = self.wanted.label_type
@@ -105,7 +109,7 @@ class _Reader:
             return {COLUMN_OF[stated or "class"]: cells.renamed(one_spelling)}
         absent = absent_words(counts, bool((cells.codes < 0).any()), self.cells.quotes)
         if absent:
-            self.notices.append(
+            logger.info(
                 f"{sum(counts[word] for word in absent):,} rows of {self.file} say {some(sorted(absent))}, which is "
                 "taken for no label. If that is a class, put it in quotes or rename it."
             )
@@ -129,12 +133,12 @@ class _Reader:
         taken = ", ".join(f"{some(found)} for the {use}" for use, found in titles.items() if found)
         if columns.unused:
             unused = some((f"'{columns.title(column)}'" for column in columns.unused), 12)
-            self.notices.append(f"The columns of {self.file} are taken as: {taken}. Not used: {unused}.")
+            logger.info(f"The columns of {self.file} are taken as: {taken}. Not used: {unused}.")
         elif columns.flags or columns.others:
-            self.notices.append(f"The columns of {self.file} are taken as: {taken}.")
+            logger.info(f"The columns of {self.file} are taken as: {taken}.")
         for title in map(columns.title, columns.unused):
             if heading(title) in ("split", "partition"):
-                self.notices.append(f"The column '{title}' of {self.file} is not used: write train, val or test in it.")
+                logger.info(f"The column '{title}' of {self.file} is not used: write train, val or test in it.")
 
     def read(self) -> Table:
         columns, images = self.columns, list[str]()
@@ -154,7 +158,7 @@ class _Reader:
             stated |= self._labels(Column.of(texts["label"]), images)
         self._say_columns()
         choices = [] if labelled else [columns.title(column) for column in columns.unused]
-        return Table(self.file, images, stated, choices, self.notices)
+        return Table(self.file, images, stated, choices)
 
 
 def read_table(file: str, finds: Finds, wanted: Wanted, look: int, for_labels: bool = False) -> Table:
