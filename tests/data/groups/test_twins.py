@@ -13,7 +13,7 @@ from tests.pictures import picture, save, write_clips
 from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
 from tutee.data.groups import candidates, finding
-from tutee.data.groups.held_out import draw_groups, independent
+from tutee.data.groups.held_out import draw_groups, independent, split_by_group
 
 
 def found_groups(root, **given):
@@ -168,3 +168,14 @@ def test_a_draw_takes_whole_groups_and_leaves_every_class(seed):
 def test_a_large_group_counts_for_little():
     assert independent(np.arange(96) // 8) == 12
     assert independent(np.r_[np.zeros(90), 1:11]) == pytest.approx(100**2 / (90**2 + 10))
+
+
+def test_a_split_by_group_spares_small_classes_and_respects_its_bound():
+    groups = np.arange(400) // 2
+    labels = np.r_[np.zeros(200, int), np.ones(194, int), np.full(6, 2)]
+    keys = np.random.default_rng(0).integers(2**60, size=400).astype(np.uint64)
+    train, held_out = split_by_group(groups, keys, share=0.5, labels=labels, at_most=40, smallest_class=10)
+    assert sorted([*train, *held_out]) == list(range(400))
+    assert not set(groups[train]) & set(groups[held_out])
+    assert np.bincount(labels[held_out], minlength=3).tolist() == [20, 18, 0]
+    assert len(split_by_group(groups, keys, share=0.25).held_out) == 100

@@ -30,12 +30,12 @@ class Listing(Files):
         self._masks = MaskCells(self.location)
         self.notices += table.notices
         if table.label_choices:
-            self.notices.append(
+            self.notify(
                 f"{file} has no column headed 'label' or 'class', so its images have no labels; "
                 f"--set data.label_column=NAME takes one of {some(table.label_choices)}."
             )
         if strays := [repr(table.images[row]) for row in np.flatnonzero(~named).tolist()]:
-            self.notices.append(f"{len(strays):,} rows of {file} name no image, and are left out: {some(strays, 2)}.")
+            self.notify(f"{len(strays):,} rows of {file} name no image, and are left out: {some(strays, 2)}.")
 
     def _exists(self, name: str) -> bool:
         return os.path.isfile(os.path.join(self.location, spelt(name)))

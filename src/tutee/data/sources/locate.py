@@ -107,7 +107,7 @@ class Opener:
         # A data set's repository often has a picture or two for its description, beside the shards.
         shard_bytes = sum(file_size(os.path.join(path, shard)) for shard in folder.shards)
         if len(folder) > 3 or shard_bytes < 20 * folder.index.sizes.sum():
-            folder.notices.append(f"{path} holds images, so the archives in it are not read: {some(folder.shards, 2)}.")
+            folder.notify(f"{path} holds images, so the archives in it are not read: {some(folder.shards, 2)}.")
             return folder
         parts = [self.open(os.path.join(path, shard)) for shard in folder.shards]
         shards = Joined(parts, [f"{shard}/" for shard in folder.shards], path)

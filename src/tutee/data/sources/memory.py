@@ -75,7 +75,7 @@ class FromDataset(Source):
         self.dataset = dataset
         super().__init__(name, _numbered(len(dataset), self._labels() if labelled else None))
         if labelled and np.ndim(self._item(0)[1]) > 1:
-            self.notices.append(f"The masks of {name} are not read; for segmentation, give images and masks as files.")
+            self.notify(f"The masks of {name} are not read; for segmentation, give images and masks as files.")
 
     def _item(self, number: int) -> tuple[Any, Any]:
         item = self.dataset[number]

@@ -60,7 +60,7 @@ class Parquet(Source):
             self._masks.column = masks[0]
         if holders[1:]:
             paired = f", and their masks from '{masks[0]}'" if self._masks else ""
-            self.notices.append(f"Of the columns {', '.join(holders)}, images are read from '{self.column}'{paired}.")
+            self.notify(f"Of the columns {', '.join(holders)}, images are read from '{self.column}'{paired}.")
 
     def _scan(self, wanted: Wanted) -> tuple[Listed, Any, dict[str, np.ndarray]]:
         arrow, file = _arrow(), self._file.path

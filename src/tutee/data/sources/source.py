@@ -1,5 +1,6 @@
 """A numbered collection of images, wherever they are kept."""
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -40,14 +41,17 @@ class Source(ABC):
     def __init__(self, location: str, index: Index) -> None:
         self.location = location
         self.index = index
-        self.notices: list[str] = []
-        """What the user should know about how the data was read."""
+        self.notices: list[str] = []  # BRIDGE
         self.passed_over: Counter[str] = Counter()
         """The files that are not images, by extension."""
         self.documents: list[str] = []
         """The paths of those that may say something of the images: tables, annotations and descriptions."""
         self.own_outputs: list[str] = []
         """The folders within it that tutee wrote, which are not data."""
+
+    def notify(self, text: str) -> None:  # BRIDGE: becomes logger.info.
+        logging.getLogger(__name__).info(text)
+        self.notices.append(text)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -121,6 +125,10 @@ class Source(ABC):
     def twinned(self) -> NDArray[np.bool_]:
         """For each held-out image, whether its group has a training image. Those are left out of every headline."""
         return np.zeros(len(self), bool)
+
+    def images_within(self, size: int) -> int:
+        """Return how many images of the average size make up `size` bytes."""
+        return len(self) * size // max(int(self.index.sizes.sum()), 1)
 
     def spread(self, most: int) -> Iterator[int]:
         """Up to `most` image numbers, evenly spaced."""
