@@ -14,6 +14,7 @@ from tutee.config.tables import Table, merge
 
 SMALL_SIDE = 64  # Images up to this size get a small backbone.
 _USEFUL_EPOCHS = 100  # More passes over the same few images do not justify changing more of a trained network.
+_IMAGENET_SCALE = 500_000  # From this many images on, a data set counts as large.
 _PUBLISHED_STEPS = 100_000  # Runs of this length get the published values.
 
 
@@ -56,37 +57,49 @@ class Scale:
 
     @property
     def trained_blocks(self) -> int | Literal["all"]:
+        if not self.pretrained:
+            return "all"
         seen = min(self.steps * self.batch_size, _USEFUL_EPOCHS * self.images)
-        return trained_blocks(self.blocks, seen) if self.pretrained else "all"
+        return trained_blocks(self.blocks, seen)
 
     @property
     def imagenet(self) -> bool:
-        return self.images >= 500_000 and not self.small
+        return self.images >= _IMAGENET_SCALE and not self.small
 
     def between(self, short: float, published: float) -> float:
         """Move geometrically from the value for 3,000 steps or fewer to the published one."""
         position = math.log(max(self.steps, 3000) / 3000) / math.log(_PUBLISHED_STEPS / 3000)
-        return float(f"{short * (published / short) ** min(position, 1):.3g}")
+        return _three_digits(short * (published / short) ** min(position, 1))
 
     def momentum(self, published: float) -> float:
-        """An EMA whose memory is a fiftieth of the run, or the published one if that is shorter."""
+        """Return the momentum of an EMA that remembers a fiftieth of the run, or the published one if smaller."""
         return round(min(published, max(0.9, 1 - 50 / self.steps)), 5)
 
     def adamw_lr(self, short: float, published: float) -> float:
-        """The rate per 256 images. Short runs need far more than long ones, and trained weights far less."""
+        """Return the rate for 256 images. Short runs need far more than long ones, and trained weights far less."""
         if not self.batch_norm:
             short /= 4
-        short *= math.sqrt(128 / self.batch_size) / (1 if self.small else 2)
-        return float(f"{self.between(short, published) / (10 if self.pretrained else 1):.3g}")
+        short *= math.sqrt(128 / self.batch_size)
+        if not self.small:
+            short /= 2
+        rate = self.between(short, published)
+        if self.pretrained:
+            rate /= 10
+        return _three_digits(rate)
 
     def optimizer_settings(self, adamw: Table, preferred: str = "adamw") -> Table:
-        """The user's optimiser, or else the preferred one. `adamw` holds the settings that suit AdamW."""
+        """Return the settings of the user's optimiser, or else the preferred one. `adamw` holds those for AdamW."""
         name = self.optimizer or preferred
         others = {
             "lars": {"lr": self.between(2.0, 0.2), "weight_decay": 1.5e-6},
             "sgd": {"lr": self.between(0.1, 0.03), "weight_decay": 1e-4},
         }
         return {"name": name} | others.get(name, adamw)
+
+
+def _three_digits(value: float) -> float:
+    """Round a default, so that it reads well in config.toml."""
+    return float(f"{value:.3g}")
 
 
 def is_small(size: tuple[int, int]) -> bool:
@@ -99,28 +112,46 @@ def round_size(size: tuple[float, float], multiple: tuple[int, int]) -> tuple[in
 
 
 def default_size(typical: tuple[int, int]) -> tuple[int, int]:
-    """A square of the typical image's shorter side, up to 224."""
+    """Return a square of the typical image's shorter side, up to 224."""
     side = min(*typical, 224)
-    side = max(16, side // 4 * 4) if side <= SMALL_SIDE else side // 16 * 16
+    if side <= SMALL_SIDE:
+        side = max(16, side // 4 * 4)
+    else:
+        side = side // 16 * 16
     return side, side
 
 
 def trained_blocks(blocks: int, images_seen: float) -> int | Literal["all"]:
-    """Of trained weights, a short run changes only the last blocks. More would cost time and overfit."""
+    """Return how many of a trained network's last blocks to train. In a short run, more cost time and overfit."""
     if images_seen >= 5_000_000:
         return "all"
-    return max(1, round(blocks * (1 / 6 if images_seen < 100_000 else 1 / 3 if images_seen < 1_000_000 else 2 / 3)))
+    if images_seen >= 1_000_000:
+        share = 2 / 3
+    elif images_seen >= 100_000:
+        share = 1 / 3
+    else:
+        share = 1 / 6
+    return max(1, round(blocks * share))
 
 
 def default_batch_size(images: int, size: tuple[int, int]) -> int:
-    """A power of two that leaves at least four steps in an epoch."""
-    largest = 128 if is_small(size) else 64 if images < 500_000 else 256
-    return min(images, largest, max(4, 2 ** int(math.log2(max(images // 4, 1)))))
+    """Return a power of two that leaves at least four steps in an epoch."""
+    if is_small(size):
+        largest = 128
+    elif images < _IMAGENET_SCALE:
+        largest = 64
+    else:
+        largest = 256
+    quarter = max(images // 4, 1)
+    power_of_two = 2 ** int(math.log2(quarter))
+    return min(images, largest, max(4, power_of_two))
 
 
 def default_epochs(images: int, batch_size: int, size: tuple[int, int]) -> int:
-    """14 epochs of small images and 100 of large ones, and more where that would be under 2,000 steps."""
-    return min(1000, max(14 if is_small(size) else 100, math.ceil(2000 / (images // batch_size))))
+    """Return 14 epochs for small images and 100 for large ones, and more where that would be under 2,000 steps."""
+    usual = 14 if is_small(size) else 100
+    for_enough_steps = math.ceil(2000 / (images // batch_size))
+    return min(1000, max(usual, for_enough_steps))
 
 
 def _views(scale: Scale) -> Table:
@@ -142,7 +173,9 @@ def _continuing(scale: Scale) -> Table:
 
 
 def sized_recipe(own: Table, scale: Scale) -> Table:
-    """A method's own defaults over the common ones. Optimisers do not mix, so its choice replaces the common one."""
+    """Lay a method's `own` defaults over the common ones. Optimisers do not mix, so its own replaces the common."""
     common = {"teacher": {"momentum": scale.momentum(0.996)}, "views": _views(scale)}
     optimizer = scale.optimizer_settings({"lr": scale.adamw_lr(6e-3, 5e-4), "weight_decay": 0.05})
-    return merge(common, _continuing(scale) if scale.pretrained else {}, {"optimizer": optimizer} | own)
+    if scale.pretrained:
+        common = merge(common, _continuing(scale))
+    return merge(common, {"optimizer": optimizer} | own)

@@ -8,23 +8,37 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tutee.config.limits import USUAL, Limits
-
-FORMAT = 2
+from tutee.system.migrations import SETTINGS
 
 # These decide the result, so a run resumes only with the values it started with.
 RECIPE_SECTIONS = ("method", "backbone", "teacher", "data", "views", "train", "optimizer")
 
 
+_SECONDS_IN = {"h": 3600, "m": 60, "min": 60, "s": 1}
+
+
 def parse_size(value: Any) -> Any:
-    """224, "224" or "192x256" as (height, width)."""
-    if isinstance(value, str):
-        if not (match := re.fullmatch(r"\s*(\d+)\s*(?:[xX\u00d7]\s*(\d+)\s*)?", value)):
-            raise ValueError("write a size as 224 or as height x width, like 192x256")
-        return int(match[1]), int(match[2] or match[1])
-    return (value, value) if isinstance(value, int) else value
+    """Return 224, "224" or "192x256" as (height, width). Anything else is left for pydantic to judge."""
+    if isinstance(value, int):
+        return value, value
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"\s*(\d+)\s*(?:[xX\u00d7]\s*(\d+)\s*)?", value)
+    if not match:
+        raise ValueError("write a size as 224 or as height x width, like 192x256")
+    height, width = match.groups()
+    return int(height), int(width or height)
 
 
-def _interval(value: int | str) -> int | str:
+def parse_seconds(value: Any) -> Any:
+    """Return a time such as "90s" or "1h30m" in seconds. A bare number is refused, as its unit would be a guess."""
+    text = str(value).lower().replace(" ", "")
+    if not re.fullmatch(r"(\d+(\.\d+)?(h|min|m|s))+", text):
+        raise ValueError("give a time with its unit, such as 90s, 10m or 1h30m")
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(r"([\d.]+)([a-z]+)", text))
+
+
+def _steps_or_time(value: int | str) -> int | str:
     text = str(value).strip()
     if text.isdecimal():
         return int(text)
@@ -35,12 +49,34 @@ def _interval(value: int | str) -> int | str:
     return text
 
 
-def parse_seconds(value: Any) -> Any:
-    """A time such as "90s", "10m" or "1h30m" in seconds. A bare number is refused, as its unit would be a guess."""
-    units, text = {"h": 3600, "m": 60, "min": 60, "s": 1}, str(value).lower().replace(" ", "")
-    if not re.fullmatch(r"(\d+(\.\d+)?(h|min|m|s))+", text):
-        raise ValueError("give a time with its unit, such as 90s, 10m or 1h30m")
-    return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)([a-z]+)", text))
+def _same_for_each_view(value: Any) -> Any:
+    if isinstance(value, int | float):
+        return value, value, value
+    return value
+
+
+def _one_or_several_names(value: Any) -> Any:
+    if isinstance(value, str):
+        return (value,)
+    return value
+
+
+def _one_or_several_values(value: Any) -> Any:
+    if isinstance(value, int | str):
+        return (value,)
+    return value
+
+
+def _number_as_text(value: Any) -> Any:
+    if isinstance(value, int):
+        return str(value)
+    return value
+
+
+def _bare_if_single(names: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    if isinstance(names, tuple) and len(names) == 1:
+        return names[0]
+    return names
 
 
 def _rising(pair: tuple[float, float]) -> tuple[float, float]:
@@ -64,22 +100,17 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(parse_size)]
 Span = Annotated[tuple[Positive, Positive], AfterValidator(_rising)]
 Area = Annotated[tuple[Annotated[float, Field(gt=0, le=1)], Share], AfterValidator(_rising)]
-Interval = Annotated[int | str, AfterValidator(_interval)]
-PerView = Annotated[
-    tuple[Share, Share, Share], BeforeValidator(lambda v: (v,) * 3 if isinstance(v, int | float) else v)
-]
-Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
-ColumnName = Annotated[str | None, BeforeValidator(lambda v: str(v) if isinstance(v, int) else v)]
+Interval = Annotated[int | str, AfterValidator(_steps_or_time)]
+PerView = Annotated[tuple[Share, Share, Share], BeforeValidator(_same_for_each_view)]
+Paths = Annotated[tuple[str, ...], BeforeValidator(_one_or_several_names)]
+ColumnName = Annotated[str | None, BeforeValidator(_number_as_text)]
 Channels = Annotated[int, Field(gt=0, le=2**16)]
 SampleType = Literal[
     "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
 ]
 LabelType = Literal["class", "tags", "number"]
 ReaderName = Literal["voc", "mvtec", "coco", "labelme", "yolo", "masks", "table", "shards", "class-folders"]
-Models = Annotated[str | tuple[str, ...], AfterValidator(lambda v: v[0] if isinstance(v, tuple) and len(v) == 1 else v)]
-
-ADDED = "added after the first release"
-"""Marks a setting whose base value does what runs did before it existed. A stored run without it gets that value."""
+Models = Annotated[str | tuple[str, ...], AfterValidator(_bare_if_single)]
 
 
 class Section(BaseModel):
@@ -99,9 +130,9 @@ class Backbone(Section):
     """Stochastic depth of the student's last block."""
     init: str | None = None
     """Weights to start from: a run, a timm name, a Hugging Face id or a model folder."""
-    trained_blocks: Annotated[Count | Literal["all"], ADDED] = "all"
+    trained_blocks: Count | Literal["all"] = "all"
     """How many of the last blocks train. The others are frozen, and cost no backward pass."""
-    freeze_statistics: Annotated[bool, ADDED] = False
+    freeze_statistics: bool = False
     """Keep the statistics of the backbone's BatchNorm as they start."""
 
 
@@ -121,7 +152,10 @@ class Teacher(Section):
 
     @property
     def models(self) -> tuple[str, ...]:
-        return (self.model,) if isinstance(self.model, str) else self.model or ()
+        """The names of the frozen teachers, however many there are."""
+        if isinstance(self.model, str):
+            return (self.model,)
+        return self.model or ()
 
 
 class Layout(Section):
@@ -151,13 +185,13 @@ class Layout(Section):
     """Folders of masks; or "none" to take no file for a mask."""
     mask_values: Literal["classes", "instances"] | None = None
     """Whether a mask's values are classes, or each is one object; told from the masks if absent."""
-    ignore: Annotated[tuple[int | str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, int | str) else v)] = ()
+    ignore: Annotated[tuple[int | str, ...], BeforeValidator(_one_or_several_values)] = ()
     """The values in masks that mark unlabelled pixels: numbers, or colours such as "#e0e0c0"."""
     exclude: Paths = ()
     """Shell patterns of paths to leave out, or tables that list them."""
-    max_classes: Annotated[Count, ADDED] = 100_000
+    max_classes: Count = 100_000
     """The most classes that are scored or fitted."""
-    max_compared: Annotated[Count, ADDED] = 300_000
+    max_compared: Count = 300_000
     """The most images that are searched for twins across your own split. A share of --val searches any number."""
 
 
@@ -176,20 +210,20 @@ class Reading(Layout):
     """Train on copies whose shorter side is at most this, kept decoded in the cache. It changes the pixels."""
     max_pixels: Annotated[int, Field(gt=0)] = USUAL.max_pixels
     """Images with more pixels are refused from their header."""
-    max_bands: Annotated[Count, ADDED] = USUAL.max_bands
-    """So are those with more bands."""
-    max_aspect: Annotated[Count, ADDED] = USUAL.max_aspect
-    """So are those whose longer side is more than this many times the shorter."""
-    max_bytes: Annotated[Count, ADDED] = USUAL.max_bytes
+    max_bands: Count = USUAL.max_bands
+    """Images with more bands are refused."""
+    max_aspect: Count = USUAL.max_aspect
+    """Images whose longer side is more than this many times the shorter are refused."""
+    max_bytes: Count = USUAL.max_bytes
     """Larger files and members of archives are refused unread."""
-    max_expansion: Annotated[Count, ADDED] = USUAL.max_expansion
-    """So is a zip's member of over 256 MB that is more than this many times its packed size."""
+    max_expansion: Count = USUAL.max_expansion
+    """A zip's member of over 256 MB is refused if it is more than this many times its packed size."""
     max_unreadable: Share = 0.2
     """The run stops when more than this share of the images cannot be read."""
 
     @classmethod
     def of(cls, data: Mapping[str, Any]) -> "Reading":
-        """From a table of `data` settings, of which it takes its own."""
+        """Pick these settings out of a table of `data` settings, which may hold others too."""
         return Reading(**{name: value for name, value in data.items() if name in Reading.model_fields})
 
     @property
@@ -197,7 +231,7 @@ class Reading(Layout):
         return Limits.among(dict(self))
 
     def stated(self) -> dict[str, Any]:
-        """The settings that were given, without those that were left to their defaults."""
+        """Return the settings that were given, without those that were left to their defaults."""
         return self.model_dump(exclude_unset=True, exclude_none=True)
 
 
@@ -212,11 +246,11 @@ class Data(Reading):
     """Mean of each channel, on the scale from black (0) to white (1)."""
     std: tuple[Positive, ...]
     """Deviation of each channel, on the same scale."""
-    shuffle: Annotated[Literal["global", "shards"], ADDED] = "global"
+    shuffle: Literal["global", "shards"] = "global"
     """Shuffle all images, or read shards in sequence, which suits remote and Parquet data larger than the cache."""
-    lanes: Annotated[Count, ADDED] = 256
+    lanes: Count = 256
     """With `shuffle = "shards"`: the places in the data that one batch reads from, at most one for each image."""
-    window: Annotated[Count, ADDED] = 64
+    window: Count = 64
     """With `shuffle = "shards"`: the consecutive images of a lane that are shuffled among themselves."""
 
     @model_validator(mode="after")
@@ -269,7 +303,7 @@ class Views(Section):
     """Chance of inverting the bright half of the range, in the same views."""
     eval_crop: Annotated[float, Field(gt=0, le=1)] = 0.875
     """Share of each side that evaluation's centre crop keeps."""
-    fit: Annotated[Literal["crop", "squash"], ADDED] = "crop"
+    fit: Literal["crop", "squash"] = "crop"
     """How an image of another shape is made to fit: by cutting it, or by squashing the whole of it."""
 
 
@@ -301,21 +335,21 @@ class Optimizer(Section):
     """The update rule."""
     lr: NonNegative
     """Peak learning rate for a batch of 256; scaled to the real batch."""
-    scaling: Annotated[Literal["linear", "sqrt"], ADDED] = "linear"
+    scaling: Literal["linear", "sqrt"] = "linear"
     """How the rate follows the batch."""
     final_lr: NonNegative = 0.0
     """Where the cosine ends; not scaled."""
     warmup: Share = 0.1
     """Share of the steps spent warming up."""
-    warmup_from_zero: Annotated[bool, ADDED] = False
+    warmup_from_zero: bool = False
     """Give the first step a rate of zero, rather than one part of the peak."""
     cooldown: Annotated[float, Field(gt=0, lt=1)] = 0.3
     """Share of the steps from `train.hold_from` on that is spent cooling down."""
-    head_steps: Annotated[int, Field(ge=0), ADDED] = 0
+    head_steps: Annotated[int, Field(ge=0)] = 0
     """First steps in which only the heads train."""
-    head_lr_factor: Annotated[Positive, ADDED] = 1.0
+    head_lr_factor: Positive = 1.0
     """The heads' rate against the backbone's."""
-    layer_decay: Annotated[float, Field(gt=0, le=1), ADDED] = 1.0
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each block's rate against the next one's."""
     weight_decay: NonNegative = 0.05
     """Decay of tensors with two or more dimensions."""
@@ -333,7 +367,7 @@ class Optimizer(Section):
     """For LARS and SGD: multiply by the rate before the momentum adds the step up, rather than after."""
     clip: NonNegative = 0.0
     """Largest norm of a gradient; 0 for no limit."""
-    clip_by: Annotated[Literal["tensor", "network"], ADDED] = "tensor"
+    clip_by: Literal["tensor", "network"] = "tensor"
     """Whether that is each tensor's, or the whole backbone's and each whole head's."""
 
 
@@ -348,7 +382,7 @@ class Runtime(Section):
     """auto, cpu, cuda, cuda:N or mps."""
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp64"] = "fp32"
     """auto, a new run's default on CUDA, is bf16 where the hardware has it. bf16 and fp16 keep fp32 weights."""
-    deterministic: Annotated[bool, ADDED] = True
+    deterministic: bool = True
     """False lets cuDNN time its convolutions and take the quickest, so that runs repeat only up to rounding."""
     compile: bool = False
     """Compile each stage with torch.compile."""
@@ -392,9 +426,9 @@ class Monitor(Section):
     """Steps between lines of metrics.jsonl."""
     profile: Annotated[int, Field(ge=0)] = 0
     """Steps to record in trace.json, for Perfetto."""
-    select: Annotated[bool, ADDED] = False
+    select: bool = False
     """With `backbone.init` and labels, keep whichever of the start and the trained weights does best on them."""
-    select_every: Annotated[int, Field(ge=0), ADDED] = 0
+    select_every: Annotated[int, Field(ge=0)] = 0
     """Steps between the checkpoints that compete with the starting weights on the training labels; 0 for none."""
     baselines: Paths = ()
     """Further models that the verdict compares with, named like `backbone.init`."""
@@ -427,7 +461,7 @@ class Monitor(Section):
 class Settings(Section):
     """Every resolved setting of a run, as its config.toml holds them."""
 
-    format: Literal[2] = 2
+    format: int = SETTINGS.version
     method: dict[str, Any]
     """`name`, and the options of that method."""
     backbone: Backbone
@@ -446,10 +480,11 @@ class Settings(Section):
 
     @property
     def peak_lr(self) -> float:
+        """The highest learning rate of the run, scaled to its batch."""
         if self.optimizer.scaling == "sqrt":
             return self.optimizer.lr * math.sqrt(self.train.batch_size / 256)
         return self.optimizer.lr * self.train.batch_size / 256
 
     def table(self) -> dict[str, Any]:
-        """The settings as nested JSON values, without the absent ones."""
+        """Return the settings as nested JSON values, without the absent ones."""
         return self.model_dump(mode="json", exclude_none=True)

@@ -1,14 +1,14 @@
 """Distillation: a small student matches a frozen teacher's features, of the same view or of the whole image."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tutee.config.defaults import Scale
 from tutee.config.presets import GEOMETRY_ONLY
-from tutee.config.settings import ADDED, Count, NonNegative, Section, Size
+from tutee.config.settings import Count, NonNegative, Section, Size
 from tutee.config.tables import Table
 from tutee.data.augment.draws import ViewGroup
 from tutee.methods.base import STORED_TARGET, Loss, Method, StoredTargets, Sum
@@ -23,7 +23,7 @@ _GRID = grid_of("image")
 class DistillOptions(Section):
     """The student's heads, and how the teacher is run."""
 
-    targets: Annotated[Literal["online", "stored"], ADDED] = "online"
+    targets: Literal["online", "stored"] = "online"
     """Run the teacher on every view, or once on each whole image and keep its pooled feature."""
     target_dim: Count = 128
     """Width of a stored target: the main components of the teachers' features."""

@@ -13,31 +13,46 @@ _LIBRARIES = {"timm": "timm", "hf": "transformers", "onnx": "onnx"}
 
 
 def usage(kind: str, path: Path, preprocessing: Preprocessing, family: str, output: str = "features") -> str:
-    where = repr(path.as_posix())
+    """Return Python code that runs the export at `path`. `kind` is its format, and `output` names what it gives."""
     if kind == "timm":
         return loading_snippet(path, preprocessing).replace("features =", f"{output} =")
     if kind == "onnx":
         return (
-            f"import onnxruntime\nsession = onnxruntime.InferenceSession({where})\n"
+            f"import onnxruntime\nsession = onnxruntime.InferenceSession({path.as_posix()!r})\n"
             f"{output} = session.run(None, {{'images': images}})[0]  # images: preprocessed float32, N x C x H x W"
         )
-    image, given = "image, input_data_format='channels_last'", "a height x width x bands array"
-    if (pixel_format := preprocessing.pixel_format).fits_pillow:
-        image, given = "image" if pixel_format.channels == 3 else "image.convert('L')", "from Pillow"
+    return _transformers_usage(path, preprocessing, family)
+
+
+def _transformers_usage(path: Path, preprocessing: Preprocessing, family: str) -> str:
+    pixel_format = preprocessing.pixel_format
+    image_type = "from Pillow"
+    if not pixel_format.fits_pillow:
+        arguments = "image, input_data_format='channels_last'"
+        image_type = "a height x width x bands array"
+    elif pixel_format.channels == 3:
+        arguments = "image"
+    else:
+        arguments = "image.convert('L')"
+
+    where = repr(path.as_posix())
     pooled = "pooler_output" if family == "vit" else "last_hidden_state.mean((2, 3))"
     return (
         "from transformers import AutoImageProcessor, AutoModel\n"
         f"processor, model = AutoImageProcessor.from_pretrained({where}), AutoModel.from_pretrained({where})\n"
-        f"inputs = processor({image}, return_tensors='pt')  # image: {given}\n"
+        f"inputs = processor({arguments}, return_tensors='pt')  # image: {image_type}\n"
         f"features = model(**inputs).{pooled}"
     )
 
 
-def _steps(kind: str, preprocessing: Preprocessing) -> list[str]:
-    pixel_format, (height, width) = preprocessing.pixel_format, preprocessing.resized
+def _preprocessing_steps(kind: str, preprocessing: Preprocessing) -> list[str]:
+    pixel_format = preprocessing.pixel_format
+    height, width = preprocessing.resized
     black, white = pixel_format.range or (0, full_scale(pixel_format.dtype))
     fit = "to" if preprocessing.crop_mode == "squash" else "in proportion to cover"
-    bands = f"bands {list(pixel_format.bands)}" if pixel_format.bands else f"{pixel_format.channels} channels"
+    bands = f"{pixel_format.channels} channels"
+    if pixel_format.bands:
+        bands = f"bands {list(pixel_format.bands)}"
     steps = [
         f"Take {bands} of the upright image. Scale {black:g} to 0 and {white:g} to 1, and clip to that range.",
         f"Resize ({preprocessing.interpolation}, antialiased) {fit} {height} x {width} pixels.",
@@ -53,12 +68,14 @@ def _steps(kind: str, preprocessing: Preprocessing) -> list[str]:
 
 
 def public_name(model: str) -> str:
-    """A model's name without its local folder, as cards get published."""
-    return Path(os.path.abspath(model)).name if os.path.isabs(model) or os.path.exists(model) else model
+    """Return a model's name without its local folder, as cards get published."""
+    if os.path.isabs(model) or os.path.exists(model):
+        return Path(os.path.abspath(model)).name
+    return model
 
 
 def _purpose(width: int, task: Task | None) -> tuple[str, str]:
-    """The hub's tag for the model, and a sentence."""
+    """Return the hub's tag for the model's task, and a sentence that says what the model gives."""
     if task is None:
         return (
             "image-feature-extraction",
@@ -76,7 +93,7 @@ def _purpose(width: int, task: Task | None) -> tuple[str, str]:
 def model_card(
     kind: str, title: str, origin: str, width: int, preprocessing: Preprocessing, snippet: str, task: Task | None = None
 ) -> str:
-    """`origin` says how the model was made."""
+    """Return the card as Markdown. `origin` says how the model was made, and `snippet` how to run it."""
     tag, purpose = _purpose(width, task)
     return "\n".join(
         [
@@ -84,7 +101,7 @@ def model_card(
             f"# {title}\n",
             f"{purpose} {origin}\n",
             "## Preprocessing\n",
-            *_steps(kind, preprocessing),
+            *_preprocessing_steps(kind, preprocessing),
             f"\n## Use\n\n```python\n{snippet}\n```\n",
         ]
     )

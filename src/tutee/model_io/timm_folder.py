@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -23,13 +24,13 @@ def write_timm_folder(
     preprocessing: Preprocessing,
     classes: Sequence[str] = (),
 ) -> None:
-    """With `classes`, the state includes timm's classifier."""
+    """Write config.json and model.safetensors. If `classes` are given, the state includes timm's classifier."""
     mean, std = preprocessing.folded()
     meta_model = architecture.meta_model
-    config = {
-        "architecture": architecture.name,
-        "num_classes": len(classes),
-        **({"label_names": list(classes)} if classes else {}),
+    config: dict[str, Any] = {"architecture": architecture.name, "num_classes": len(classes)}
+    if classes:
+        config["label_names"] = list(classes)
+    config |= {
         "num_features": meta_model.num_features,
         "model_args": {name: value for name, value in architecture.args.items() if name != "num_classes"},
         "pretrained_cfg": {
@@ -48,7 +49,12 @@ def write_timm_folder(
         "tutee": reading_record(preprocessing),
     }
     write_json(folder / "config.json", config)
-    tensors = {name: (x.float() if x.is_floating_point() else x).contiguous() for name, x in state.items()}
+
+    tensors = {}
+    for name, tensor in state.items():
+        if tensor.is_floating_point():
+            tensor = tensor.float()
+        tensors[name] = tensor.contiguous()
     save_checked(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -60,7 +66,7 @@ def check_loads_back(
     preprocessing: Preprocessing,
     classes: int = 0,
 ) -> None:
-    """timm alone must make of the folder a model with the outputs of this state."""
+    """Load the folder with timm alone, and raise an error unless that model gives the outputs of `state`."""
     with torch.random.fork_rng(devices=[]):
         images = torch.randn(1, preprocessing.pixel_format.channels, *preprocessing.size)
         own = timm.create_model(architecture.name, **{**architecture.args, "num_classes": classes})
@@ -76,34 +82,52 @@ def check_loads_back(
 
 
 def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:
-    """Python that turns an image file into a feature vector without tutee."""
+    """Return Python code that turns an image file into a feature vector with timm."""
+    location = f"local-dir:{folder.as_posix()}"
+    create_model = f"model = timm.create_model({location!r}, pretrained=True).eval()"
+    if preprocessing.pixel_format.fits_pillow:
+        return "\n".join(_pillow_lines(create_model, preprocessing))
+    return "\n".join(_array_lines(create_model, preprocessing))
+
+
+def _pillow_lines(create_model: str, preprocessing: Preprocessing) -> list[str]:
+    mode = "RGB" if preprocessing.pixel_format.channels == 3 else "L"
+    return [
+        "import timm",
+        "from PIL import Image",
+        create_model,
+        "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))",
+        f"features = model(transform(Image.open('image.png').convert('{mode}'))[None])",
+    ]
+
+
+def _array_lines(create_model: str, preprocessing: Preprocessing) -> list[str]:
+    """For images that Pillow, and so timm's transform, cannot hold."""
     pixel_format = preprocessing.pixel_format
-    model = f"model = timm.create_model({f'local-dir:{folder.as_posix()}'!r}, pretrained=True).eval()"
-    if pixel_format.fits_pillow:
-        mode = "RGB" if pixel_format.channels == 3 else "L"
-        return (
-            f"import timm\nfrom PIL import Image\n{model}\n"
-            "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))\n"
-            f"features = model(transform(Image.open('image.png').convert('{mode}'))[None])"
-        )
-    # Pillow, and so timm's transform, cannot hold these images.
-    size = list(preprocessing.size)
-    resized = preprocessing.resized
-    whole = "int" if size[0] == size[1] else "round"  # As timm rounds in each case.
-    bands = f"[..., {list(pixel_format.bands)}]" if pixel_format.bands else ""
+    bands = ""
+    if pixel_format.bands:
+        bands = f"[..., {list(pixel_format.bands)}]"
     black, white = pixel_format.range or (0, full_scale(pixel_format.dtype))
-    resize = f"x = T.resize(x, {list(resized)}, InterpolationMode.BICUBIC)\n"
-    if preprocessing.crop_mode != "squash":
-        resize = (
-            f"zoom = max({resized[0]} / x.shape[1], {resized[1]} / x.shape[2])\n"
-            f"x = T.resize(x, [{whole}(zoom * side + 1e-6) for side in x.shape[1:]], InterpolationMode.BICUBIC)\n"
-        )
-    return (
-        "import numpy as np, timm, torch, tutee\n"
-        f"from torchvision.transforms.v2 import InterpolationMode, functional as T\n{model}\n"
-        f"pixels = tutee.read_image('image.tif'){bands}.astype('float32')  # or any height x width x bands array\n"
-        f"pixels = np.nan_to_num(pixels, nan={black}).clip({black}, {white}) / {full_scale(pixel_format.dtype):.0f}\n"
-        "x = torch.from_numpy(pixels).permute(2, 0, 1)\n"
-        f"{resize}x = T.center_crop(x, {size})\n"
-        "features = model(T.normalize(x, model.pretrained_cfg['mean'], model.pretrained_cfg['std'])[None])"
-    )
+    return [
+        "import numpy as np, timm, torch, tutee",
+        "from torchvision.transforms.v2 import InterpolationMode, functional as T",
+        create_model,
+        f"pixels = tutee.read_image('image.tif'){bands}.astype('float32')  # or any height x width x bands array",
+        f"pixels = np.nan_to_num(pixels, nan={black}).clip({black}, {white}) / {full_scale(pixel_format.dtype):.0f}",
+        "x = torch.from_numpy(pixels).permute(2, 0, 1)",
+        *_resize_lines(preprocessing),
+        f"x = T.center_crop(x, {list(preprocessing.size)})",
+        "features = model(T.normalize(x, model.pretrained_cfg['mean'], model.pretrained_cfg['std'])[None])",
+    ]
+
+
+def _resize_lines(preprocessing: Preprocessing) -> list[str]:
+    height, width = preprocessing.resized
+    if preprocessing.crop_mode == "squash":
+        return [f"x = T.resize(x, [{height}, {width}], InterpolationMode.BICUBIC)"]
+    # timm rounds down for a square input, and to the nearest pixel for any other.
+    rounding = "int" if preprocessing.size[0] == preprocessing.size[1] else "round"
+    return [
+        f"zoom = max({height} / x.shape[1], {width} / x.shape[2])",
+        f"x = T.resize(x, [{rounding}(zoom * side + 1e-6) for side in x.shape[1:]], InterpolationMode.BICUBIC)",
+    ]

@@ -39,15 +39,19 @@ SWIGLU_VIT = "vit_giant_patch14_dinov2"
 
 
 def ratio_for(hidden: int, width: int) -> float:
-    """The `mlp_ratio` from which timm, which rounds down, gets this hidden width."""
-    return hidden / width if int(hidden / width * width) == hidden else (hidden + 0.5) / width
+    """Return the `mlp_ratio` from which timm, which rounds down, gets this hidden width."""
+    ratio = hidden / width
+    if int(ratio * width) == hidden:
+        return ratio
+    return (hidden + 0.5) / width
 
 
 _ACTIVATIONS = {"gelu": "gelu", "quick_gelu": "quick_gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 def _vit_args(config: Config) -> dict[str, Any]:
-    activation, width = config.get("hidden_act", "gelu"), config.get("hidden_size", 768)
+    activation = config.get("hidden_act", "gelu")
+    width = config.get("hidden_size", 768)
     if activation not in _ACTIVATIONS:
         raise InputError("this model's feed-forward layers are not supported; use timm's copy of it")
     return {
@@ -69,14 +73,17 @@ def _vit(config: Config) -> Architecture:
 
 def _dinov2(config: Config) -> Architecture:
     args = _vit_args(config) | {"init_values": 1.0}
-    if registers := config.get("num_register_tokens"):
+    registers = config.get("num_register_tokens")
+    if registers:
         args |= {"reg_tokens": registers, "no_embed_class": True}
     if not config.get("use_swiglu_ffn"):
         return Architecture("vit_base_patch16_224").with_args(args)
-    hidden = (int(int(args["embed_dim"] * args["mlp_ratio"]) * 2 / 3) + 7) // 8 * 8
-    return Architecture(SWIGLU_VIT).with_args(
-        args | {"mlp_ratio": ratio_for(2 * hidden, int(args["embed_dim"])), "act_layer": "silu"}
-    )
+
+    # DINOv2's SwiGLU is two thirds as wide as a plain layer, rounded up to a multiple of 8. timm packs its two halves.
+    width = int(args["embed_dim"])
+    plain_hidden = int(width * args["mlp_ratio"])
+    hidden = (int(plain_hidden * 2 / 3) + 7) // 8 * 8
+    return Architecture(SWIGLU_VIT).with_args(args | {"mlp_ratio": ratio_for(2 * hidden, width), "act_layer": "silu"})
 
 
 def _swiglu_renamed(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -84,20 +91,20 @@ def _swiglu_renamed(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _class_position_folded(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Registers have no position. timm can only give none to any leading token, so the class token takes its own in."""
-    if (table := theirs.get("embeddings.position_embeddings")) is None or not theirs[
-        "embeddings.register_tokens"
-    ].numel():
+    """Add the class token's position to the token itself.
+
+    Registers have no position, and timm gives positions either to all of the leading tokens or to none.
+    """
+    table = theirs.get("embeddings.position_embeddings")
+    if table is None or theirs["embeddings.register_tokens"].numel() == 0:
         return {key: tensor for key, tensor in theirs.items() if tensor.numel()}
     token = theirs["embeddings.cls_token"] + table[:, :1]
     return theirs | {"embeddings.cls_token": token, "embeddings.position_embeddings": table[:, 1:]}
 
 
 def _dinov3(config: Config) -> Architecture:
-    gated = config.get("use_gated_mlp")
-    args = _vit_args(
-        {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536, **config, "hidden_act": "gelu"}
-    )
+    defaults = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536}
+    args = _vit_args({**defaults, **config, "hidden_act": "gelu"})  # The architecture's name decides the activation.
     del args["act_layer"]
     args |= {
         "qkv_bias": config.get("query_bias", True),
@@ -106,7 +113,9 @@ def _dinov3(config: Config) -> Architecture:
         "rope_temperature": config.get("rope_theta", 100.0),
         "global_pool": "token",
     }
-    return Architecture(f"vit_small_{'plus_' if gated else ''}patch16_dinov3_qkvb").with_args(args)
+    if config.get("use_gated_mlp"):
+        return Architecture("vit_small_plus_patch16_dinov3_qkvb").with_args(args)
+    return Architecture("vit_small_patch16_dinov3_qkvb").with_args(args)
 
 
 def _layers_at_top(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -121,8 +130,10 @@ def _siglip(config: Config) -> Architecture:
 
 
 def _pooling_unpacked(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """SigLIP's pooling head packs its queries, keys and values together, and timm keeps the queries apart."""
     for kind in ("weight", "bias"):
-        if (packed := theirs.pop(f"head.attention.in_proj_{kind}", None)) is not None:
+        packed = theirs.pop(f"head.attention.in_proj_{kind}", None)
+        if packed is not None:
             theirs[f"head.q.{kind}"], theirs[f"head.kv.{kind}"] = packed.tensor_split([len(packed) // 3])
     return theirs
 
@@ -145,12 +156,15 @@ def _segformer(config: Config) -> Architecture:
 
 
 def _resnet(config: Config) -> Architecture:
-    bottleneck = config["layer_type"] == "bottleneck"
     if config.get("downsample_in_first_stage") or config.get("downsample_in_bottleneck"):
         raise InputError("this ResNet's strides are not supported; use timm's copy of it")
-    channels = [width // 4 if bottleneck else width for width in config["hidden_sizes"]]
+    name = "resnet18"
+    channels = list(config["hidden_sizes"])
+    if config["layer_type"] == "bottleneck":
+        name = "resnet50"
+        channels = [width // 4 for width in channels]  # timm states the width inside a block.
     args = {"layers": config["depths"], "channels": channels, "in_chans": config.get("num_channels", 3)}
-    return Architecture("resnet50" if bottleneck else "resnet18").with_args(args)
+    return Architecture(name).with_args(args)
 
 
 _LAYER = r"encoder.layer.\1."
@@ -272,11 +286,21 @@ FAMILIES = {
 
 
 def their_keys(key: str, rules: Rules) -> list[str]:
-    """The tensors that make up one of timm's, in the order that it stacks them; none if it has no counterpart."""
+    """Return transformers' names for the tensors that make up timm's `key`, in the order that timm stacks them.
+
+    The list is empty if the key has no counterpart.
+    """
     for pattern, replacement in rules:
-        if match := re.match(pattern.replace(".", r"\."), key):
-            name = match.expand(replacement) + key[match.end() :]
-            if stacked := re.fullmatch(r"(.*)\{(.*)\}(.*)", name):
-                return [stacked[1] + part + stacked[3] for part in stacked[2].split(",")]
-            return [name]
+        match = re.match(pattern.replace(".", r"\."), key)
+        if match:
+            return _expand_braces(match.expand(replacement) + key[match.end() :])
     return []
+
+
+def _expand_braces(name: str) -> list[str]:
+    """Turn "a.{b,c}.d" into ["a.b.d", "a.c.d"]."""
+    braces = re.fullmatch(r"(.*)\{(.*)\}(.*)", name)
+    if not braces:
+        return [name]
+    before, choices, after = braces.groups()
+    return [before + choice + after for choice in choices.split(",")]

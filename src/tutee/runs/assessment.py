@@ -1,5 +1,7 @@
-"""assessment.json: what a run's method says about it. It is stored because a user's own method is code, which
-`tutee report` and `tutee export` do not have."""
+"""assessment.json: what a run's method says about the run.
+
+It is stored because a user's own method is code, which `tutee report` and `tutee export` do not have.
+"""
 
 from typing import Any, Self
 
@@ -12,16 +14,15 @@ from tutee.runs.summary import Summary
 
 
 class Assessment(BaseModel):
-    """The file's content."""
+    """The method's own panels for the report, their caption, and its verdict."""
 
-    format: int = 1
     panels: list[Panel] = []
     caption: str = ""
     verdict: Verdict | None = None
 
     @classmethod
     def by(cls, method: type[Method[Any]], settings: Settings, summary: Summary) -> Self:
+        """Ask `method` about a run that has these settings and this summary."""
         findings = summary.findings
-        return cls(
-            panels=list(method.panels(settings, findings)), caption=method.caption, verdict=method.verdict(findings)
-        )
+        panels = list(method.panels(settings, findings))
+        return cls(panels=panels, caption=method.caption, verdict=method.verdict(findings))

@@ -1,18 +1,18 @@
 """A run's folder: who may write to it, and what is in it."""
 
 import contextlib
-import json
+import logging
 import os
 import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from tutee.config.settings import Layout, Section, Settings
-from tutee.config.tables import Table, checked, merge, migrated, read_toml, toml_bytes, validate, with_added
+from tutee.config.settings import Layout, Settings
+from tutee.config.tables import Table, checked, merge, read_toml, toml_bytes, validate
 from tutee.data.catalogue.stored import Kept
 from tutee.data.sources.manifest import is_whole, listed_names
 from tutee.methods import METHODS
@@ -20,7 +20,6 @@ from tutee.runs.assessment import Assessment
 from tutee.runs.summary import Summary
 from tutee.system.errors import InputError, LaterFormat
 from tutee.system.files import (
-    check_format,
     check_holds_weights,
     is_draft,
     recover_folders,
@@ -31,14 +30,44 @@ from tutee.system.files import (
     write_bytes,
     write_json,
 )
+from tutee.system.migrations import ASSESSMENT, GALLERY, HELD_OUT, RUN, SETTINGS, SUMMARY
 from tutee.system.outputs import OutputFile, OutputFolder, locked
+from tutee.system.stored import Damaged, damaged
 
-FORMAT = 2
-"""Of run.json and summary.json. The other small files are at 1."""
+logger = logging.getLogger(__name__)
+
 _START_AGAIN = "restore it, or give a new --out, with --init and a copy of backbone/ to keep what was learned"
 
 
-Record = TypeVar("Record", bound=BaseModel)
+class Origin(BaseModel):
+    """How a run began, as its run.json holds it."""
+
+    request: Table
+    """The settings that the first command gave."""
+    chosen: Table = {}
+    """The settings that its time budget chose."""
+    checksums: dict[str, int | None]
+    """The checksums of the weights that `--init` and `--teacher` named, by option."""
+    revisions: dict[str, str] = {}
+    """The commit of each model that was downloaded, by the model's name."""
+    images_crc32: int | None = None
+    """The checksum of the list of images, by which a lost list can be rebuilt."""
+    has_catalogue: bool = True
+    """False for a run that began before runs stored one."""
+    settings: Table | None = None
+    """A spare copy of config.toml, since the run cannot go on without its settings."""
+
+
+class _StoredOrigin(Origin):
+    """Other programs write files called run.json too. This key tells ours from theirs."""
+
+    tutee: Literal["run"]
+
+
+class _HeldOut(BaseModel):
+    """The content of held_out.json."""
+
+    images: list[str]
 
 
 class RunFolder:
@@ -59,7 +88,8 @@ class RunFolder:
         self.earlier = self.path / "earlier"
         self.baselines = self.path / "baselines.json"
         self.targets = self.path / "targets.safetensors"
-        self.init_copy, self.teacher_copy = self.path / "models" / "init", self.path / "models" / "teacher"
+        self.init_copy = self.path / "models" / "init"
+        self.teacher_copy = self.path / "models" / "teacher"
         self.pictures = self.path / "pictures"
         self.trace = self.path / "trace.json"
         self.gallery = self.pictures / "gallery.json"
@@ -68,23 +98,25 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self._lock = self.path / ".lock"
         self.remedy = f"the command that made {self.path} rebuilds it"
-        self.notices: list[str] = []
-        """The damage that reading has got around."""
+        self._warned: set[str] = set()
+        self.notices: list[str] = []  # BRIDGE: these are logged.
 
     @classmethod
     def behind(cls, model: str | os.PathLike[str]) -> Self:
-        """The run that a model's name stands for, be it the run's folder or its backbone/. It may not exist."""
-        folder = standing(Path(os.fspath(model).removeprefix("local-dir:")).expanduser())
-        inside = folder.resolve().name == "backbone" and not (folder / "backbone").is_dir()
-        return cls(folder.resolve().parent if inside else folder)
+        """Return the run that a model's name stands for, be it the run's folder or its backbone/. It may not exist."""
+        name = os.fspath(model).removeprefix("local-dir:")
+        folder = standing(Path(name).expanduser())
+        if folder.resolve().name == "backbone" and not (folder / "backbone").is_dir():
+            return cls(folder.resolve().parent)
+        return cls(folder)
 
     @property
     def started(self) -> bool:
         """Whether the run's start was completed, even if one of its files has been lost since."""
-        later = (self.config, self.summary, self.metrics, self.checkpoints, self.backbone)
-        return (
-            any(map(Path.exists, later)) if self.marker.is_file() else self.config.is_file() and self.manifest.exists()
-        )
+        if not self.marker.is_file():
+            return self.config.is_file() and self.manifest.exists()
+        written_later = (self.config, self.summary, self.metrics, self.checkpoints, self.backbone)
+        return any(path.exists() for path in written_later)
 
     def check_ours(self, overwrite: bool = False) -> None:
         """Refuse a path that holds anything but a run."""
@@ -96,11 +128,16 @@ class RunFolder:
         if overwrite:
             return
         if self.marker.is_file() or self.started:
-            self.read_origin()
-        elif self.path.is_dir() and any(p != self._lock and not is_draft(p) for p in self.path.iterdir()):
+            self.origin()  # This refuses another program's run.json, and a later release's.
+        elif not self._is_empty():
             raise InputError(
                 f"{self.path} is not empty and is not a tutee run; give a new folder for the run, or --overwrite"
             )
+
+    def _is_empty(self) -> bool:
+        if not self.path.is_dir():
+            return True
+        return all(path == self._lock or is_draft(path) for path in self.path.iterdir())
 
     def backbone_output(self, overwrite: bool) -> OutputFolder:
         return OutputFolder(self.backbone, "pretrain", overwrite, adopts=True)
@@ -110,151 +147,174 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the run against other processes, and first tidy up after one that was killed."""
         with locked(self._lock, self.path):
             for folder in (self.path, self.checkpoints, self.best, self.earlier, self.init_copy.parent):
                 recover_folders(folder)
-            for draft in filter(is_draft, [*self.checkpoints.glob(".*")]):
-                shutil.rmtree(draft, ignore_errors=True)
+            for path in list(self.checkpoints.glob(".*")):
+                if is_draft(path):
+                    shutil.rmtree(path, ignore_errors=True)
             yield
 
     def discard(self) -> None:
         """Remove what a run has under its own names. Its settings go last, so what a kill leaves is still a run."""
-        steps = (step for folder in (self.checkpoints, self.best, self.earlier) for step in folder.glob("step-*"))
-        for folder in filter(Path.is_dir, (*steps, self.init_copy, self.teacher_copy, self.tensorboard)):
-            remove_folder(folder)
+        folders: list[Path] = []
+        for parent in (self.checkpoints, self.best, self.earlier):
+            folders += parent.glob("step-*")
+        folders += [self.init_copy, self.teacher_copy, self.tensorboard]
+        for folder in folders:
+            if folder.is_dir():
+                remove_folder(folder)
+
         self.backbone_output(overwrite=True).discard()
+
         results = (self.summary, self.assessment, self.metrics, self.baselines, self.targets, self.decoder, self.trace)
         for file in (*results, self.gallery, self.report, self.config, self.manifest, self.marker):
             file.unlink(missing_ok=True)
 
     def keep_result(self, steps: int) -> Path:
-        """Before a finished run trains on: a copy of its backbone, with the summary and the report of it."""
-        if not (folder := self.earlier / f"step-{steps:09d}").is_dir():
-            with replacing_folder(folder) as draft:
-                shutil.copytree(self.backbone, draft / self.backbone.name)
-                for file in filter(Path.is_file, (self.summary, self.report)):
+        """Copy the backbone, summary and report of a finished run that is to train on, and return their folder."""
+        folder = self.earlier / f"step-{steps:09d}"
+        if folder.is_dir():
+            return folder
+        with replacing_folder(folder) as draft:
+            shutil.copytree(self.backbone, draft / self.backbone.name)
+            for file in (self.summary, self.report):
+                if file.is_file():
                     shutil.copy(file, draft)
         return folder
 
-    def start(self, origin: Table, settings: Settings, manifest: bytes, catalogue: bytes) -> None:
-        """The marker comes first and the settings last, so a kill in between leaves a run that starts again."""
-        write_json(self.marker, {"tutee": "run", "format": FORMAT, "images_crc32": zlib.crc32(manifest)} | origin)
+    def start(self, origin: Origin | Table, settings: Settings, manifest: bytes, catalogue: bytes) -> None:
+        """Write a new run's first files. The settings come last, so a kill in between leaves a run that starts anew."""
+        origin = Origin.model_validate(origin)  # BRIDGE: for callers that pass a table.
+        self._write_origin(origin.model_copy(update={"images_crc32": zlib.crc32(manifest)}))
         write_bytes(self.manifest, manifest)
         write_bytes(self.catalogue, catalogue)
         self.write_settings(settings)
 
+    def origin(self) -> Origin:
+        """Read run.json."""
+        return RUN.read(self.marker, _StoredOrigin, _START_AGAIN)
+
+    def read_origin(self) -> Table:  # BRIDGE: use `origin`.
+        return self.origin().model_dump()
+
+    def _write_origin(self, origin: Origin) -> None:
+        write_json(self.marker, {"tutee": "run"} | RUN.stamped(origin.model_dump(exclude_none=True)))
+
     def write_settings(self, settings: Settings) -> None:
-        """run.json gets a spare copy, since the run cannot go on without them."""
-        write_json(self.marker, self.read_origin() | {"settings": settings.table()})
+        """Write config.toml, and its spare copy in run.json."""
+        origin = self.origin()
+        origin.settings = settings.table()
+        self._write_origin(origin)
         write_bytes(self.config, toml_bytes(settings.table()))
 
     def read_settings(self) -> Table:
-        with contextlib.suppress(InputError):
+        """Return the stored settings in today's format, from the spare copy if config.toml cannot be used."""
+        with contextlib.suppress(Damaged):
+            return self._read_config()
+
+        spare = self.origin().settings
+        if spare is None:
+            raise damaged(self.config, _START_AGAIN)
+        self._warn_once(f"{self.config} is missing or damaged, so the copy in {self.marker.name} is used.")
+        return SETTINGS.upgrade(spare, self.marker, _START_AGAIN)
+
+    def _read_config(self) -> Table:
+        try:
             stored = read_toml(self.config)
-            # A file that was cut short may still be TOML. Every release has written this setting last.
-            if "report" in stored.get("monitor", ()):
-                return migrated(stored)
-        if "settings" not in (origin := self.read_origin()):
-            raise self._damaged(self.config, _START_AGAIN)
-        self._note(f"{self.config} is missing or damaged, so the copy in {self.marker.name} is used.")
-        return migrated(origin["settings"])
+        except InputError:
+            raise damaged(self.config, _START_AGAIN) from None
+        settings = SETTINGS.upgrade(stored, self.config)
+        # A file that was cut short may still be TOML. Every release has written this setting last.
+        if "report" not in settings.get("monitor", ()):
+            raise damaged(self.config, _START_AGAIN)
+        return settings
 
     def readable_settings(self) -> Settings | None:
-        """For using the run's backbone, which does not need them."""
+        """Return the settings, or None if there are none to be had. Using the run's backbone does not need them."""
         if self.started:
-            with self._getting_around():
+            with self._warning_of_damage():
                 return validate(Settings, self.read_settings())
         return None
 
     def data_again(self, given: Table) -> Table:
-        """The `data` settings over those by which the run found its images."""
-        stored = with_added(self.read_settings(), Section)["data"]
-        kept = {name: stored[name] for name in Layout.model_fields if name in stored and name not in ("train", "val")}
-        return merge(checked({"data": kept}), {"data": given})["data"]
+        """Return the `given` data settings, on top of those by which the run read the layout of its images."""
+        stored = self.read_settings()["data"]
+        names = Layout.model_fields.keys() - {"train", "val"}
+        layout = {name: value for name, value in stored.items() if name in names}
+        return merge(checked({"data": layout}), {"data": given})["data"]
 
     def kept_split(self) -> Kept | None:
-        """Its groups and its held-out share. A run that drew no share and was given no groups has nothing to keep."""
+        """Return the run's groups and its held-out share, or None if it drew no share and was given no groups."""
         data = self.read_settings()["data"]
-        if not (data.get("val_share") or data.get("group")):
+        share = data.get("val_share")
+        if not (share or data.get("group")):
             return None
-        if self.read_origin()["format"] > 1:
+        if self.origin().has_catalogue:
             return Kept.read(self.catalogue, _START_AGAIN)
-        if not data.get("val_share"):
+        if not share:
             return None
-        held_out = self._read(self.path / "held_out.json", _START_AGAIN)["images"]
-        return Kept(str(self.path), data["val_share"], held_names=frozenset(held_out))
+        held_out = HELD_OUT.read(self.path / "held_out.json", _HeldOut, _START_AGAIN)
+        return Kept(str(self.path), share, held_names=frozenset(held_out.images))
 
     def listed_images(self) -> list[str] | None:
-        """What a run of format 1 trained on, with each image once in place of its tiles."""
-        if self.read_origin()["format"] > 1 or not is_whole(self.manifest):
+        """Return the images that a run without a catalogue trained on, each once in place of its tiles.
+
+        A run with a catalogue gives None, and so does one whose list is lost.
+        """
+        if self.origin().has_catalogue or not is_whole(self.manifest):
             return None
         names = listed_names(self.manifest)
         if self.read_settings()["data"].get("tile"):
             return list(dict.fromkeys(name.rpartition("#")[0] for name in names))
         return names
 
-    def read_origin(self) -> Table:
-        """What the first command asked for, what its budget chose, and the checksums of the models that it named."""
-        return self._read(self.marker, _START_AGAIN)
-
     def write_summary(self, summary: Summary, assessment: Assessment) -> None:
-        write_json(self.assessment, assessment.model_dump())
-        write_json(self.summary, summary.model_dump())
+        write_json(self.assessment, ASSESSMENT.stamped(assessment.model_dump()))
+        write_json(self.summary, SUMMARY.stamped(summary.model_dump()))
 
     def read_summary(self) -> Summary | None:
-        """None for a damaged one too: a resume writes it anew."""
+        """Return the summary, or None if it is missing or damaged. A resume writes it anew."""
         if self.summary.is_file():
-            with self._getting_around():
-                return self._read_record(self.summary, Summary)
+            with self._warning_of_damage():
+                return SUMMARY.read(self.summary, Summary, self.remedy)
         return None
 
     def read_assessment(self, summary: Summary) -> Assessment:
-        """The first release stored none, so there a built-in method is asked again."""
-        if self.assessment.is_file() or "comparison" in summary.model_fields_set:
-            return self._read_record(self.assessment, Assessment)
-        method = METHODS.get(summary.method)
-        return Assessment.by(method, validate(Settings, self.read_settings()), summary) if method else Assessment()
+        """Return what the method said about the run. If the run never stored that, a built-in method is asked now."""
+        if self.assessment.is_file() or SUMMARY.read_table(self.summary, self.remedy).get("has_assessment", True):
+            return ASSESSMENT.read(self.assessment, Assessment, self.remedy)
+        if summary.method not in METHODS:
+            return Assessment()
+        settings = validate(Settings, self.read_settings())
+        return Assessment.by(METHODS[summary.method], settings, summary)
 
-    def write_gallery(self, gallery: dict[str, Any]) -> None:
+    def write_gallery(self, gallery: Table) -> None:
         self.pictures.mkdir(exist_ok=True)
-        write_bytes(self.gallery, strict_json({"format": 1} | gallery).encode())
+        write_bytes(self.gallery, strict_json(GALLERY.stamped(gallery)).encode())
 
-    def read_gallery(self) -> dict[str, Any]:
+    def read_gallery(self) -> Table:
+        """Return the report's pictures, or an empty table if they are missing or damaged."""
         if self.gallery.is_file():
-            with self._getting_around():
-                return self._read(self.gallery, "the next evaluation draws its pictures again")
+            with self._warning_of_damage():
+                return GALLERY.read_table(self.gallery, "the next evaluation draws its pictures again")
         return {}
 
-    def _note(self, notice: str) -> None:
-        self.notices = list(dict.fromkeys([*self.notices, notice]))
-
     @contextlib.contextmanager
-    def _getting_around(self) -> Iterator[None]:
+    def _warning_of_damage(self) -> Iterator[None]:
+        """Turn the failure to read a file that the run can do without into a warning."""
         try:
             yield
         except LaterFormat:
             raise
         except InputError as error:
-            self._note(f"{error}.")
+            self._warn_once(f"{error}.")
 
-    def _damaged(self, path: Path, remedy: str) -> InputError:
-        return InputError(
-            f"{path} is {'damaged or was not written by tutee' if path.exists() else 'missing'}; {remedy}"
-        )
-
-    def _read_record(self, path: Path, kind: type[Record]) -> Record:
-        try:
-            return kind.model_validate(self._read(path, self.remedy))
-        except ValidationError:
-            raise self._damaged(path, self.remedy) from None
-
-    def _read(self, path: Path, remedy: str) -> dict[str, Any]:
-        try:
-            stored = json.loads(path.read_text())
-            ours = isinstance(stored["format"], int) and (path != self.marker or stored["tutee"] == "run")
-        except (OSError, ValueError, KeyError, TypeError):
-            ours = False
-        if not ours:
-            raise self._damaged(path, remedy)
-        check_format(path, stored["format"], FORMAT if path in (self.marker, self.summary) else 1)
-        return stored
+    def _warn_once(self, message: str) -> None:
+        """One command reads the same file several times."""
+        if message not in self.notices:  # BRIDGE
+            self.notices.append(message)
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)
