@@ -114,10 +114,8 @@ def round_size(size: tuple[float, float], multiple: tuple[int, int]) -> tuple[in
 def default_size(typical: tuple[int, int]) -> tuple[int, int]:
     """Return a square of the typical image's shorter side, up to 224."""
     side = min(*typical, 224)
-    if side <= SMALL_SIDE:
-        side = max(16, side // 4 * 4)
-    else:
-        side = side // 16 * 16
+    multiple = 4 if side <= SMALL_SIDE else 16
+    side = max(16, side // multiple * multiple)
     return side, side
 
 

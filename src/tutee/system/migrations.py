@@ -3,6 +3,9 @@
 To change a format, write a function that turns a table of today's version into the new one, and append it to the
 format's steps. That raises the version. Then add a sample to tests/fixtures/stored.
 
+A new setting of the recipe changes the format of the settings. Its step fills in the value that does what runs did
+before the setting existed, so that they do not take up its default when they resume.
+
 A step is history. It works on plain tables, spells out its values, and imports nothing from the rest of tutee, so that
 no later change of a default or a class can alter what an old file means.
 """
@@ -52,6 +55,7 @@ def _settings_1_to_2(settings: Table) -> None:
     method = settings["method"]
     if method.get("name") == "distill":
         method.setdefault("targets", "online")
+        method.setdefault("target_dim", 128)
     if isinstance(method.get("code"), dict):  # The mask values of a segmenter that is being fine-tuned.
         method["code"] = {"labels": [], "ignored_labels": [], "instances": False} | method["code"]
 
