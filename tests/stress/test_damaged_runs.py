@@ -12,11 +12,13 @@ import pytest
 from safetensors.torch import load_file
 
 import tutee
-from tests.support import assert_same, final_state, heavy_but, pretrain, teacher_folder, tiny, write_images
+from tests.support import assert_same, final_state, pretrain, teacher_folder, tiny, write_images
 from tutee.cli.main import run as command_line
 from tutee.system.tensor_files import checksum
 
 DAMAGES = ("deleted", "emptied", "truncated", "zeroed")
+KINDS = ("finished", "interrupted", "painter", "fitted")
+WEIGHTS = Path("backbone/model.safetensors")
 
 
 def damage(file, how, draw):
@@ -34,9 +36,8 @@ def train(kind, split, **options):
         found = tutee.fit(teacher_folder("vit"), split, "run", quiet=True, workers=0, **options)
         return found["scores"], checksum(load_file("run/backbone/head.safetensors"))
     settings = tiny("inpaint" if kind == "painter" else "distill-stored", {"train.steps": 6, "checkpoint.every": 2})
-    if (
-        kind != "painter"
-    ):  # It has every other kind of file: a start, stored targets, best weights and a held-out share.
+    if kind != "painter":
+        # It has every other kind of file: a start, stored targets, best weights and a held-out share.
         settings = {name: value for name, value in settings.items() if not name.startswith("backbone.")}
         settings |= {"backbone.init": teacher_folder("vit"), "monitor.select_every": 2, "data.val_share": 0.25}
     summary = pretrain(split / "train", "run", settings | {"monitor.eval_every": 3, "monitor.sample": 4}, **options)
@@ -82,9 +83,30 @@ def outcome(verb):
     return result["results"] if isinstance(result, dict) and "results" in result else result
 
 
-@pytest.mark.parametrize("how", heavy_but(DAMAGES, "zeroed"))
-@pytest.mark.parametrize("kind", heavy_but(["finished", "interrupted", "painter", "fitted"], "fitted"))
-def test_every_verb_on_every_damaged_file(split, tmp_path, monkeypatch, kind, how):
+def damages_to_try(kind, how, files):
+    """Return pairs of a file and a damage: `how` for every file, or for "sampled" each damage once.
+
+    The sample always has the backbone's weights, which every verb needs, and meets them with another damage in each
+    kind of run.
+    """
+    if how != "sampled":
+        return [(file, how) for file in files]
+    others = [file for file in files if file != WEIGHTS]
+    chosen = random.Random(kind).sample(others, len(DAMAGES) - 1)
+    chosen.insert(KINDS.index(kind), WEIGHTS)
+    return list(zip(chosen, DAMAGES, strict=True))
+
+
+def damage_cases():
+    for kind in KINDS:
+        yield pytest.param(kind, "sampled", marks=pytest.mark.heavy)
+        for how in DAMAGES:
+            quick = (kind, how) == ("fitted", "zeroed")
+            yield pytest.param(kind, how, marks=[] if quick else [pytest.mark.heavy, pytest.mark.soak])
+
+
+@pytest.mark.parametrize(("kind", "how"), list(damage_cases()))
+def test_every_verb_on_a_damaged_file(split, tmp_path, monkeypatch, kind, how):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tutee.runs.report.curves.curves", lambda *_: ())  # Drawing takes most of a report's time.
     if kind == "interrupted":
@@ -92,18 +114,22 @@ def test_every_verb_on_every_damaged_file(split, tmp_path, monkeypatch, kind, ho
             train(kind, split, callback=lambda row: row["step"] == 4 and os.kill(os.getpid(), signal.SIGTERM))
     else:
         train(kind, split)
-    whole, draw, tried = Path("run").rename("whole"), random.Random(f"{kind} {how}"), verbs(kind, split)
+    whole = Path("run").rename("whole")
+    files = sorted(path.relative_to(whole) for path in whole.rglob("*") if path.is_file() and path.stat().st_size)
+    draw = random.Random(f"{kind} {how}")
+    tried = verbs(kind, split)
     shutil.copytree(whole, "run")
     expected = {name: outcome(verb) for name, verb in tried.items()}
     refused = set()
-    for file in sorted(path.relative_to(whole) for path in whole.rglob("*") if path.is_file() and path.stat().st_size):
+    for file, harm in damages_to_try(kind, how, files):
         shutil.rmtree("run")
-        damage(shutil.copytree(whole, Path("run")) / file, how, draw)
+        damage(shutil.copytree(whole, Path("run")) / file, harm, draw)
         for name, verb in tried.items():
+            case = f"{name} with {file} {harm}"
             try:
-                assert outcome(verb) == expected[name], f"{name} with {file} {how}"
+                assert outcome(verb) == expected[name], case
             except tutee.InputError as error:
-                assert "\n" not in str(error) and "run" in str(error), f"{name} with {file} {how}"
+                assert "\n" not in str(error) and "run" in str(error), case
                 refused.add((name, file.parts[0]))
     assert ("embed", "backbone") in refused
     cannot_be_rebuilt = {"run.json", "catalogue.jsonl.gz", "best"}

@@ -11,6 +11,8 @@ import signal
 import socket
 import sys
 import time
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -24,8 +26,27 @@ from tutee.system import files
 
 SETTINGS = tiny("byol", {"checkpoint.every": 2})
 FORK = multiprocessing.get_context("fork")
-KILLS = int(os.environ.get("TUTEE_TEST_KILLS", 4))
-"""For each verb and plan. A soak sets more."""
+FAULTS = ["error", "kill"]
+SOAK = [pytest.mark.heavy, pytest.mark.soak]
+SOAK_KILLS = int(os.environ.get("TUTEE_TEST_KILLS", 24))
+"""How often the soak kills each verb and plan."""
+
+
+class Write(NamedTuple):
+    """One moment at which a run changes the disk."""
+
+    operation: str
+    entry: str
+    """The file or folder directly in the run's folder that it concerns. It is empty for a sync."""
+
+    @classmethod
+    def of(cls, operation, arguments, run):
+        paths = [Path(argument) for argument in arguments if isinstance(argument, str | Path)]
+        within = [path.relative_to(run) for path in paths if run in path.parents]
+        if not within:
+            return cls(operation, "")
+        # A draft, such as .summary.json.partial, counts as the entry that it will become.
+        return cls(operation, within[-1].parts[0].lstrip(".").split(".")[0])
 
 
 def result(run):
@@ -40,28 +61,31 @@ def undisturbed(images, tmp_path_factory):
 
 @contextlib.contextmanager
 def failing(run, number, fail):
-    """Call `fail` in place of that write, rename or sync within the run. Yields how many were seen."""
+    """Call `fail` in place of the run's write, rename or sync with this number. Yields the list of those seen."""
     seen = []
 
-    def guarded(function, counts):
+    def guard(patch, owner, name, counts=lambda *_, **__: True):
+        function = getattr(owner, name)
+
         def call(*arguments, **named):
             if counts(*arguments, **named):
-                seen.append(function)
+                seen.append(Write.of(name, arguments, run))
                 if len(seen) == number:
                     fail()
             return function(*arguments, **named)
 
-        return call
+        patch.setattr(owner, name, call)
 
     def writes(file, mode="r", *_, **__):
         return str(run) in str(file) and "tensorboard" not in str(file) and bool(set(mode) & set("wa+"))
 
     with pytest.MonkeyPatch.context() as patch:
-        for owner, name in ((os, "rename"), (os, "replace"), (os, "fsync"), (checkpoints, "save_file")):
-            patch.setattr(owner, name, guarded(getattr(owner, name), lambda *_, **__: True))
-        patch.setattr(safetensors.torch, "save_file", guarded(safetensors.torch.save_file, lambda *_, **__: True))
+        for name in ("rename", "replace", "fsync"):
+            guard(patch, os, name)
+        for owner in (checkpoints, safetensors.torch):
+            guard(patch, owner, "save_file")
         for owner in (io, builtins):
-            patch.setattr(owner, "open", guarded(owner.open, writes))
+            guard(patch, owner, "open", writes)
         yield seen
 
 
@@ -74,34 +98,70 @@ def _killed_at(number, train, run):
         train(run)
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("fault", ["error", "kill"])
-def test_a_fault_at_every_write_rename_and_sync(split, tmp_path, fault):
+def every_write(writes, fault):
+    return range(1, len(writes) + 1)
+
+
+def sampled_writes(writes, fault):
+    """Choose writes so that this fault meets every operation, and one of the faults meets every entry of the run."""
+    entries = sorted({write.entry for write in writes} - {""})
+    entries_left = set(entries[FAULTS.index(fault) :: len(FAULTS)])
+    operations_left = {write.operation for write in writes}
+    candidates = list(enumerate(writes, 1))
+    random.Random(fault).shuffle(candidates)
+
+    def novelty(candidate):
+        _, write = candidate
+        return (write.entry in entries_left) + (write.operation in operations_left)
+
+    chosen = []
+    while entries_left or operations_left:
+        number, write = max(candidates, key=novelty)
+        chosen.append(number)
+        entries_left.discard(write.entry)
+        operations_left.discard(write.operation)
+    return sorted(chosen)
+
+
+@pytest.fixture(scope="module")
+def train_with_every_file(split):
+    """Trains a run that writes every kind of file, and returns its scores."""
     settings = {name: value for name, value in tiny("distill-stored").items() if not name.startswith("backbone.")}
     settings |= {"backbone.init": teacher_folder("vit"), "train.steps": 2, "checkpoint.every": 1, "checkpoint.keep": 1}
+    settings |= {"monitor.select_every": 1, "monitor.eval_every": 1}
+    return lambda run: pretrain(split, run, settings)["comparison"]
 
-    def train(run):
-        return pretrain(split, run, settings | {"monitor.select_every": 1, "monitor.eval_every": 1})["comparison"]
 
-    with failing(tmp_path / "whole", 0, None) as seen:
-        scores = train(tmp_path / "whole")
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "choose", [pytest.param(sampled_writes, marks=pytest.mark.heavy), pytest.param(every_write, marks=SOAK)]
+)
+def test_a_fault_at_a_write_rename_or_sync(train_with_every_file, tmp_path, choose, fault):
+    train = train_with_every_file
+    scores = train(tmp_path / "whole")
     state, weights = result(tmp_path / "whole")
-    assert len(seen) > 80
-    for number in range(1, len(seen) + 1):
+    # The first run has filled the cache, so a second one makes the same writes as the disturbed runs will.
+    with failing(tmp_path / "counted", 0, None) as writes:
+        train(tmp_path / "counted")
+    assert len(writes) > 80
+    for number in choose(writes, fault):
         run = tmp_path / f"run{number}"
         if fault == "kill":
-            (process := FORK.Process(target=_killed_at, args=(number, train, run))).start()
-            process.join()
+            process = FORK.Process(target=_killed_at, args=(number, train, run))
+            process.start()
+            process.join(120)
+            process.kill()  # One that hangs must fail the test, not hold it up.
             assert process.exitcode == 9
         else:
             with failing(run, number, _disk_error), contextlib.suppress(OSError, tutee.TrainingError):
                 train(run)
-        assert train(run) == scores, number
+        case = f"{fault} at write {number}, {writes[number - 1]}"
+        assert train(run) == scores, case
         assert_same(result(run)[0], state)
-        assert result(run)[1] == weights
+        assert result(run)[1] == weights, case
 
 
-@pytest.mark.parametrize("fault", ["error", "kill"])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_the_old_folder_outlasts_its_replacement(tmp_path, fault):
     def replace(content):
         with files.replacing_folder(tmp_path / "backbone") as draft:
@@ -138,10 +198,11 @@ def _start(train, run, ranks):
     return processes
 
 
-@pytest.mark.heavy
+@pytest.mark.parametrize("kills", [pytest.param(4, marks=pytest.mark.heavy), pytest.param(SOAK_KILLS, marks=SOAK)])
 @pytest.mark.parametrize("job", ["adapt", "finetune", "ddp", "fsdp", "pipeline"])
-def test_random_kills_end_with_the_bits_of_an_uninterrupted_run(split, tmp_path, job):
-    steps, ranks = 6 * KILLS, 1 if job in ("adapt", "finetune") else 2
+def test_random_kills_end_with_the_bits_of_an_uninterrupted_run(split, tmp_path, job, kills):
+    steps = 6 * kills
+    ranks = 1 if job in ("adapt", "finetune") else 2
     options = {"steps": steps, "batch_size": 8, "workers": 0, "checkpoint_every": 1, "quiet": True}
     quick = {"monitor.report": False, "monitor.eval_every": 5, "monitor.log_every": 1}
 
@@ -164,9 +225,12 @@ def test_random_kills_end_with_the_bits_of_an_uninterrupted_run(split, tmp_path,
     def saved():
         return checkpoints.saved((run / "training" if job == "finetune" else run) / "checkpoints")[-1:]
 
-    (state, weights), run, draw = finished(tmp_path / "whole"), tmp_path / "run", random.Random(job)
-    for kill in range(KILLS):
-        before, processes = saved(), _start(train, run, ranks)
+    state, weights = finished(tmp_path / "whole")
+    run = tmp_path / "run"
+    draw = random.Random(job)
+    for kill in range(kills):
+        before = saved()
+        processes = _start(train, run, ranks)
         while kill % 4 and saved() == before and processes[0].is_alive():  # Every fourth dies while it starts.
             time.sleep(0.002)
         time.sleep(draw.uniform(0, 0.04 if kill % 4 else 0.2))
