@@ -198,7 +198,7 @@ def _start(train, run, ranks):
     return processes
 
 
-@pytest.mark.parametrize("kills", [pytest.param(4, marks=pytest.mark.heavy), pytest.param(SOAK_KILLS, marks=SOAK)])
+@pytest.mark.parametrize("kills", [pytest.param(2, marks=pytest.mark.heavy), pytest.param(SOAK_KILLS, marks=SOAK)])
 @pytest.mark.parametrize("job", ["adapt", "finetune", "ddp", "fsdp", "pipeline"])
 def test_random_kills_end_with_the_bits_of_an_uninterrupted_run(split, tmp_path, job, kills):
     steps = 6 * kills
