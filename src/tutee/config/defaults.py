@@ -66,6 +66,11 @@ class Scale:
     def imagenet(self) -> bool:
         return self.images >= _IMAGENET_SCALE and not self.small
 
+    @property
+    def imagenet_resnet(self) -> bool:
+        """Whether this is the setting in which BYOL, MoCo and SimCLR were published with LARS."""
+        return self.imagenet and self.family == "resnet"
+
     def between(self, short: float, published: float) -> float:
         """Move geometrically from the value for 3,000 steps or fewer to the published one."""
         position = math.log(max(self.steps, 3000) / 3000) / math.log(_PUBLISHED_STEPS / 3000)

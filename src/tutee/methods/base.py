@@ -180,7 +180,12 @@ class Method(ABC, Generic[Own]):
 
     @classmethod
     def default_backbone(cls, images: int, size: tuple[int, int]) -> str:
-        return "resnet_mini" if is_small(size) else "resnet18" if images < 100_000 else "vit_small_patch16_224"
+        """The backbone for this many images of this size, unless the user names one."""
+        if is_small(size):
+            return "resnet_mini"
+        if images < 100_000:
+            return "resnet18"
+        return "vit_small_patch16_224"
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
@@ -231,8 +236,12 @@ class Method(ABC, Generic[Own]):
 
     def ignored_settings(self) -> set[str]:
         """Settings that have no effect on the method as it was built. A request that changes one is refused."""
-        local = any("local" in group.roles for group in self.views())
-        return {*(() if local else LOCAL_VIEW_SETTINGS), *(() if self.has_ema_teacher else _EMA_SETTINGS)}
+        ignored: set[str] = set()
+        if not any("local" in group.roles for group in self.views()):
+            ignored |= LOCAL_VIEW_SETTINGS
+        if not self.has_ema_teacher:
+            ignored |= _EMA_SETTINGS
+        return ignored
 
     def views(self) -> Sequence[ViewGroup]:
         """By default two views that pass through the networks apart, as BatchNorm needs."""
@@ -251,9 +260,13 @@ class Method(ABC, Generic[Own]):
         return None
 
     def teacher_input(self, views: Flow, context: Context) -> Flow:
-        return {name: x if name.startswith("_") else self.normalise(x) for name, x in views.items()}
+        return self._normalised(views)
 
     def student_input(self, views: Flow, guide: Flow, context: Context) -> Flow:
+        return self._normalised(views)
+
+    def _normalised(self, views: Flow) -> Flow:
+        """Entries whose names start with an underscore are targets and not images, so they stay as they are."""
         return {name: x if name.startswith("_") else self.normalise(x) for name, x in views.items()}
 
     def passes(self, flow: Flow) -> list[Flow]:
@@ -282,7 +295,13 @@ class Method(ABC, Generic[Own]):
     @staticmethod
     def means(**terms: Tensor) -> Loss:
         """The loss that adds up the means of these tensors, each of which has one value for each image or patch."""
-        return Loss({name: (Sum if x.ndim else Reduced)(x.sum(), x.numel()) for name, x in terms.items()})
+        sums: dict[str, Sum] = {}
+        for name, values in terms.items():
+            if values.ndim == 0:
+                sums[name] = Reduced(values.sum(), 1)
+            else:
+                sums[name] = Sum(values.sum(), values.numel())
+        return Loss(sums)
 
     def frozen_parameters(self, step: int) -> tuple[str, ...]:
         """Prefixes of the parameters that the optimiser passes over at this step."""
@@ -322,13 +341,13 @@ class Method(ABC, Generic[Own]):
 
 def sample_views(method: Method[Any], images: int = 2) -> Flow:
     """Noise in the shape of the method's views."""
-    settings, generator = method.settings, torch.Generator().manual_seed(0)
-    views = {
-        group.name: torch.rand(
-            len(group.roles) * images, settings.data.channels, *group.size(settings.views), generator=generator
-        )
-        for group in method.views()
-    }
-    if stored := method.stored_targets(method.options):
+    settings = method.settings
+    generator = torch.Generator().manual_seed(0)
+    views = {}
+    for group in method.views():
+        shape = (len(group.roles) * images, settings.data.channels, *group.size(settings.views))
+        views[group.name] = torch.rand(shape, generator=generator)
+    stored = method.stored_targets(method.options)
+    if stored:
         views[STORED_TARGET] = torch.rand(images, stored.width, generator=generator)
     return views

@@ -28,6 +28,11 @@ class ByolOptions(Section):
     """Without its predictor BYOL collapses; for ablations."""
 
 
+def _distance(prediction: Tensor, unit_target: Tensor) -> Tensor:
+    """The squared distance between each normalised prediction and its target, which has length 1."""
+    return 2 - 2 * (F.normalize(prediction, dim=-1) * unit_target).sum(-1)
+
+
 class Byol(Method[ByolOptions]):
     """A projector and a predictor in the student, against the EMA teacher's projector."""
 
@@ -37,18 +42,18 @@ class Byol(Method[ByolOptions]):
 
     @classmethod
     def default_backbone(cls, images: int, size: tuple[int, int]) -> str:
-        return "resnet50" if images >= 100_000 and not is_small(size) else super().default_backbone(images, size)
+        if images >= 100_000 and not is_small(size):
+            return "resnet50"
+        return super().default_backbone(images, size)
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
-        wide = scale.imagenet and scale.width != 512  # ResNet-18 has narrow heads as published.
-        return {
-            "method": {"hidden_dim": 4096 if wide else 512, "out_dim": 256 if wide else 128},
-            "optimizer": scale.optimizer_settings(
-                {"lr": scale.adamw_lr(6e-3, 5e-4), "weight_decay": 0.05},
-                "lars" if scale.imagenet and scale.family == "resnet" else "adamw",
-            ),
-        }
+        heads = {"hidden_dim": 512, "out_dim": 128}
+        if scale.imagenet and scale.width != 512:  # ResNet-18 has narrow heads as published.
+            heads = {"hidden_dim": 4096, "out_dim": 256}
+        adamw = {"lr": scale.adamw_lr(6e-3, 5e-4), "weight_decay": 0.05}
+        preferred = "lars" if scale.imagenet_resnet else "adamw"
+        return {"method": heads, "optimizer": scale.optimizer_settings(adamw, preferred)}
 
     @classmethod
     def recipes(cls) -> dict[str, Table]:
@@ -70,7 +75,8 @@ class Byol(Method[ByolOptions]):
         return [Panel("Projection spread", meaning, {"projection_spread": "targets"})]
 
     def build(self, backbone: Adaptor) -> None:
-        hidden, out = self.options.hidden_dim, self.options.out_dim
+        hidden = self.options.hidden_dim
+        out = self.options.out_dim
         heads = {"projector": mlp((backbone.width, hidden, out))}
         if self.options.predictor:
             heads["predictor"] = mlp((out, hidden, out))
@@ -79,10 +85,8 @@ class Byol(Method[ByolOptions]):
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
         wanted = {view: F.normalize(projection, dim=-1) for view, projection in target.items()}
-        first, second = (
-            2 - 2 * (F.normalize(output[view], dim=-1) * wanted[other]).sum(-1)
-            for view, other in (("first", "second"), ("second", "first"))
-        )
+        first = _distance(output["first"], wanted["second"])
+        second = _distance(output["second"], wanted["first"])
         loss = self.means(prediction_loss=first + second)
         loss.statistics["projection_mean"] = Sum(wanted["first"].sum(0), len(context))
         return loss
@@ -92,9 +96,12 @@ class Byol(Method[ByolOptions]):
         return {"projection_spread": (1 - statistics["projection_mean"].square().sum()).clamp_min(0).sqrt()}
 
     def symptom(self, metrics: Mapping[str, float]) -> Symptom | None:
-        if (spread := metrics["projection_spread"]) >= 0.05:
+        spread = metrics["projection_spread"]
+        if spread >= 0.05:
             return None
-        remedies = [] if self.options.predictor else ["--set method.predictor=true"]
+        remedies = []
+        if not self.options.predictor:
+            remedies.append("--set method.predictor=true")
         if metrics["momentum"] < 0.9:
             remedies.append("--set teacher.momentum=0.99 --set teacher.final_momentum=1")
         return Symptom(

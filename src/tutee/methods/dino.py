@@ -46,6 +46,39 @@ class DinoOptions(Section):
     """Momentum of the centre; 1 turns centring off."""
 
 
+def default_prototypes(scale: Scale) -> int:
+    """The published number at ImageNet's scale, and otherwise a power of two near one for every 16 images."""
+    if scale.imagenet:
+        return 65536
+    return min(16384, max(1024, 2 ** int(math.log2(scale.images / 16))))
+
+
+def default_local_size(scale: Scale) -> tuple[int, int]:
+    """The size of the local views, in the published proportion to the global ones."""
+    return round_size((scale.size[0] * 96 / 224, scale.size[1] * 96 / 224), scale.multiple)
+
+
+def class_loss(logits: Tensor, q: Tensor, same_views: bool) -> Tensor:
+    """The cross-entropy, summed over images and over pairs of different views.
+
+    `logits` and the teacher's probabilities `q` are (views, images, prototypes). The loss is linear in q, so each of
+    the student's views meets the sum of its targets once.
+    """
+    targets = q.flip(0) if same_views else q.sum(0)
+    return -(targets * logits.log_softmax(-1)).sum()
+
+
+def _plain_class_loss(logits: Tensor, q: Tensor, same_views: bool) -> Tensor:
+    """The plain twin of `class_loss`, pair by pair."""
+    total = logits.new_zeros(())
+    for teacher_view in range(len(q)):
+        for student_view in range(len(logits)):
+            if same_views and teacher_view == student_view:
+                continue
+            total = total + -(q[teacher_view] * logits[student_view].log_softmax(-1)).sum()
+    return total
+
+
 class Dino(Method[DinoOptions]):
     """Two global views and any number of local ones, classified over learnt prototypes."""
 
@@ -62,21 +95,29 @@ class Dino(Method[DinoOptions]):
             "weight_decay": 0.04,
             "final_weight_decay": scale.between(0.04, 0.4),
         }
+        head = {"hidden_dim": 2048, "bottleneck_dim": 256}
+        if scale.small:
+            head = {"hidden_dim": 512, "bottleneck_dim": 128}
+        drop_path = 0.0
+        if scale.family not in ("resnet", "other") and not scale.small:
+            drop_path = 0.1
+
+        if scale.small or scale.one_size:
+            local_crops = 0
+        elif scale.images < 100_000:
+            local_crops = 4
+        else:
+            local_crops = 8
         return {
             "method": {
-                "hidden_dim": 512 if scale.small else 2048,
-                "bottleneck_dim": 128 if scale.small else 256,
-                "out_dim": 65536 if scale.imagenet else min(16384, max(1024, 2 ** int(math.log2(scale.images / 16)))),
+                **head,
+                "out_dim": default_prototypes(scale),
                 # Without it the head's outputs start out alike, and a short run never recovers.
                 "head_batch_norm": scale.batch_norm and not scale.imagenet,
                 "freeze_last_layer_epochs": round(min(1.0, scale.epochs / 100), 4),
             },
-            "backbone": {"drop_path": 0.1 if scale.family not in ("resnet", "other") and not scale.small else 0.0},
-            "views": {
-                "area": (0.4, 1.0),
-                "local_size": round_size((scale.size[0] * 96 / 224, scale.size[1] * 96 / 224), scale.multiple),
-                "local_crops": 0 if scale.small or scale.one_size else 8 if scale.images >= 100_000 else 4,
-            },
+            "backbone": {"drop_path": drop_path},
+            "views": {"area": (0.4, 1.0), "local_size": default_local_size(scale), "local_crops": local_crops},
             "optimizer": scale.optimizer_settings(adamw) | {"clip": 3.0},
         }
 
@@ -122,17 +163,23 @@ class Dino(Method[DinoOptions]):
 
     def ignored_settings(self) -> set[str]:
         ignored = super().ignored_settings() - LOCAL_VIEW_SETTINGS
-        return ignored if self.options.final_teacher_temperature else ignored | {"method.temperature_warmup_epochs"}
+        if not self.options.final_teacher_temperature:
+            ignored.add("method.temperature_warmup_epochs")
+        return ignored
 
     def build(self, backbone: Adaptor) -> None:
-        o = self.options
-        widths = (backbone.width, o.hidden_dim, o.hidden_dim, o.bottleneck_dim)
+        options = self.options
+        widths = (backbone.width, options.hidden_dim, options.hidden_dim, options.bottleneck_dim)
         head = PrototypeHead(
-            widths, o.out_dim, batch_norm=o.head_batch_norm, learn_gain=not o.norm_last_layer, fast=backbone.fast
+            widths,
+            options.out_dim,
+            batch_norm=options.head_batch_norm,
+            learn_gain=not options.norm_last_layer,
+            fast=backbone.fast,
         )
         self.student = backbone.network(head=head)
         self.teacher = self.student.moving_average()
-        self.state["center"] = torch.zeros(o.out_dim)
+        self.state["center"] = torch.zeros(options.out_dim)
 
     def views(self) -> Sequence[ViewGroup]:
         local: tuple[Role, ...] = ("local",)
@@ -146,26 +193,22 @@ class Dino(Method[DinoOptions]):
         return [{size: crops} for size, crops in flow.items()]
 
     def teacher_temperature(self, step: int) -> float:
-        o = self.options
-        progress = min(1.0, step / (o.temperature_warmup_epochs * self.timeline.steps_per_epoch))
-        return o.teacher_temperature + progress * (
-            (o.final_teacher_temperature or o.teacher_temperature) - o.teacher_temperature
-        )
+        options = self.options
+        progress = min(1.0, step / (options.temperature_warmup_epochs * self.timeline.steps_per_epoch))
+        final = options.final_teacher_temperature or options.teacher_temperature
+        return options.teacher_temperature + progress * (final - options.teacher_temperature)
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
-        images, raw = len(context), target["global"]
+        images = len(context)
+        raw = target["global"]
         q = torch.softmax((raw - self.state["center"]) / self.teacher_temperature(context.step), -1)
         q = q.unflatten(0, (2, images))
         pairs = 2 * (1 + self.settings.views.local_crops)
+        cross_entropy = class_loss if self.settings.runtime.fast else _plain_class_loss
         terms = {}
         for size, logits in output.items():
-            s = logits.unflatten(0, (-1, images)) / self.options.student_temperature  # (views, images, out_dim)
-            if self.settings.runtime.fast:
-                # Cross-entropy is linear in q, so each student view meets the sum of its targets once.
-                total = -((q.flip(0) if size == "global" else q.sum(0)) * s.log_softmax(-1)).sum()
-            else:
-                different = [(t, v) for t in range(2) for v in range(len(s)) if size == "local" or t != v]
-                total = sum((-(q[t] * s[v].log_softmax(-1)).sum() for t, v in different), s.new_zeros(()))
+            scaled = logits.unflatten(0, (-1, images)) / self.options.student_temperature  # (views, images, out_dim)
+            total = cross_entropy(scaled, q, same_views=size == "global")
             terms[f"{size}_loss"] = Sum(total / pairs, images)
         if "global" not in output:
             return Loss(terms)
@@ -174,8 +217,9 @@ class Dino(Method[DinoOptions]):
         return Loss(terms, {name: Sum(total, len(raw)) for name, total in sums.items()})
 
     def frozen_parameters(self, step: int) -> tuple[str, ...]:
-        frozen = step < self.options.freeze_last_layer_epochs * self.timeline.steps_per_epoch
-        return ("head.last_layer.",) if frozen else ()
+        if step < self.options.freeze_last_layer_epochs * self.timeline.steps_per_epoch:
+            return ("head.last_layer.",)
+        return ()
 
     def update(self, statistics: Mapping[str, Tensor]) -> None:
         self.state["center"].lerp_(statistics["center"], 1 - self.options.center_momentum)
@@ -185,18 +229,23 @@ class Dino(Method[DinoOptions]):
 
     def symptom(self, metrics: Mapping[str, float]) -> Symptom | None:
         """Centring keeps the batch's entropy up, and sharpening keeps each image's down."""
-        o, one, batch = self.options, metrics["teacher_entropy"], metrics["teacher_batch_entropy"]
-        if batch < 0.2 * math.log(min(o.out_dim, self.settings.train.batch_size)):
+        options = self.options
+        one = metrics["teacher_entropy"]
+        batch = metrics["teacher_batch_entropy"]
+        if batch < 0.2 * math.log(min(options.out_dim, self.settings.train.batch_size)):
             return Symptom(
                 f"the teacher sends all images to the same few prototypes (batch entropy {batch:.2f})",
-                "--set method.center_momentum=0.9" if o.center_momentum > 0.9 else "a lower --lr",
+                "--set method.center_momentum=0.9" if options.center_momentum > 0.9 else "a lower --lr",
             )
         if batch - one >= 0.02:
             return None
-        remedies = [] if o.head_batch_norm else ["--set method.head_batch_norm=true"]
-        if max(o.teacher_temperature, o.final_teacher_temperature or 0) > 0.7 * o.student_temperature:
-            remedies = [f"--set method.teacher_temperature={0.4 * o.student_temperature:g}"]
+        remedies = []
+        if max(options.teacher_temperature, options.final_teacher_temperature or 0) > 0.7 * options.student_temperature:
+            remedies.append(f"--set method.teacher_temperature={0.4 * options.student_temperature:g}")
+        elif not options.head_batch_norm:
+            remedies.append("--set method.head_batch_norm=true")
+        uniform = math.log(options.out_dim)
         return Symptom(
-            f"the teacher gives every image the same distribution (entropy {one:.2f} of {math.log(o.out_dim):.2f})",
+            f"the teacher gives every image the same distribution (entropy {one:.2f} of {uniform:.2f})",
             " or ".join([*remedies, "a lower --lr"]),
         )

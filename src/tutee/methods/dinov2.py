@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.config.defaults import Scale, is_small, round_size
+from tutee.config.defaults import Scale, is_small
 from tutee.config.presets import IMAGENET_COLOUR, IMAGENET_DATA, IMAGENET_SIZE
 from tutee.config.settings import Area, Count, NonNegative, Positive, Section, Settings, Share
 from tutee.config.tables import Table, merge
@@ -21,6 +21,7 @@ from tutee.data.augment.draws import Role, ViewGroup
 from tutee.evaluation.health import Symptom
 from tutee.methods.assessment import Findings, Panel
 from tutee.methods.base import LOCAL_VIEW_SETTINGS, Loss, Method, Sum, WholeBatch
+from tutee.methods.dino import class_loss, default_local_size, default_prototypes
 from tutee.methods.masks import BatchMasks
 from tutee.nets.backbones.adaptor import Adaptor, grid_of
 from tutee.nets.backbones.vit import ViTAdaptor, hidden_in
@@ -31,8 +32,13 @@ from tutee.system.errors import InputError
 
 # The masked patches of a micro-batch: their places among all of its patches, their weights in the loss, and their
 # logits. They are padded to a fixed count, with a weight of zero.
-PLACES, WEIGHTS, PATCHES = (PACKED + name for name in ("places", "weights", "patches"))
-FEATURES, GRID, ANCHOR = "_features", grid_of("global"), "_anchor"
+PLACES = PACKED + "places"
+WEIGHTS = PACKED + "weights"
+PATCHES = PACKED + "patches"
+
+FEATURES = "_features"
+GRID = grid_of("global")
+ANCHOR = "_anchor"
 Steps = Annotated[int, Field(ge=0)]
 _EPOCH = 1250  # As the published code counts them, whatever the data.
 _CROPS = {"area": (0.32, 1.0), "local_crops": 8, "local_area": (0.05, 0.32)}
@@ -109,7 +115,9 @@ def sinkhorn_shift(
         scaled = part.to(torch.promote_types(part.dtype, torch.float32)) / temperature
         if shift is not None:
             scaled -= (scaled + shift).logsumexp(1, keepdim=True)
-        return (scaled if rows is None else scaled.masked_fill_(~rows[:, None], -math.inf)).logsumexp(0)
+        if rows is not None:
+            scaled.masked_fill_(~rows[:, None], -math.inf)
+        return scaled.logsumexp(0)
 
     shift = None
     for _ in range(3):
@@ -117,11 +125,6 @@ def sinkhorn_shift(
         shift = -sums.masked_fill(sums == -math.inf, 0)  # A batch may have no masked patch at all.
     assert shift is not None
     return shift
-
-
-def class_loss(logits: Tensor, q: Tensor, same_views: bool) -> Tensor:
-    """The sum over images and pairs of different views. It is linear in q, so each view meets its targets' sum."""
-    return -((q.flip(0) if same_views else q.sum(0)) * logits.log_softmax(-1)).sum()
 
 
 def koleo(features: Tensor, group: int) -> Tensor:
@@ -141,9 +144,15 @@ def resized_features(grid: Tensor, size: Sequence[int]) -> Tensor:
 
 def gram_loss(grid: Tensor, anchor: Tensor, clamp: str) -> Tensor:
     """For each (h, w, width) grid: the mean squared difference of its patches' cosines from the anchor's."""
-    x, g = (F.normalize(each.flatten(1, 2), dim=-1) for each in (grid, resized_features(anchor, grid.shape[1:3])))
-    ours, theirs = x @ x.mT, g @ g.mT
-    ours, theirs = ours.relu() if clamp == "both" else ours, theirs if clamp == "none" else theirs.relu()
+    anchor = resized_features(anchor, grid.shape[1:3])
+    our_patches = F.normalize(grid.flatten(1, 2), dim=-1)
+    their_patches = F.normalize(anchor.flatten(1, 2), dim=-1)
+    ours = our_patches @ our_patches.mT
+    theirs = their_patches @ their_patches.mT
+    if clamp == "both":
+        ours = ours.relu()
+    if clamp != "none":
+        theirs = theirs.relu()
     return (ours - theirs).square().mean((1, 2))
 
 
@@ -152,10 +161,14 @@ class _Head(Stage):
 
     def __init__(self, name: str, head: PrototypeHead, classes: bool, patches: bool, keep_grid: bool) -> None:
         super().__init__(name, {name: head}, None if classes else "global")
-        self.classes, self.patches, self.keep_grid = classes, patches, keep_grid
+        self.classes = classes
+        self.patches = patches
+        self.keep_grid = keep_grid
 
     def run(self, stream: str, flow: Flow) -> Flow:
-        written = {stream: self.compute(flow[stream])} if self.classes else {}
+        written = {}
+        if self.classes:
+            written[stream] = self.compute(flow[stream])
         if self.classes and stream == "global":
             written[FEATURES] = flow[stream].clone()
         if self.patches and stream == "global" and PLACES in flow:
@@ -163,7 +176,59 @@ class _Head(Stage):
         return written
 
     def spent(self, stream: str) -> tuple[str, ...]:
-        return (GRID,) if self.patches and stream == "global" and not self.keep_grid else ()
+        if self.patches and stream == "global" and not self.keep_grid:
+            return (GRID,)
+        return ()
+
+
+def _default_options(scale: Scale) -> Table:
+    if scale.imagenet:
+        hidden_dim = 2048
+    elif scale.small and not scale.pretrained:
+        hidden_dim = 512
+    else:
+        hidden_dim = 1024
+    bottleneck_dim = 128 if scale.small else 256
+    prototypes = default_prototypes(scale)
+    return {
+        "hidden_dim": hidden_dim,
+        "bottleneck_dim": bottleneck_dim,
+        "out_dim": prototypes,
+        "patch_bottleneck_dim": bottleneck_dim,
+        "patch_out_dim": prototypes,
+        "gram_ramp_steps": min(1000, math.ceil(scale.steps / 20)),
+        # New heads give every image nearly the same logits. A centre takes a long run to undo that.
+        "targets": "centering" if scale.imagenet and not scale.pretrained else "sinkhorn",
+        "freeze_last_layer_steps": min(_EPOCH, scale.steps // 100),
+        "final_teacher_temperature": scale.between(0.04, 0.07),
+        "temperature_warmup_steps": min(30 * _EPOCH, math.ceil(0.3 * scale.steps)),
+        "projection_lr_factor": scale.between(1.0, 0.2),
+    }
+
+
+def _default_views(scale: Scale) -> Table:
+    views = _CROPS | {"local_size": default_local_size(scale)}
+    if not scale.small:
+        views |= _BLUR
+    if scale.small or scale.images < 100_000:
+        views["local_crops"] = 0
+    return views
+
+
+def _default_optimizer(scale: Scale) -> Table:
+    adamw = {
+        "lr": scale.between(3e-3, 2e-3),
+        "scaling": "sqrt",
+        "final_lr": 1e-6,
+        "weight_decay": 0.04,
+        "final_weight_decay": scale.between(0.04, 0.4),
+    }
+    if scale.pretrained:
+        adamw["lr"] = scale.between(4e-4, 2e-4)
+    optimizer = scale.optimizer_settings(adamw) | {"clip": 3.0, "clip_by": "network"}
+    if scale.imagenet:
+        optimizer |= {"layer_decay": 0.9, "warmup_from_zero": True}
+    return optimizer
 
 
 class Dinov2(Method[Dinov2Options]):
@@ -183,30 +248,12 @@ class Dinov2(Method[Dinov2Options]):
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
-        crops = 0 if scale.small or scale.images < 100_000 else 8
-        local = round_size((scale.size[0] * 96 / 224, scale.size[1] * 96 / 224), scale.multiple)
-        adamw = {"lr": scale.between(4e-4 if scale.pretrained else 3e-3, 2e-4 if scale.pretrained else 2e-3)}
-        adamw |= {"final_lr": 1e-6, "weight_decay": 0.04, "final_weight_decay": scale.between(0.04, 0.4)}
-        prototypes = 65536 if scale.imagenet else min(16384, max(1024, 2 ** int(math.log2(scale.images / 16))))
-        optimizer = scale.optimizer_settings(adamw | {"scaling": "sqrt"}) | {"clip": 3.0, "clip_by": "network"}
-        head = {"bottleneck_dim": 128 if scale.small else 256, "out_dim": prototypes}
         return {
-            "method": {
-                "hidden_dim": 2048 if scale.imagenet else 512 if scale.small and not scale.pretrained else 1024,
-                **head,
-                **{f"patch_{name}": value for name, value in head.items()},
-                "gram_ramp_steps": min(1000, math.ceil(scale.steps / 20)),
-                # New heads give every image nearly the same logits. A centre takes a long run to undo that.
-                "targets": "centering" if scale.imagenet and not scale.pretrained else "sinkhorn",
-                "freeze_last_layer_steps": min(_EPOCH, scale.steps // 100),
-                "final_teacher_temperature": scale.between(0.04, 0.07),
-                "temperature_warmup_steps": min(30 * _EPOCH, math.ceil(0.3 * scale.steps)),
-                "projection_lr_factor": scale.between(1.0, 0.2),
-            },
+            "method": _default_options(scale),
             "teacher": {"momentum": scale.momentum(0.992)},
             "backbone": {"drop_path": 0.3 if scale.imagenet else 0.0},
-            "views": _CROPS | ({} if scale.small else _BLUR) | {"local_crops": crops, "local_size": local},
-            "optimizer": optimizer | ({"layer_decay": 0.9, "warmup_from_zero": True} if scale.imagenet else {}),
+            "views": _default_views(scale),
+            "optimizer": _default_optimizer(scale),
         }
 
     @classmethod
@@ -272,12 +319,19 @@ class Dinov2(Method[Dinov2Options]):
 
     @classmethod
     def backbone_args(cls, family: str) -> dict[str, Any]:
-        return {"global_pool": "token"} if family == "eva" else {}  # timm's DINOv3 averages its patches.
+        if family == "eva":
+            return {"global_pool": "token"}  # timm's DINOv3 averages its patches.
+        return {}
 
     def concerns(self) -> Sequence[str]:
-        o, steps = self.options, self.timeline.steps
-        counts = {name: getattr(o, name) for name in ("freeze_last_layer_steps", "temperature_warmup_steps")}
-        counts |= {"gram_from": o.gram_from, "gram_ramp_steps": o.gram_ramp_steps} if o.gram_weight else {}
+        options = self.options
+        steps = self.timeline.steps
+        counts = {
+            "freeze_last_layer_steps": options.freeze_last_layer_steps,
+            "temperature_warmup_steps": options.temperature_warmup_steps,
+        }
+        if options.gram_weight:
+            counts |= {"gram_from": options.gram_from, "gram_ramp_steps": options.gram_ramp_steps}
         found = [
             f"method.{name} = {count:,} is over the run's {steps:,} steps."
             for name, count in counts.items()
@@ -288,61 +342,67 @@ class Dinov2(Method[Dinov2Options]):
         return found
 
     def ignored_settings(self) -> set[str]:
-        o, idle = self.options, set[str]()
-        if not o.gram_weight:
+        options = self.options
+        idle: set[str] = set()
+        if not options.gram_weight:
             idle |= {name for name in Dinov2Options.model_fields if name.startswith("gram_")} - {"gram_weight"}
-        if o.patch_head == "shared":
+        if options.patch_head == "shared":
             idle |= {"patch_bottleneck_dim", "patch_out_dim"}
-        if o.targets == "sinkhorn":
+        if options.targets == "sinkhorn":
             idle.add("center_momentum")
         return super().ignored_settings() - LOCAL_VIEW_SETTINGS | {f"method.{name}" for name in idle}
 
     def build(self, backbone: Adaptor) -> None:
         assert isinstance(backbone, ViTAdaptor)
-        o, settings, shared = self.options, self.settings, self.options.patch_head == "shared"
-        if o.gram_weight and o.gram_anchor_step > o.gram_from:
+        options = self.options
+        settings = self.settings
+        shared = options.patch_head == "shared"
+        if options.gram_weight and options.gram_anchor_step > options.gram_from:
             raise InputError("method.gram_anchor_step must not come after method.gram_from")
-        if o.gram_weight and not (o.gram_anchor_step or settings.backbone.init):
+        if options.gram_weight and not (options.gram_anchor_step or settings.backbone.init):
             raise InputError("Gram anchoring needs a trained anchor; give --init, or set method.gram_anchor_step")
-        self.masks = BatchMasks(backbone.grid, 2 * settings.train.batch_size, o.masked_views, o.mask_ratio)
+        self.masks = BatchMasks(backbone.grid, 2 * settings.train.batch_size, options.masked_views, options.mask_ratio)
         self._averages = backbone.model.global_pool != "token"
-        self.summarises_targets = o.targets == "sinkhorn"
+        self.summarises_targets = options.targets == "sinkhorn"
         backbone.level_drop_path(settings.backbone.drop_path)
         backbone.fix_register_positions(zero=not settings.backbone.init)
 
         def head(name: str, bottleneck: int, prototypes: int, classes: bool, patches: bool) -> Stage:
-            widths = backbone.width, o.hidden_dim, o.hidden_dim, bottleneck
+            widths = backbone.width, options.hidden_dim, options.hidden_dim, bottleneck
             scorer = PrototypeHead(widths, prototypes, batch_norm=False, learn_gain=True, fast=backbone.fast)
-            return _Head(name, scorer, classes, patches, keep_grid=o.gram_weight > 0)
+            return _Head(name, scorer, classes, patches, keep_grid=options.gram_weight > 0)
 
-        stages = [*backbone.masked_stages("global"), head("head", o.bottleneck_dim, o.out_dim, True, shared)]
+        stages = [
+            *backbone.masked_stages("global"),
+            head("head", options.bottleneck_dim, options.out_dim, True, shared),
+        ]
         if not shared:
-            stages.append(head("patch_head", o.patch_bottleneck_dim, o.patch_out_dim, False, True))
+            stages.append(head("patch_head", options.patch_bottleneck_dim, options.patch_out_dim, False, True))
         self.student = Network(stages)
         self.teacher = Network([*self._anchor(backbone), *(stage.as_teacher() for stage in stages)], "teacher")
         if not self.summarises_targets:
             self.state = {
-                "class_center": torch.zeros(o.out_dim),
-                "patch_center": torch.zeros(o.out_dim if shared else o.patch_out_dim),
+                "class_center": torch.zeros(options.out_dim),
+                "patch_center": torch.zeros(options.out_dim if shared else options.patch_out_dim),
             }
 
     def _anchor(self, backbone: ViTAdaptor) -> list[Stage]:
         if not self.options.gram_weight:
             return []
         size = backbone.size[0] * self.options.gram_zoom, backbone.size[1] * self.options.gram_zoom
-        stages = [
-            s.as_teacher()
-            for s in type(backbone)(backbone.model, size, fast=backbone.fast, prefix="anchor").stages(grid=True)
-        ]
+        anchor = type(backbone)(backbone.model, size, fast=backbone.fast, prefix="anchor")
+        stages = [stage.as_teacher() for stage in anchor.stages(grid=True)]
         for stage in stages:
-            stage.only, stage.beside = ANCHOR, stage.name.replace("anchor", "backbone", 1)
+            stage.only = ANCHOR
+            stage.beside = stage.name.replace("anchor", "backbone", 1)
         return stages
 
     def views(self) -> Sequence[ViewGroup]:
         both: tuple[Role, ...] = ("first", "second")
         local: tuple[Role, ...] = ("local",)
         groups = [ViewGroup("global", both), ViewGroup("local", local * self.settings.views.local_crops)]
-        groups.append(ViewGroup("anchor", both if self.options.gram_weight else (), "global", self.options.gram_zoom))
+        if self.options.gram_weight:
+            groups.append(ViewGroup("anchor", both, "global", self.options.gram_zoom))
         return [group for group in groups if group.roles]
 
     def phase(self, step: int) -> Hashable:
@@ -363,7 +423,9 @@ class Dinov2(Method[Dinov2Options]):
     def teacher_input(self, views: Flow, context: Context) -> Flow:
         masked = self._masked(context, views["global"])
         flow = {"global": self.normalise(views["global"]), PLACES: masked[PLACES], WEIGHTS: masked[WEIGHTS]}
-        return flow | ({ANCHOR: self.normalise(views["anchor"])} if self.phase(context.step) else {})
+        if self.phase(context.step):
+            flow[ANCHOR] = self.normalise(views["anchor"])
+        return flow
 
     def student_input(self, views: Flow, guide: Flow, context: Context) -> Flow:
         crops = {size: self.normalise(views[size]) for size in ("global", "local") if size in views}
@@ -371,22 +433,26 @@ class Dinov2(Method[Dinov2Options]):
 
     def passes(self, flow: Flow) -> list[Flow]:
         """The global pass comes last, since only it uses the mask token."""
-        return [
-            *([{"local": flow["local"]}] if "local" in flow else []),
-            {n: x for n, x in flow.items() if n != "local"},
-        ]
+        global_pass = {name: x for name, x in flow.items() if name != "local"}
+        if "local" not in flow:
+            return [global_pass]
+        return [{"local": flow["local"]}, global_pass]
 
     def coupled_input(self, flow: Flow) -> Flow:
         return {name: flow[name] for name in ("global", hidden_in("global"))}
 
     def teacher_temperature(self, step: int) -> float:
-        o = self.options
-        progress = min(1.0, step / max(o.temperature_warmup_steps - 1, 1))
-        return o.teacher_temperature + progress * (o.final_teacher_temperature - o.teacher_temperature)
+        options = self.options
+        progress = min(1.0, step / max(options.temperature_warmup_steps - 1, 1))
+        return options.teacher_temperature + progress * (
+            options.final_teacher_temperature - options.teacher_temperature
+        )
 
     def anchoring(self, step: int) -> float:
         """How far Gram anchoring has set in, from 0 to 1."""
-        progress = min(1.0, (step - self.options.gram_from) / self.options.gram_ramp_steps) if self.phase(step) else 0
+        if not self.phase(step):
+            return 0.0
+        progress = min(1.0, (step - self.options.gram_from) / self.options.gram_ramp_steps)
         return (1 - math.cos(math.pi * progress)) / 2
 
     def summarise_targets(self, targets: Sequence[Flow], batch: WholeBatch, step: int) -> Flow:
@@ -405,33 +471,45 @@ class Dinov2(Method[Dinov2Options]):
         return self.state[f"{kind}_center"] / -self.teacher_temperature(step)
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
-        o, images, step = self.options, len(context), context.step
-        temperatures, anchoring = (o.student_temperature, self.teacher_temperature(step)), self.anchoring(step)
-        q = (
-            (target["global"] / temperatures[1] + self.shift("class", target, step))
-            .softmax(-1)
-            .unflatten(0, (2, images))
-        )
-        pairs, totals = 2 + 2 * self.settings.views.local_crops, {}
-        for size, weight in (("global", 1), ("local", 1 + anchoring * (o.gram_local_weight - 1))):
-            if size in output:
-                logits = output[size].unflatten(0, (-1, images)) / temperatures[0]
-                totals[size] = weight / pairs * class_loss(logits, q, same_views=size == "global")
+        images = len(context)
+        step = context.step
+        scaled = target["global"] / self.teacher_temperature(step)
+        q = (scaled + self.shift("class", target, step)).softmax(-1).unflatten(0, (2, images))
+
+        totals = self._class_terms(output, q, step)
         statistics = {}
         if "global" in output:
-            patches = output[PATCHES], target[PATCHES], self.shift("patch", target, step), target[WEIGHTS]
-            totals["patch"] = (
-                o.patch_weight / 2 * soft_cross_entropy(*patches, temperatures, self.settings.runtime.fast)
-            )
+            totals["patch"] = self._patch_term(output, target, step)
             statistics = self._statistics(target, q)
-            if o.gram_weight:
-                gram = (
-                    gram_loss(output[GRID], target[grid_of(ANCHOR)], o.gram_clamp)
-                    if self.phase(step)
-                    else q.new_zeros(1)
-                )
-                totals["gram"] = o.gram_weight * anchoring / 2 * gram.sum()
+            if self.options.gram_weight:
+                totals["gram"] = self._gram_term(output, target, q, step)
         return Loss({f"{name}_loss": Sum(total, images) for name, total in totals.items()}, statistics)
+
+    def _class_terms(self, output: Flow, q: Tensor, step: int) -> dict[str, Tensor]:
+        """The terms of the global and the local views, as far as this pass has them. `q` holds the targets."""
+        images = q.shape[1]
+        pairs = 2 + 2 * self.settings.views.local_crops
+        weights = {"global": 1, "local": 1 + self.anchoring(step) * (self.options.gram_local_weight - 1)}
+        terms = {}
+        for size, weight in weights.items():
+            if size in output:
+                logits = output[size].unflatten(0, (-1, images)) / self.options.student_temperature
+                terms[size] = weight / pairs * class_loss(logits, q, same_views=size == "global")
+        return terms
+
+    def _patch_term(self, output: Flow, target: Flow, step: int) -> Tensor:
+        shift = self.shift("patch", target, step)
+        temperatures = (self.options.student_temperature, self.teacher_temperature(step))
+        total = soft_cross_entropy(
+            output[PATCHES], target[PATCHES], shift, target[WEIGHTS], temperatures, self.settings.runtime.fast
+        )
+        return self.options.patch_weight / 2 * total
+
+    def _gram_term(self, output: Flow, target: Flow, like: Tensor, step: int) -> Tensor:
+        if not self.phase(step):
+            return like.new_zeros(())
+        gram = gram_loss(output[GRID], target[grid_of(ANCHOR)], self.options.gram_clamp)
+        return self.options.gram_weight * self.anchoring(step) / 2 * gram.sum()
 
     def _statistics(self, target: Flow, q: Tensor) -> dict[str, Sum]:
         views = len(target["global"])
@@ -448,7 +526,9 @@ class Dinov2(Method[Dinov2Options]):
         return Loss({"koleo_loss": Sum(self.options.koleo_weight * spread * len(context), len(context))})
 
     def resting_parameters(self, step: int) -> tuple[str, ...]:
-        return ("head.last_layer.", "patch_head.last_layer.") if step < self.options.freeze_last_layer_steps else ()
+        if step < self.options.freeze_last_layer_steps:
+            return ("head.last_layer.", "patch_head.last_layer.")
+        return ()
 
     def rate_factor(self, name: str) -> float:
         """The last norm has the full rate, and the last block one step of decay less."""
@@ -457,16 +537,22 @@ class Dinov2(Method[Dinov2Options]):
         if name.startswith(("backbone.norm.", "backbone.fc_norm.")):
             return 1.0
         factor = self.settings.optimizer.layer_decay * self.block_rates.get(name, min(self.block_rates.values()))
-        return factor * (self.options.projection_lr_factor if name.startswith("backbone.patch_embed.") else 1)
+        if name.startswith("backbone.patch_embed."):
+            factor *= self.options.projection_lr_factor
+        return factor
 
     def teacher_copies(self, step: int) -> Mapping[str, str]:
-        o, done = self.options, step + 1
-        refreshes, rest = divmod(done - o.gram_from, o.gram_refresh_every)
-        due = done == o.gram_anchor_step or (rest == 0 and 1 <= refreshes <= o.gram_refreshes)
-        return {"anchor.": "backbone."} if o.gram_weight and due else {}
+        options = self.options
+        done = step + 1
+        refreshes, rest = divmod(done - options.gram_from, options.gram_refresh_every)
+        due = done == options.gram_anchor_step or (rest == 0 and 1 <= refreshes <= options.gram_refreshes)
+        if options.gram_weight and due:
+            return {"anchor.": "backbone."}
+        return {}
 
     def update(self, statistics: Mapping[str, Tensor]) -> None:
         for name, center in self.state.items():
+            # A batch without a masked patch leaves the patches' centre where it is.
             seen = statistics["masked_patches"].sign() if name == "patch_center" else 1
             center += (1 - self.options.center_momentum) * seen * (statistics[name] - center)
 
@@ -474,7 +560,8 @@ class Dinov2(Method[Dinov2Options]):
         return {"teacher_batch_entropy": torch.special.entr(statistics["prototype_use"]).sum()}
 
     def symptom(self, metrics: Mapping[str, float]) -> Symptom | None:
-        one, batch = metrics["teacher_entropy"], metrics["teacher_batch_entropy"]
+        one = metrics["teacher_entropy"]
+        batch = metrics["teacher_batch_entropy"]
         if batch < 0.2 * math.log(min(self.options.out_dim, self.settings.train.batch_size)):
             finding = f"the teacher sends all images to the same few prototypes (batch entropy {batch:.2f})"
             return Symptom(finding, "--set method.targets=sinkhorn")

@@ -49,45 +49,59 @@ class Distill(Method[DistillOptions]):
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
-        advised = scale.stored_targets and not scale.options.get("patch_weight")  # Patch features are never stored.
-        targets = {"targets": "stored" if advised else "online"}
-        stored = scale.options.get("targets", targets["targets"]) == "stored"
-        least_area = 0.8 if stored else 0.5 if scale.small else 0.2  # A stored target describes the whole image.
-        if scale.teacher_size and stored:
-            targets["teacher_size"] = "{}x{}".format(*scale.teacher_size)
+        options: Table = {"targets": "online", "hidden_dim": 512 if scale.small else 1024}
+        if scale.stored_targets and not scale.options.get("patch_weight"):  # Patch features are never stored.
+            options["targets"] = "stored"
+        stored = scale.options.get("targets", options["targets"]) == "stored"
+        if stored and scale.teacher_size:
+            options["teacher_size"] = "{}x{}".format(*scale.teacher_size)
+
+        if stored:
+            least_area = 0.8  # A stored target describes the whole image.
+        elif scale.small:
+            least_area = 0.5
+        else:
+            least_area = 0.2
         return {
-            "method": targets | {"hidden_dim": 512 if scale.small else 1024},
+            "method": options,
             "views": GEOMETRY_ONLY | {"area": (least_area, 1.0)},
             "optimizer": scale.optimizer_settings({"lr": scale.adamw_lr(1.2e-2, 1e-3), "weight_decay": 0.05}),
         }
 
     @classmethod
     def stored_targets(cls, options: DistillOptions) -> StoredTargets | None:
-        return StoredTargets(options.target_dim, options.teacher_size) if options.targets == "stored" else None
+        if options.targets != "stored":
+            return None
+        return StoredTargets(options.target_dim, options.teacher_size)
 
     def ignored_settings(self) -> set[str]:
+        ignored = super().ignored_settings()
         if self.options.targets == "online":
-            return super().ignored_settings() | {"method.target_dim"}
-        return super().ignored_settings() | ({"method.patch_weight"} if self.options.patch_weight else set())
+            ignored.add("method.target_dim")
+        elif self.options.patch_weight:
+            ignored.add("method.patch_weight")
+        return ignored
 
     def build(self, backbone: Adaptor) -> None:
-        o = self.options
+        options = self.options
 
         def head(name: str, inputs: int, outputs: int, stream: str) -> Stage:
-            layers = nn.Linear(inputs, o.hidden_dim), nn.GELU(), nn.Linear(o.hidden_dim, outputs)
+            layers = nn.Linear(inputs, options.hidden_dim), nn.GELU(), nn.Linear(options.hidden_dim, outputs)
             return Stage(name, {name: nn.Sequential(*layers)}, stream)
 
-        if o.targets == "stored":
-            self.student = Network([*backbone.stages(), head("head", backbone.width, o.target_dim, "image")])
+        if options.targets == "stored":
+            self.student = Network([*backbone.stages(), head("head", backbone.width, options.target_dim, "image")])
             return
         self.frozen = FrozenTeacher.near(
-            self.pretrained_teacher(), self.settings, o.teacher_size, grid=o.patch_weight > 0
+            self.pretrained_teacher(), self.settings, options.teacher_size, grid=options.patch_weight > 0
         )
-        grid = backbone.grid_shape(self.settings.data.channels) if self.frozen.grid_width else None
+        grid = None
+        if self.frozen.grid_width:
+            grid = backbone.grid_shape(self.settings.data.channels)
         stages = [*backbone.stages(grid=bool(grid)), head("head", backbone.width, self.frozen.width, "image")]
-        self.student = Network(
-            [*stages, head("patch_head", grid[2], self.frozen.grid_width, _GRID)] if grid else stages
-        )
+        if grid:
+            stages.append(head("patch_head", grid[2], self.frozen.grid_width, _GRID))
+        self.student = Network(stages)
         self.teacher = Network(self.frozen.stages, "teacher")
 
     def views(self) -> Sequence[ViewGroup]:
@@ -97,7 +111,8 @@ class Distill(Method[DistillOptions]):
         return self.frozen.input(views["image"])
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
-        terms = {"pooled_loss": _distance(output["image"], target[FROZEN] if target else output[STORED_TARGET])}
+        pooled_target = target[FROZEN] if target else output[STORED_TARGET]
+        terms = {"pooled_loss": _distance(output["image"], pooled_target)}
         if _GRID in output:
             patches = output[_GRID]
             wanted = average_pool(target[FROZEN_GRID].permute(0, 3, 1, 2), (patches.shape[1], patches.shape[2]))

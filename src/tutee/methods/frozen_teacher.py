@@ -35,7 +35,9 @@ class FrozenTeacher:
                 f"the teacher {source.name} takes {source.channels} channels and the images have "
                 f"{settings.data.channels}; choose some with data.bands"
             )
-        self.size, self.channels, self.normalise = size, source.channels, source.preprocessing.normalise
+        self.size = size
+        self.channels = source.channels
+        self.normalise = source.preprocessing.normalise
         model = source.create(size).requires_grad_(False)
         adaptor = adaptor_for(model)(model, size, fast=settings.runtime.fast, prefix="frozen")
         try:
@@ -44,16 +46,25 @@ class FrozenTeacher:
             raise InputError(
                 f"the teacher {source.name} cannot take {size[0]}x{size[1]} images: {first_line(error)}"
             ) from None
-        self.grid = shape[:2] if shape and grid else None
-        self.width, self.grid_width = adaptor.width, shape[2] if shape and grid else 0
+
+        self.width = adaptor.width
+        self.grid: Size | None = None
+        self.grid_width = 0
+        if shape and grid:
+            self.grid = shape[:2]
+            self.grid_width = shape[2]
         self.stages = adaptor.stages(grid=bool(self.grid))
         if source.projection is not None:
             projection = nn.Linear(source.projection.shape[1], len(source.projection), bias=False).requires_grad_(False)
             projection.weight.copy_(source.projection)
             self.stages.append(_Projection("frozen.projection", {"frozen.projection": projection}))
-            self.width, self.grid_width = len(source.projection), len(source.projection) if self.grid else 0
+            self.width = len(source.projection)
+            if self.grid:
+                self.grid_width = self.width
         for stage in self.stages:
-            stage.eval().is_frozen, stage.only = True, FROZEN
+            stage.eval()
+            stage.is_frozen = True
+            stage.only = FROZEN
 
     @classmethod
     def near(cls, source: Pretrained, settings: Settings, size: Size | None, grid: bool) -> Self:
@@ -61,25 +72,23 @@ class FrozenTeacher:
         if size:
             check_size(source.architecture, size, "method.teacher_size")
             return cls(source, settings, size, grid)
-        meta_model, (height, width) = source.architecture.meta_model, settings.views.size
+        meta_model = source.architecture.meta_model
+        height, width = settings.views.size
         short = min(height, width)
         zoom = min(max(short, _SMALLEST), min(source.preprocessing.size)) / short
-        return cls(
-            source,
-            settings,
-            round_size((height * zoom, width * zoom), adaptor_for(meta_model).multiple(meta_model)),
-            grid,
-        )
+        size = round_size((height * zoom, width * zoom), adaptor_for(meta_model).multiple(meta_model))
+        return cls(source, settings, size, grid)
 
     @classmethod
     def with_grid(cls, source: Pretrained, settings: Settings, grid: Size) -> Self:
         """At the size where its patch grid is `grid`."""
         meta_model = source.architecture.meta_model
         patch = adaptor_for(meta_model).multiple(meta_model)
-        frozen = cls(source, settings, (grid[0] * patch[0], grid[1] * patch[1]), True) if patch != (1, 1) else None
-        if frozen is None or frozen.grid != grid:
-            raise InputError(f"the teacher {source.name} has no feature for each patch; use a ViT, or --method distill")
-        return frozen
+        if patch != (1, 1):
+            frozen = cls(source, settings, (grid[0] * patch[0], grid[1] * patch[1]), grid=True)
+            if frozen.grid == grid:
+                return frozen
+        raise InputError(f"the teacher {source.name} has no feature for each patch; use a ViT, or --method distill")
 
     def input(self, images: Tensor) -> Flow:
         if images.shape[2:] != self.size:

@@ -25,10 +25,13 @@ class HpmOptions(MaskedOptions):
     """Share of the hidden patches that is chosen by difficulty in the last epoch."""
 
 
+def _centred_ranks(values: Tensor) -> Tensor:
+    return values.detach().argsort(1).argsort(1).to(values.dtype) - (values.shape[1] - 1) / 2
+
+
 def rank_correlation(a: Tensor, b: Tensor) -> Sum:
-    """Spearman's, within each image."""
-    a, b = (x.detach().argsort(1).argsort(1).to(x.dtype) - (x.shape[1] - 1) / 2 for x in (a, b))
-    return Sum(F.cosine_similarity(a, b).sum(), len(a))
+    """Spearman's correlation of two (images, patches) tensors, within each image."""
+    return Sum(F.cosine_similarity(_centred_ranks(a), _centred_ranks(b)).sum(), len(a))
 
 
 def relative_loss(predicted: Tensor, true: Tensor) -> Sum:
@@ -82,14 +85,16 @@ class Hpm(Masked[HpmOptions]):
         return masks.hard_mask(rank, guide["difficulty"], self.hidden, hard, self.settings.runtime.fast)
 
     def score(self, losses: Tensor, of_mean: Tensor, output: Flow) -> Loss:
-        loss, predicted = super().score(losses, of_mean, output), output["difficulty"]
+        loss = super().score(losses, of_mean, output)
+        predicted = output["difficulty"]
         learn = relative_loss if self.options.difficulty_loss == "relative" else absolute_loss
         loss.terms["difficulty_loss"] = learn(predicted, losses.detach())
         loss.statistics["rank_correlation"] = rank_correlation(predicted, losses)
         return loss
 
     def review(self, images: Tensor, output: Flow, target: Flow, context: Context) -> Validation:
-        review, difficulty = super().review(images, output, target, context), target["difficulty"]
+        review = super().review(images, output, target, context)
+        difficulty = target["difficulty"]
         foreseen = difficulty.gather(1, output[WANTED] - self.extra)
         review.sums["teacher_rank_correlation"] = rank_correlation(foreseen, self.patch_losses(output, target)[0])
         ranks = difficulty.argsort(1).argsort(1) / (self.patches - 1)

@@ -49,7 +49,8 @@ def hole_error(painted: Tensor, images: Tensor, holes: Tensor) -> Sum:
 
 
 def quality(painted: Tensor, images: Tensor, holes: Tensor) -> dict[str, Sum]:
-    error, pictures = hole_error(painted, images, holes), len(images)
+    error = hole_error(painted, images, holes)
+    pictures = len(images)
     sums = {"hole_loss": error, "mse": Sum(error.total, images.numel())}
     if min(images.shape[2:]) >= 11:
         sums["holes_ssim"] = Sum(ssim(painted * holes, images * holes).sum(), pictures)
@@ -70,18 +71,27 @@ class Inpaint(Method[InpaintOptions]):
 
     @classmethod
     def default_backbone(cls, images: int, size: tuple[int, int]) -> str:
-        return "vit_mini" if min(size) < 32 else "mit_b0" if images < 100_000 or is_small(size) else "mit_b3"
+        if min(size) < 32:
+            return "vit_mini"
+        if images < 100_000 or is_small(size):
+            return "mit_b0"
+        return "mit_b3"
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
-        coarse = math.gcd(16, scale.size[0]), math.gcd(16, scale.size[1])
-        return reconstruction_defaults(scale) | {
-            "method": {
-                "mask_patch": scale.multiple if scale.family == "vit" or scale.small else coarse,
-                "mask_factor": 0.25 if scale.options.get("mask") == "row" else 1.0,
-                "decoder_dim": 768 if scale.width >= 512 else 128 if scale.small else 256,
-            }
-        }
+        mask_patch = (math.gcd(16, scale.size[0]), math.gcd(16, scale.size[1]))
+        if scale.family == "vit" or scale.small:
+            mask_patch = scale.multiple
+
+        if scale.width >= 512:
+            decoder_dim = 768
+        elif scale.small:
+            decoder_dim = 128
+        else:
+            decoder_dim = 256
+        mask_factor = 0.25 if scale.options.get("mask") == "row" else 1.0
+        options = {"mask_patch": mask_patch, "mask_factor": mask_factor, "decoder_dim": decoder_dim}
+        return reconstruction_defaults(scale) | {"method": options}
 
     @classmethod
     def recipes(cls) -> dict[str, Table]:
@@ -97,38 +107,47 @@ class Inpaint(Method[InpaintOptions]):
 
     @classmethod
     def verdict(cls, findings: Findings) -> Verdict | None:
-        ours, theirs = findings.scores.get("hole_pixels_psnr"), findings.scores.get("neighbour_fill_psnr")
+        ours = findings.scores.get("hole_pixels_psnr")
+        theirs = findings.scores.get("neighbour_fill_psnr")
         if not (ours and theirs):
             return None
         figures = f"holes reach {ours:.2f} dB, against {theirs:.2f} dB for averaging neighbours"
         return reconstruction_verdict(findings, ours > theirs, figures)
 
     def ignored_settings(self) -> set[str]:
-        by_tokens = isinstance(self.student.stages[-1], TokenPainter)
-        return super().ignored_settings() | ({"method.decoder_dim", "method.decoder_dropout"} if by_tokens else set())
+        ignored = super().ignored_settings()
+        if isinstance(self.student.stages[-1], TokenPainter):
+            ignored |= {"method.decoder_dim", "method.decoder_dropout"}
+        return ignored
 
     @classmethod
     def backbone_args(cls, family: str) -> dict[str, Any]:
-        return {"class_token": False, "global_pool": "avg", "fc_norm": False} if family == "vit" else {}
+        if family == "vit":
+            return {"class_token": False, "global_pool": "avg", "fc_norm": False}
+        return {}
 
     def build(self, backbone: Adaptor) -> None:
-        o, (height, width), channels = self.options, self.settings.views.size, self.settings.data.channels
-        if height % o.mask_patch[0] or width % o.mask_patch[1]:
+        options = self.options
+        height, width = self.settings.views.size
+        channels = self.settings.data.channels
+        if height % options.mask_patch[0] or width % options.mask_patch[1]:
             raise InputError(
-                f"the image size {height}x{width} is not a multiple of method.mask_patch {list(o.mask_patch)}"
+                f"the image size {height}x{width} is not a multiple of method.mask_patch {list(options.mask_patch)}"
             )
-        self.grid = height // o.mask_patch[0], width // o.mask_patch[1]
-        self.count = int(o.mask_factor * math.prod(self.grid))
-        if not self.count or (o.mask == "row" and o.mask_factor >= 1):
+        self.grid = height // options.mask_patch[0], width // options.mask_patch[1]
+        self.count = int(options.mask_factor * math.prod(self.grid))
+        if not self.count or (options.mask == "row" and options.mask_factor >= 1):
             raise InputError(
-                f"a {o.mask} mask with method.mask_factor {o.mask_factor:g} hides "
+                f"a {options.mask} mask with method.mask_factor {options.mask_factor:g} hides "
                 f"{'every' if self.count else 'no'} patch; try 0.5"
             )
         if isinstance(backbone, ViTAdaptor):
             self.student = Network([*backbone.encoder(), EncoderNorm(backbone), TokenPainter(backbone, channels)])
         else:
             assert isinstance(backbone, MiTAdaptor)
-            painter = ScalePainter(backbone.widths, o.decoder_dim, channels, o.decoder_dropout, backbone.fast)
+            painter = ScalePainter(
+                backbone.widths, options.decoder_dim, channels, options.decoder_dropout, backbone.fast
+            )
             self.student = Network([*backbone.encoder(scales=True), painter])
 
     def views(self) -> Sequence[ViewGroup]:
@@ -144,7 +163,8 @@ class Inpaint(Method[InpaintOptions]):
         return context.tensor(hidden)[:, None].repeat_interleave(height, 2).repeat_interleave(width, 3)
 
     def student_input(self, views: Flow, guide: Flow, context: Context) -> Flow:
-        images, holes = views["image"], self.holes(context)
+        images = views["image"]
+        holes = self.holes(context)
         return {"image": self.normalise(images * ~holes), "_images": images, "_holes": holes}
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
@@ -164,7 +184,8 @@ class Inpaint(Method[InpaintOptions]):
         )
 
     def scores(self, means: Mapping[str, float]) -> dict[str, float]:
-        scores, channels = dict(means), self.settings.data.channels
+        scores = dict(means)
+        channels = self.settings.data.channels
         scores["holes_psnr"] = scores["composite_psnr"] = psnr(scores.pop("mse"))  # One mean over all pixels.
         scores["hole_pixels_psnr"] = psnr(scores["hole_loss"] / channels)
         scores["neighbour_fill_psnr"] = psnr(scores.pop("neighbours") / channels)
@@ -176,34 +197,60 @@ class Inpaint(Method[InpaintOptions]):
 
         The fill is painted at the run's image size and enlarged. All other pixels stay as they are.
         """
-        pixels, marks = as_picture(image).pixels, as_picture(mask).pixels.astype(bool)
-        hidden = marks.max(2)
-        if marks.shape[2] in (2, 4):  # With alpha: what is painted in colour, or else what is painted at all.
-            coloured = (marks[..., :-1] & marks[..., -1:]).max(2)
-            hidden = coloured if coloured.any() or marks[..., -1].all() else marks[..., -1]
-        pixel_format, size = PixelFormat.of(self.settings.data), self.settings.views.size
+        pixels = as_picture(image).pixels
+        hidden = _marked(as_picture(mask).pixels)
+        pixel_format = PixelFormat.of(self.settings.data)
         if pixels.shape[2] in (2, 4) and pixel_format.channels in (1, 3) and not pixel_format.bands:
             return np.concatenate([self.inpaint(pixels[..., :-1], hidden), pixels[..., -1:]], 2)  # Alpha stays.
         if hidden.shape != pixels.shape[:2]:
             raise InputError(
                 f"the mask is {hidden.shape[0]}x{hidden.shape[1]} and the image {pixels.shape[0]}x{pixels.shape[1]}"
             )
+        fill = self._paint_at_any_size(pixel_format.conform(pixels), hidden)
+        return _filled(pixels, hidden, fill, pixel_format)
+
+    def _paint_at_any_size(self, pixels: Pixels, hidden: np.ndarray) -> np.ndarray:
+        """Return the painting of the whole image as an (H, W, C) array from 0 to 1."""
+        size = self.settings.views.size
         weight = next(self.student.parameters())
-        unit = to_unit(torch.from_numpy(pixel_format.conform(pixels)[None]), weight.dtype).to(weight.device)
+        unit = to_unit(torch.from_numpy(pixels[None]), weight.dtype).to(weight.device)
         known = torch.from_numpy(~hidden)[None, None].to(weight)
         # What is under the mask must not leak into its border, and the network has only seen whole patches hidden.
         small = F.interpolate(unit * known, size, mode="area") / F.interpolate(known, size, mode="area").clamp_min(1e-6)
         holes = F.interpolate(F.adaptive_max_pool2d(1 - known, self.grid), size) > 0
         painted = self.paint(small, holes, Context(0, 0, np.arange(1), weight.device))
         enlarged = F.interpolate(painted, hidden.shape, mode="bicubic", antialias=True).clamp(0, 1)
-        black, white = (
-            pixel_format.range if pixel_format.range and pixels.dtype != np.uint8 else (0, full_scale(pixels.dtype))
-        )
-        fill = black + enlarged[0].permute(1, 2, 0).cpu().numpy() * (white - black)
-        filled = pixels.copy()
-        bands = list(pixel_format.bands or range(pixels.shape[2]))
-        fill = fill.mean(2, keepdims=True) if len(bands) == 1 else fill
-        filled[..., bands] = np.where(
-            hidden[..., None], fill if pixels.dtype.kind == "f" else np.rint(fill), pixels[..., bands]
-        )
-        return filled
+        return enlarged[0].permute(1, 2, 0).cpu().numpy()
+
+
+def _marked(mask: Pixels) -> np.ndarray:
+    """Return (H, W), true where the user's mask marks a pixel.
+
+    In a mask with alpha, that is what is painted in colour, or else what is painted at all.
+    """
+    marks = mask.astype(bool)
+    if marks.shape[2] not in (2, 4):
+        return marks.max(2)
+    painted = marks[..., -1]
+    coloured = (marks[..., :-1] & marks[..., -1:]).max(2)
+    if coloured.any() or painted.all():
+        return coloured
+    return painted
+
+
+def _filled(pixels: Pixels, hidden: np.ndarray, fill: np.ndarray, pixel_format: PixelFormat) -> Pixels:
+    """Return a copy of the image with `fill`, which runs from 0 to 1, in place of its hidden pixels."""
+    value_range = (0.0, full_scale(pixels.dtype))
+    if pixel_format.range and pixels.dtype != np.uint8:
+        value_range = pixel_format.range
+    black, white = value_range
+    fill = black + fill * (white - black)
+
+    bands = list(pixel_format.bands or range(pixels.shape[2]))
+    if len(bands) == 1:
+        fill = fill.mean(2, keepdims=True)
+    if pixels.dtype.kind != "f":
+        fill = np.rint(fill)
+    filled = pixels.copy()
+    filled[..., bands] = np.where(hidden[..., None], fill, pixels[..., bands])
+    return filled

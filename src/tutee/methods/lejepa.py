@@ -20,8 +20,10 @@ from tutee.nets.stage import Context, Flow, Network, Stage
 from tutee.system.errors import InputError
 
 PROJECTIONS = "projections"
-_NORMAL, _COLLAPSED = 1.05, 0.40  # SIGReg of standard normal values; and of zeros, for each image.
+_NORMAL = 1.05  # SIGReg of standard normal values.
+_COLLAPSED = 0.40  # SIGReg of zeros, for each image of the batch.
 _ALL_ALIKE = {"blur": (0.5, 0.5, 0.5), "solarise": (0.2, 0.2, 0.2)}
+_SMALL_PROJECTOR = {"embedding_dim": 256, "hidden_dim": 512, "out_dim": 64, "directions": 256, "sigreg_weight": 0.05}
 
 
 class LejepaOptions(Section):
@@ -87,17 +89,30 @@ class Lejepa(Method[LejepaOptions]):
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
-        rate = 2.5e-4 if scale.imagenet else scale.adamw_lr(8e-3, 2.5e-4)
+        if scale.imagenet:
+            options: Table = {"head_batch_norm": True}
+            rate = 2.5e-4
+            drop_path = 0.1
+        else:
+            options = {"head_batch_norm": scale.batch_norm and not scale.pretrained} | _SMALL_PROJECTOR
+            rate = scale.adamw_lr(8e-3, 2.5e-4)
+            drop_path = 0.0
         adamw = {"lr": rate, "final_lr": 5e-7, "weight_decay": 5e-4 if scale.family == "resnet" else 0.05}
+
+        if scale.small or scale.one_size:
+            crops = 0
+        elif scale.images < 100_000:
+            crops = 2
+        else:
+            crops = 6
         local = round_size((scale.size[0] * 98 / 224, scale.size[1] * 98 / 224), scale.multiple)
-        crops = 0 if scale.small or scale.one_size else 6 if scale.images >= 100_000 else 2
-        short = {"embedding_dim": 256, "hidden_dim": 512, "out_dim": 64, "directions": 256, "sigreg_weight": 0.05}
+        views: Table = {"area": (0.3, 1.0), "local_crops": crops, "local_size": local, "local_area": (0.05, 0.3)}
+        if not scale.small:
+            views |= _ALL_ALIKE
         return {
-            "method": {"head_batch_norm": scale.imagenet or (scale.batch_norm and not scale.pretrained)}
-            | ({} if scale.imagenet else short),
-            "backbone": {"drop_path": 0.1 if scale.imagenet else 0.0},
-            "views": {"area": (0.3, 1.0), "local_crops": crops, "local_size": local, "local_area": (0.05, 0.3)}
-            | ({} if scale.small else _ALL_ALIKE),
+            "method": options,
+            "backbone": {"drop_path": drop_path},
+            "views": views,
             "optimizer": scale.optimizer_settings(adamw),
         }
 
@@ -129,27 +144,33 @@ class Lejepa(Method[LejepaOptions]):
     def build(self, backbone: Adaptor) -> None:
         if self.options.global_views + self.settings.views.local_crops < 2:
             raise InputError("lejepa needs two views or more; raise method.global_views or views.local_crops")
-        o = self.options
-        layers: list[nn.Module] = [nn.Linear(backbone.width, o.embedding_dim)]
-        for inputs in (o.embedding_dim, o.hidden_dim):
-            norm = nn.BatchNorm1d(o.hidden_dim) if o.head_batch_norm else nn.LayerNorm(o.hidden_dim)
-            layers += [nn.Linear(inputs, o.hidden_dim), norm, nn.ReLU()]
-        projector = nn.Sequential(*layers, nn.Linear(o.hidden_dim, o.out_dim))
+        options = self.options
+        layers: list[nn.Module] = [nn.Linear(backbone.width, options.embedding_dim)]
+        for inputs in (options.embedding_dim, options.hidden_dim):
+            norm = nn.BatchNorm1d(options.hidden_dim) if options.head_batch_norm else nn.LayerNorm(options.hidden_dim)
+            layers += [nn.Linear(inputs, options.hidden_dim), norm, nn.ReLU()]
+        projector = nn.Sequential(*layers, nn.Linear(options.hidden_dim, options.out_dim))
         self.student = Network([*backbone.stages(), _Projector("projector", {"projector": projector})])
 
     def views(self) -> Sequence[ViewGroup]:
         both: tuple[Role, ...] = ("first", "second")
         local: tuple[Role, ...] = ("local",)
         count = self.options.global_views
-        roles = (both * math.ceil(count / 2))[:count], local * self.settings.views.local_crops
-        return [ViewGroup(name, own) for name, own in zip(("global", "local"), roles, strict=True) if own]
+        groups = [
+            ViewGroup("global", (both * math.ceil(count / 2))[:count]),
+            ViewGroup("local", local * self.settings.views.local_crops),
+        ]
+        return [group for group in groups if group.roles]
 
     def directions(self, context: Context) -> np.ndarray:
-        o = self.options
-        return random_directions(context.shared("directions", 2 * o.out_dim * o.directions), o.out_dim)
+        options = self.options
+        return random_directions(
+            context.shared("directions", 2 * options.out_dim * options.directions), options.out_dim
+        )
 
     def batch_loss(self, output: Flow, target: Flow, context: Context) -> Loss:
-        images, share = len(context), self.options.sigreg_weight
+        images = len(context)
+        share = self.options.sigreg_weight
         z = output[PROJECTIONS].unflatten(0, (-1, images))
         sigreg = epps_pulley(z, context.tensor(self.directions(context), z.dtype)).mean()
         terms = {

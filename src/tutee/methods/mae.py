@@ -28,13 +28,17 @@ class Mae(Masked[MaeOptions]):
     shown_options = (*Masked.shown_options, "mask")
 
     def visible_count(self) -> int:
-        o = self.options
-        if o.mask == "regular" and (o.mask_ratio != 0.75 or self.grid[0] % 2 or self.grid[1] % 2):
+        options = self.options
+        if options.mask == "regular" and (options.mask_ratio != 0.75 or self.grid[0] % 2 or self.grid[1] % 2):
             raise InputError(
                 f"a regular mask needs method.mask_ratio 0.75 and an even grid of patches, "
                 f"not {self.grid[0]}x{self.grid[1]}"
             )
-        return math.prod(masks.block_shape(self.grid, o.mask_ratio)) if o.mask == "block" else super().visible_count()
+        return (
+            math.prod(masks.block_shape(self.grid, options.mask_ratio))
+            if options.mask == "block"
+            else super().visible_count()
+        )
 
     def mask(self, guide: Flow, context: Context) -> Tensor:
         hidden: np.ndarray

@@ -61,15 +61,14 @@ def reconstruction_defaults(scale: Scale) -> Table:
 
 def reconstruction_verdict(findings: Findings, better: bool, figures: str) -> Verdict:
     """kNN accuracy says little about these methods, so they are judged by their reconstruction."""
-    advice = (
-        "its pooled feature barely varies, so use it only after fine-tuning"
-        if findings.faded
-        else "judge its features with `tutee eval --probe finetune`"
-    )
-    outcome = "learnt to reconstruct" if better else "does not reconstruct better than its baseline yet"
+    advice = "judge its features with `tutee eval --probe finetune`"
+    if findings.faded:
+        advice = "its pooled feature barely varies, so use it only after fine-tuning"
     images = "held-out" if findings.held_out else "training"
-    tone: Literal["good", "unsure"] = "good" if better and not findings.faded else "unsure"
-    return Verdict(tone, f"It {outcome}: on {images} images {figures}; {advice}.")
+    details = f"on {images} images {figures}; {advice}."
+    if not better:
+        return Verdict("unsure", f"It does not reconstruct better than its baseline yet: {details}")
+    return Verdict("unsure" if findings.faded else "good", f"It learnt to reconstruct: {details}")
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,12 +90,20 @@ class Masked(Method[Own]):
 
     @classmethod
     def default_backbone(cls, images: int, size: tuple[int, int]) -> str:
-        return "vit_mini" if is_small(size) else "vit_small_patch16_224" if images < 500_000 else "vit_base_patch16_224"
+        if is_small(size):
+            return "vit_mini"
+        if images < 500_000:
+            return "vit_small_patch16_224"
+        return "vit_base_patch16_224"
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
-        width, depth = (512, 8) if scale.imagenet else (64, 2) if scale.small else (256, 4)
-        decoder = {"decoder_dim": width, "decoder_depth": depth, "decoder_heads": width // 32}
+        if scale.imagenet:
+            decoder = {"decoder_dim": 512, "decoder_depth": 8, "decoder_heads": 16}
+        elif scale.small:
+            decoder = {"decoder_dim": 64, "decoder_depth": 2, "decoder_heads": 2}
+        else:
+            decoder = {"decoder_dim": 256, "decoder_depth": 4, "decoder_heads": 8}
         momentum = scale.momentum(0.999)
         return reconstruction_defaults(scale) | {
             "method": decoder | {"target": "teacher" if scale.frozen_teacher else "pixels"},
@@ -127,60 +134,80 @@ class Masked(Method[Own]):
 
     @classmethod
     def verdict(cls, findings: Findings) -> Verdict | None:
-        ours, theirs = findings.scores.get("reconstruction_loss"), findings.scores.get("mean_prediction_loss")
+        ours = findings.scores.get("reconstruction_loss")
+        theirs = findings.scores.get("mean_prediction_loss")
         if not (ours and theirs):
             return None
         figures = f"the loss is {ours:.3f}, against {theirs:.3f} for predicting the mean"
         return reconstruction_verdict(findings, ours < 0.98 * theirs, figures)
 
     def ignored_settings(self) -> set[str]:
-        return super().ignored_settings() | (set() if self.options.target == "pixels" else {"method.normalise_pixels"})
+        ignored = super().ignored_settings()
+        if self.options.target != "pixels":
+            ignored.add("method.normalise_pixels")
+        return ignored
 
     def build(self, backbone: Adaptor) -> None:
         assert isinstance(backbone, ViTAdaptor)
-        o, self.grid, self.patch = self.options, backbone.grid, backbone.patch
-        self.patches, self.extra = math.prod(self.grid), backbone.model.num_prefix_tokens
+        options = self.options
+        self.grid = backbone.grid
+        self.patch = backbone.patch
+        self.patches = math.prod(self.grid)
+        self.extra = backbone.model.num_prefix_tokens
         self.hidden = self.patches - self.visible_count()
         if not 1 < self.hidden < self.patches:
             raise InputError(
-                f"method.mask_ratio {o.mask_ratio} hides {self.hidden} of {self.patches} patches; "
+                f"method.mask_ratio {options.mask_ratio} hides {self.hidden} of {self.patches} patches; "
                 "use a larger size or smaller patches"
             )
-        if o.decoder_dim % o.decoder_heads:
+        if options.decoder_dim % options.decoder_heads:
             raise InputError(
-                f"method.decoder_dim {o.decoder_dim} is not a multiple of method.decoder_heads {o.decoder_heads}"
+                f"method.decoder_dim {options.decoder_dim} is not a multiple of "
+                f"method.decoder_heads {options.decoder_heads}"
             )
         if not self.settings.backbone.init:
             _start_as_published(backbone.model)
         backbone.fix_positions(sine=not self.settings.backbone.init)
 
-        self.frozen = (
-            FrozenTeacher.with_grid(self.pretrained_teacher(), self.settings, self.grid)
-            if o.target == "teacher"
-            else None
-        )
-        widths = {"pixels": math.prod(self.patch) * self.settings.data.channels, "ema": backbone.model.embed_dim}
-        values = self.frozen.grid_width if self.frozen else widths[o.target]
+        self.frozen = None
+        if options.target == "teacher":
+            self.frozen = FrozenTeacher.with_grid(self.pretrained_teacher(), self.settings, self.grid)
+            values = self.frozen.grid_width
+        elif options.target == "ema":
+            values = backbone.model.embed_dim
+        else:
+            values = math.prod(self.patch) * self.settings.data.channels
         encoder = [*backbone.encoder(), EncoderNorm(backbone)]
-        stages = [*encoder, Bridge(backbone, o.decoder_dim, self.decoders)]
+        stages = [*encoder, Bridge(backbone, options.decoder_dim, self.decoders)]
         for stream in self.decoders:
             stages += patch_decoder(
-                backbone, stream, o.decoder_dim, o.decoder_depth, o.decoder_heads, values, average=stream != "decoder"
+                backbone,
+                stream,
+                options.decoder_dim,
+                options.decoder_depth,
+                options.decoder_heads,
+                values,
+                average=stream != "decoder",
             )
         self.student = Network(stages)
-        averaged = self.averaged(stages, len(encoder))
-        for stage in averaged:
+
+        teacher = self.averaged(stages, len(encoder))
+        for stage in teacher:
             if isinstance(stage, EncoderNorm):
-                stage.keep_features = o.target == "ema"
-        teacher = [*(self.frozen.stages if self.frozen else ()), *averaged]
-        self.teacher = Network(teacher, "teacher") if teacher else None
+                stage.keep_features = options.target == "ema"
+        if self.frozen:
+            teacher = [*self.frozen.stages, *teacher]
+        if teacher:
+            self.teacher = Network(teacher, "teacher")
 
     def visible_count(self) -> int:
         return masks.visible_count(self.patches, self.options.mask_ratio)
 
     def averaged(self, stages: list[Stage], encoder: int) -> list[Stage]:
         """The EMA teacher's stages."""
-        return [stage.as_teacher() for stage in stages[:encoder]] if self.options.target == "ema" else []
+        if self.options.target != "ema":
+            return []
+        return [stage.as_teacher() for stage in stages[:encoder]]
 
     def mask(self, guide: Flow, context: Context) -> Tensor:
         """(images, patches), true where hidden."""
@@ -190,28 +217,37 @@ class Masked(Method[Own]):
         return [ViewGroup("image", ("first",))]
 
     def teacher_input(self, views: Flow, context: Context) -> Flow:
-        averaged = {"image": self.normalise(views["image"])} if self.options.target == "ema" or self.guides else {}
-        return averaged | (self.frozen.input(views["image"]) if self.frozen else {})
+        flow = {}
+        if self.options.target == "ema" or self.guides:
+            flow["image"] = self.normalise(views["image"])
+        if self.frozen:
+            flow |= self.frozen.input(views["image"])
+        return flow
 
     def student_input(self, views: Flow, guide: Flow, context: Context) -> Flow:
         order = self.mask(guide, context).int().argsort(dim=1, stable=True)  # Visible first, each in reading order.
-        visible, hidden = order[:, : -self.hidden], order[:, -self.hidden :]
+        visible = order[:, : -self.hidden]
+        hidden = order[:, -self.hidden :]
         images = self.normalise(views["image"])
         flow = {"image": images, VISIBLE: visible, WANTED: hidden + self.extra}
-        return flow | (
-            {"_pixels": take(patchify(images, self.patch), hidden)} if self.options.target == "pixels" else {}
-        )
+        if self.options.target == "pixels":
+            flow["_pixels"] = take(patchify(images, self.patch), hidden)
+        return flow
 
     def patch_losses(self, output: Flow, target: Flow) -> tuple[Tensor, Tensor]:
         """(images, hidden) reconstruction losses, and those of predicting the mean."""
         if self.options.target == "pixels":
-            wanted = standardise(output["_pixels"]) if self.options.normalise_pixels else output["_pixels"]
+            wanted = output["_pixels"]
+            if self.options.normalise_pixels:
+                wanted = standardise(wanted)
             return (output["decoder"] - wanted).square().mean(-1), wanted.square().mean(-1)
         features = target[FROZEN_GRID].flatten(1, 2) if self.frozen else target[FEATURES]
         wanted = F.normalize(take(features, output[WANTED] - self.extra), dim=-1)
-        guesses = output["decoder"], wanted.mean(1, keepdim=True)
-        predicted, mean = ((F.normalize(guess, dim=-1) - wanted).square().sum(-1) for guess in guesses)
-        return predicted, mean
+
+        def distance(guess: Tensor) -> Tensor:
+            return (F.normalize(guess, dim=-1) - wanted).square().sum(-1)
+
+        return distance(output["decoder"]), distance(wanted.mean(1, keepdim=True))
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
         return self.score(*self.patch_losses(output, target), output)
@@ -224,7 +260,9 @@ class Masked(Method[Own]):
 
     def validate(self, images: Tensor, context: Context) -> Validation:
         views = {"image": images}
-        target = self.teacher(self.teacher_input(views, context), context) if self.teacher else {}
+        target = {}
+        if self.teacher:
+            target = self.teacher(self.teacher_input(views, context), context)
         output = self.student(self.student_input(views, {}, context), context)  # No guide: a plain random mask.
         return self.review(images, output, target, context)
 
@@ -236,10 +274,8 @@ class Masked(Method[Own]):
             if self.options.normalise_pixels:
                 mean, deviation = moments(output["_pixels"])
                 predicted = predicted * deviation + mean
-            data = self.settings.data
-            scale, shift = (
-                predicted.new_tensor(values).repeat(math.prod(self.patch)) for values in (data.std, data.mean)
-            )
+            scale = predicted.new_tensor(self.settings.data.std).repeat(math.prod(self.patch))
+            shift = predicted.new_tensor(self.settings.data.mean).repeat(math.prod(self.patch))
             pictures["reconstruction"] = self.with_patches(
                 images, output[WANTED] - self.extra, predicted * scale + shift
             )

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,7 +53,8 @@ def hard_mask(rank: Tensor, difficulty: Tensor, hidden: int, hard: int, fast: bo
         return none.scatter(1, priority.topk(hidden).indices, True)
     for image in range(len(rank)):
         by_difficulty = difficulty[image].argsort(descending=True)
-        hardest, others = by_difficulty[:hard], by_difficulty[hard:]
+        hardest = by_difficulty[:hard]
+        others = by_difficulty[hard:]
         chosen = others[rank[image, others].argsort(descending=True)[: hidden - hard]]
         none[image, torch.cat([hardest, chosen])] = True
     return none
@@ -60,7 +62,8 @@ def hard_mask(rank: Tensor, difficulty: Tensor, hidden: int, hard: int, fast: bo
 
 def walk_mask(noise: np.ndarray, grid: Grid) -> np.ndarray:
     """(images, h, w): the patches reached by a random walk. Two numbers place it, and each further one is a step."""
-    mask, images = np.zeros((len(noise), *grid), bool), np.arange(len(noise))
+    mask = np.zeros((len(noise), *grid), bool)
+    images = np.arange(len(noise))
     place = (noise[:, :2] * grid).astype(int)
     for moves in _MOVES[(noise[:, 2:].T * 4).astype(int)]:
         place = np.clip(place + moves, 0, np.array(grid) - 1)
@@ -76,20 +79,33 @@ def row_mask(images: int, grid: Grid, count: int) -> np.ndarray:
 
 def rectangles_mask(key: keyed.Keys, grid: Grid, goal: int) -> np.ndarray:
     """(h, w): random rectangles, added until they hide `goal` patches or ten in a row do not fit."""
-    mask, failures = np.zeros(grid, bool), 0
-    draws = (
-        row for block in itertools.count() for row in keyed.uniform(keyed.key(key, block), 256).reshape(-1, 4).tolist()
-    )
-    while (most := min(goal - int(mask.sum()), mask.size / 2)) > 0 and failures < 10:
+    mask = np.zeros(grid, bool)
+    failures = 0
+    draws = _four_numbers_at_a_time(key)
+    while failures < 10:
+        most = min(goal - int(mask.sum()), mask.size / 2)
+        if most <= 0:
+            break
         size, shape, down, across = next(draws)
-        area, aspect = 4 + (most - 4) * size, 0.3 ** (1 - 2 * shape)
-        height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        top, left = int(down * (grid[0] - height + 1)), int(across * (grid[1] - width + 1))
+        area = 4 + (most - 4) * size
+        aspect = 0.3 ** (1 - 2 * shape)
+        height = round(math.sqrt(area * aspect))
+        width = round(math.sqrt(area / aspect))
+        top = int(down * (grid[0] - height + 1))
+        left = int(across * (grid[1] - width + 1))
+
         covered = mask[top : top + height, left : left + width]
-        fits = height < grid[0] and width < grid[1] and 0 < covered.size - covered.sum() <= most
-        covered |= fits
-        failures = 0 if fits else failures + 1
+        if height < grid[0] and width < grid[1] and 0 < covered.size - covered.sum() <= most:
+            covered[:] = True
+            failures = 0
+        else:
+            failures += 1
     return mask
+
+
+def _four_numbers_at_a_time(key: keyed.Keys) -> Iterator[list[float]]:
+    for block in itertools.count():
+        yield from keyed.uniform(keyed.key(key, block), 256).reshape(-1, 4).tolist()
 
 
 @dataclass(frozen=True)
@@ -103,7 +119,8 @@ class BatchMasks:
     ratios: tuple[float, float]
 
     def _goals(self, within: np.ndarray | float) -> np.ndarray:
-        masked, (low, high) = int(self.views * self.share), self.ratios
+        masked = int(self.views * self.share)
+        low, high = self.ratios
         ratios = low + (high - low) * (np.arange(self.views) + within) / max(masked, 1)
         return (math.prod(self.grid) * ratios).astype(int) * (np.arange(self.views) < masked)
 

@@ -53,20 +53,26 @@ class Moco(Method[MocoOptions]):
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
-        published_resnet = scale.imagenet and scale.family == "resnet"
-        # A small convolutional network learns sooner at a higher rate and a lower temperature.
-        short_lr, temperature = (1.5e-2, scale.between(0.1, 0.2)) if scale.small and scale.batch_norm else (6e-3, 0.2)
-        optimizer = scale.optimizer_settings(
-            {"lr": scale.adamw_lr(short_lr, 1.5e-4), "weight_decay": 0.1}, "lars" if published_resnet else "adamw"
-        )
+        short_lr = 6e-3
+        temperature = 0.2
+        preferred = "adamw"
+        if scale.imagenet_resnet:
+            temperature = 1.0
+            preferred = "lars"
+        elif scale.small and scale.batch_norm:
+            # A small convolutional network learns sooner at a higher rate and a lower temperature.
+            short_lr = 1.5e-2
+            temperature = scale.between(0.1, 0.2)
+
+        optimizer = scale.optimizer_settings({"lr": scale.adamw_lr(short_lr, 1.5e-4), "weight_decay": 0.1}, preferred)
         if optimizer["name"] == "lars":
             optimizer |= {"lr": scale.between(2.0, 0.6), "weight_decay": 1e-6}
+
+        heads = {"hidden_dim": 512, "out_dim": 128}
+        if scale.imagenet:
+            heads = {"hidden_dim": 4096, "out_dim": 256}
         return {
-            "method": {
-                "hidden_dim": 4096 if scale.imagenet else 512,
-                "out_dim": 256 if scale.imagenet else 128,
-                "temperature": 1.0 if published_resnet else temperature,
-            },
+            "method": heads | {"temperature": temperature},
             "teacher": {"momentum": scale.momentum(0.99)},
             "optimizer": optimizer,
         }
@@ -82,15 +88,21 @@ class Moco(Method[MocoOptions]):
 
     @classmethod
     def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
-        meaning, chance = "How often a view picks out its own image in the batch.", 1 / settings.train.batch_size
+        meaning = "How often a view picks out its own image in the batch."
+        chance = 1 / settings.train.batch_size
         return [Panel("Match rate", meaning, {"match_rate": "matched"}, {"chance": chance}, percent=True)]
 
     def ignored_settings(self) -> set[str]:
-        return super().ignored_settings() | (set() if self._has_patches else {"method.freeze_patch_projection"})
+        ignored = super().ignored_settings()
+        if not self._has_patches:
+            ignored.add("method.freeze_patch_projection")
+        return ignored
 
     def build(self, backbone: Adaptor) -> None:
-        hidden, out = self.options.hidden_dim, self.options.out_dim
-        widths, self._has_patches = [backbone.width, hidden, out], backbone.family == "vit"
+        hidden = self.options.hidden_dim
+        out = self.options.out_dim
+        widths = [backbone.width, hidden, out]
+        self._has_patches = backbone.family == "vit"
         if self._has_patches and isinstance(backbone, ViTAdaptor):
             widths.insert(1, hidden)
             backbone.fix_positions(sine=not self.settings.backbone.init)
@@ -100,7 +112,8 @@ class Moco(Method[MocoOptions]):
         self.teacher = self.student.moving_average(up_to="projector")
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
-        own, temperature = context.tensor(context.positions), self.options.temperature
+        own = context.tensor(context.positions)
+        temperature = self.options.temperature
         logits = torch.cat(
             [
                 F.normalize(output[view], dim=-1) @ F.normalize(target[other], dim=-1).T / temperature

@@ -38,7 +38,8 @@ class SimclrOptions(Section):
 
 def partner_logits(projections: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """For (2 * images, width) rows: each one's logits over all the others, and the place of its partner."""
-    unit, rows = F.normalize(projections, dim=1), torch.arange(len(projections), device=projections.device)
+    unit = F.normalize(projections, dim=1)
+    rows = torch.arange(len(projections), device=projections.device)
     logits = (unit @ unit.T / temperature).masked_fill(rows[:, None] == rows, -math.inf)
     return logits, rows.roll(len(rows) // 2)
 
@@ -59,10 +60,8 @@ class Simclr(Method[SimclrOptions]):
                 "method": {"hidden_layers": 0, "head_batch_norm": False, "temperature": 0.15},
                 "optimizer": scale.optimizer_settings({"lr": lr, "betas": (0.9, 0.95), "weight_decay": 0.0}),
             }
-        published = scale.imagenet and scale.family == "resnet"
-        optimizer = scale.optimizer_settings(
-            {"lr": scale.adamw_lr(1.2e-2, 5e-4), "weight_decay": 0.05}, "lars" if published else "adamw"
-        )
+        adamw = {"lr": scale.adamw_lr(1.2e-2, 5e-4), "weight_decay": 0.05}
+        optimizer = scale.optimizer_settings(adamw, "lars" if scale.imagenet_resnet else "adamw")
         if optimizer["name"] == "lars":
             optimizer |= {"lr": scale.between(2.0, 0.3), "weight_decay": 1e-6, "lr_in_momentum": True}
         return {
@@ -86,21 +85,23 @@ class Simclr(Method[SimclrOptions]):
 
     @classmethod
     def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
-        meaning, chance = (
-            "How often a view picks out its partner in the batch.",
-            1 / (2 * settings.train.batch_size - 1),
-        )
+        meaning = "How often a view picks out its partner in the batch."
+        chance = 1 / (2 * settings.train.batch_size - 1)
         return [Panel("Match rate", meaning, {"match_rate": "matched"}, {"chance": chance}, percent=True)]
 
     def build(self, backbone: Adaptor) -> None:
-        o, head = self.options, nn.Sequential()
-        for number, (inputs, outputs) in enumerate(pairwise([backbone.width] * (o.hidden_layers + 1) + [o.out_dim])):
-            hidden = number < o.hidden_layers
-            head.append(layer := nn.Linear(inputs, outputs, bias=not o.head_batch_norm))
-            if o.head_batch_norm:
+        options = self.options
+        widths = [backbone.width] * (options.hidden_layers + 1) + [options.out_dim]
+        head = nn.Sequential()
+        for number, (inputs, outputs) in enumerate(pairwise(widths)):
+            hidden = number < options.hidden_layers
+            layer = nn.Linear(inputs, outputs, bias=not options.head_batch_norm)
+            head.append(layer)
+            if options.head_batch_norm:
                 nn.init.normal_(layer.weight, std=0.01)
-                head.append(norm := nn.BatchNorm1d(outputs))
+                norm = nn.BatchNorm1d(outputs)
                 norm.bias.requires_grad_(hidden)  # The last one scales, and does not shift.
+                head.append(norm)
             if hidden:
                 head.append(nn.ReLU())
         self.student = backbone.network(projector=head)
