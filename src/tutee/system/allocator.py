@@ -8,13 +8,20 @@ from contextvars import ContextVar
 
 import torch
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
+# The parameters of mallopt, from glibc's malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
+
 _keeping = ContextVar("keeping_freed_memory", default=False)
 
 
 @contextlib.contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    """By default glibc hands activations and views back to the kernel, and every step faults them in again."""
+    """Have glibc keep freed memory within the block.
+
+    By default it hands activations and views back to the kernel, and every step faults them in again.
+    """
     if platform.libc_ver()[0] != "glibc" or _keeping.get():
         yield
         return

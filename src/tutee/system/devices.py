@@ -23,51 +23,77 @@ _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def choose_device(name: str, precision: str = "fp32") -> torch.device:
-    """The device that `name` stands for, checked against the machine."""
+    """Return the device that `name` stands for. Refuse one that this machine lacks, or that lacks the precision."""
     if name == "auto":
-        apple = torch.backends.mps.is_available() and precision != "fp64"
-        name = "cuda" if torch.cuda.is_available() else "mps" if apple else "cpu"
+        name = _best_kind(precision)
     kind, colon, number = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (colon and not number.isdecimal()):
         raise unknown("device", name, ("auto", "cpu", "cuda", "mps"))
-    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
-        raise InputError(f"device {name} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
-    if kind == "mps" and not torch.backends.mps.is_available():
-        raise InputError("device mps is not available on this machine")
-    if kind == "mps" and precision == "fp64":
-        raise InputError("mps has no fp64; use --device cpu")
-    return torch.device(name if kind == "cuda" else kind)
+    if kind == "cuda":
+        if int(number or 0) >= torch.cuda.device_count():
+            raise InputError(f"device {name} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
+        return torch.device(name)
+    if kind == "mps":
+        if not torch.backends.mps.is_available():
+            raise InputError("device mps is not available on this machine")
+        if precision == "fp64":
+            raise InputError("mps has no fp64; use --device cpu")
+    return torch.device(kind)
+
+
+def _best_kind(precision: str) -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available() and precision != "fp64":
+        return "mps"
+    return "cpu"
 
 
 def quickest_precision(device: torch.device) -> str:
-    """What `auto` stands for: bf16 where the hardware multiplies in it."""
+    """Return the precision that `auto` stands for: bf16 where the hardware multiplies in it, and otherwise fp32."""
+    return "bf16" if _multiplies_in_bf16(device) else "fp32"
+
+
+def _multiplies_in_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
-    has = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    return "bf16" if has.get("avx512_bf16") or has.get("amx_bf16") else "fp32"
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return False
 
 
 def configure_cuda(device: torch.device, precision: str, deterministic: bool = True) -> None:
-    """By default cuDNN rounds fp32 convolutions to 10 bits, and may vary between runs."""
-    if device.type == "cuda":
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = deterministic, not deterministic
+    """Set torch's flags for CUDA. By default cuDNN rounds fp32 convolutions to 10 bits, and may vary between runs."""
+    if device.type != "cuda":
+        return
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    torch.backends.cudnn.deterministic = deterministic
+    torch.backends.cudnn.benchmark = not deterministic
 
 
 @contextlib.contextmanager
 def restoring_torch() -> Iterator[None]:
-    """Around a call of the API. The threads and the flags that a command sets belong to the caller's whole process."""
-    cudnn, threads = torch.backends.cudnn, torch.get_num_threads()
+    """Put torch's threads and flags back after the block, since they belong to the caller's whole process."""
+    threads = torch.get_num_threads()
     restores: list[Callable[[], None]] = []
     # torch has an older and a newer way to say TF32, and refuses to read the older once they disagree.
     with contextlib.suppress(RuntimeError):
         restores.append(functools.partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
     backends: Any = torch.backends
-    newer = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    flags = [(cudnn, name) for name in ("allow_tf32", "deterministic", "benchmark")]
-    for owner, name in (*flags, *((owner, "fp32_precision") for owner in newer)):
+    flags = [
+        (backends.cudnn, "allow_tf32"),
+        (backends.cudnn, "deterministic"),
+        (backends.cudnn, "benchmark"),
+        (backends.cuda.matmul, "fp32_precision"),
+        (backends.mkldnn.matmul, "fp32_precision"),
+        (backends.cudnn.conv, "fp32_precision"),
+        (backends.cudnn.rnn, "fp32_precision"),
+    ]
+    for backend, name in flags:
         with contextlib.suppress(RuntimeError):
-            restores.append(functools.partial(setattr, owner, name, getattr(owner, name)))
+            restores.append(functools.partial(setattr, backend, name, getattr(backend, name)))
     try:
         yield
     finally:
@@ -77,26 +103,31 @@ def restoring_torch() -> Iterator[None]:
 
 
 def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(device.type, HALF_TYPES[precision]) if precision in HALF_TYPES else contextlib.nullcontext()
+    """Compute in a half precision within the block. Any other precision needs no casts."""
+    if precision in HALF_TYPES:
+        return torch.autocast(device.type, HALF_TYPES[precision])
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def inferring_in(precision: str, fast: bool) -> Iterator[None]:
-    tokens = inference_precision.set(precision), inference_is_fast.set(fast)
+    """Set how the backbones that are not being trained run within the block."""
+    outer_precision = inference_precision.set(precision)
+    outer_is_fast = inference_is_fast.set(fast)
     try:
         yield
     finally:
-        inference_precision.reset(tokens[0])
-        inference_is_fast.reset(tokens[1])
+        inference_precision.reset(outer_precision)
+        inference_is_fast.reset(outer_is_fast)
 
 
 def inferring(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Around the pass of a backbone that is not being trained."""
+    """Compute in the precision of `inferring_in`. Hold this around the pass of a backbone that is not being trained."""
     return autocast(device, inference_precision.get())
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """On the device, without waiting where that is safe. MPS would read the host's memory after it is freed."""
+    """Return the tensor on the device. Only CUDA copies without waiting: MPS would read memory after it is freed."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
@@ -135,19 +166,27 @@ def cores() -> int:
 
 
 def cores_of_a_rank(ranks: int) -> int:
-    """Of this machine's `ranks`. Slurm may bind each task to its own cores, which are then not shared."""
-    if per_task := os.environ.get("SLURM_CPUS_PER_TASK"):
-        sharing = ranks if "TORCHELASTIC_RUN_ID" in os.environ or not os.environ.get("RANK") else 1
-        return min(cores(), int(per_task)) // sharing
-    return cores() // ranks
+    """Return the cores that each of this machine's `ranks` may use."""
+    per_task = os.environ.get("SLURM_CPUS_PER_TASK")
+    if not per_task:
+        return cores() // ranks
+    of_this_task = min(cores(), int(per_task))
+    # Slurm may start each rank as a task with cores of its own. The ranks of one launcher share that task's.
+    if os.environ.get("RANK") and "TORCHELASTIC_RUN_ID" not in os.environ:
+        return of_this_task
+    return of_this_task // ranks
 
 
 def limit_threads(ranks: int = 1) -> None:
-    if "OMP_NUM_THREADS" not in os.environ:  # torch counts the machine's cores, whatever the quota.
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores_of_a_rank(ranks))))
+    """Keep torch to a rank's cores, unless the user has set a number. By itself it ignores a quota."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        threads = min(torch.get_num_threads(), cores_of_a_rank(ranks))
+        torch.set_num_threads(max(1, threads))
 
 
 def default_workers(device: torch.device, ranks: int = 1, pipeline_depth: int = 1) -> int:
-    """For each rank that loads, of this machine's `ranks`. On the CPU, workers take their cores from the networks."""
-    share = cores_of_a_rank(ranks)
-    return min(8, share // 4) if device.type == "cpu" else min(16, max(share * pipeline_depth - 1, 0))
+    """Return the number of loading workers for each rank that loads, where this machine has `ranks`."""
+    own_cores = cores_of_a_rank(ranks)
+    if device.type == "cpu":  # Here workers take their cores from the networks.
+        return min(8, own_cores // 4)
+    return min(16, max(own_cores * pipeline_depth - 1, 0))

@@ -30,40 +30,53 @@ class UnreadableImage(InputError):
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that does not exist, with the nearest that does."""
+    """Return the error for a name that does not exist. It suggests the nearest name, or lists them if they are few."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(name, choices, n=1, cutoff=0.6):
+    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.6)
+    if nearest:
         return InputError(f"unknown {what} '{name}'; did you mean '{nearest[0]}'?")
-    listing = f"; choose from {', '.join(choices)}" if 0 < len(choices) <= 20 else ""
-    return InputError(f"unknown {what} '{name}'{listing}")
+    if 0 < len(choices) <= 20:
+        return InputError(f"unknown {what} '{name}'; choose from {', '.join(choices)}")
+    return InputError(f"unknown {what} '{name}'")
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's exception says, short enough to quote."""
+    """Return what another library's exception says, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 
 def is_exhaustion(error: BaseException) -> bool:
-    """Whether memory ran out. torch says so in a RuntimeError."""
-    words = ("can't allocate memory", "not enough memory", "out of memory", "size calculation overflowed")
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+    """Return whether the error says that memory ran out."""
+    if isinstance(error, RuntimeError):  # torch raises no MemoryError.
+        phrases = ("can't allocate memory", "not enough memory", "out of memory", "size calculation overflowed")
+        return any(phrase in str(error) for phrase in phrases)
+    return isinstance(error, MemoryError)
 
 
 def some(names: Iterable[str], most: int = 4) -> str:
-    """The first few names, and how many more there are."""
+    """List the first few names, and say how many more there are."""
     listed = list(names)
-    more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more
+    shown = ", ".join(listed[:most])
+    if len(listed) > most:
+        return f"{shown} and {len(listed) - most} more"
+    return shown
 
 
 def printable(text: str) -> str:
-    """File names may hold control characters, or bytes that are not text."""
+    """Escape the control characters, and the bytes that are not text, which a file's name may hold."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def require(purpose: str, *packages: str, **modules: str) -> None:
-    """Refuse, before any work, a feature whose optional packages are missing. `modules` have other names in pip."""
-    wanted = dict(zip(packages, packages, strict=True)) | modules
-    if missing := " ".join(package for module, package in wanted.items() if importlib.util.find_spec(module) is None):
-        raise InputError(f"{purpose} needs more packages: pip install {missing}")
+    """Refuse a feature whose optional packages are missing, before any work is done.
+
+    Args:
+        purpose: The feature, as the message names it.
+        packages: Packages that are imported by the name that pip knows them by.
+        modules: Other packages, each as `module="name in pip"`.
+    """
+    wanted = {package: package for package in packages} | modules
+    missing = [package for module, package in wanted.items() if importlib.util.find_spec(module) is None]
+    if missing:
+        raise InputError(f"{purpose} needs more packages: pip install {' '.join(missing)}")

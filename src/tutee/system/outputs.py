@@ -1,12 +1,12 @@
 """The one door for outputs: a command replaces only its own unedited output, and replaces it whole.
 
-The checksums of what it wrote are in a hidden record: `.tutee` within a folder, and `.NAME.tutee` beside a file.
+A command holds `claimed()` around all of its work, and then writes to the draft that `writing()` gives it. The
+checksums of what it wrote are kept in a hidden record: `.tutee` within a folder, and `.NAME.tutee` beside a file.
 """
 
 import contextlib
 import glob
 import hashlib
-import json
 import os
 import shutil
 import tempfile
@@ -15,33 +15,49 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import filelock
 
+from tutee.system import migrations
 from tutee.system.errors import InputError, some
-from tutee.system.files import (
-    OUTPUT_RECORD,
-    UNSUPPORTED,
-    check_format,
-    is_draft,
-    settle,
-    swap_folder,
-    sync,
-    write_json,
-)
+from tutee.system.files import OUTPUT_RECORD, UNSUPPORTED, is_draft, settle, swap_folder, sync, write_json
+from tutee.system.stored import Damaged
 
-FORMAT = 1
 # A killed command's loading workers share its lock, and take five seconds to notice that they are orphans.
 _LOCK_WAIT = 7.0
+_LONGEST_NAME = 200  # A hidden name is longer than the output's own, and most file systems allow 255 bytes.
 _READY = ".ready.partial"
-Sums = dict[str, list[str]]
-"""By path within the output, which is empty for a file. While one is being replaced, it has both checksums."""
+_FILE_ITSELF = ""
+
+Checksums = dict[str, list[str]]
+"""The checksums that count as unedited, by each file's path within the output.
+
+A single file has the path `_FILE_ITSELF`. It has two checksums while it is being replaced, the new and the old.
+"""
+
+
+class _Record(NamedTuple):
+    """What the hidden record of an output says."""
+
+    command: str
+    files: Checksums
+
+
+def _read_record(file: Path) -> _Record | None:
+    """Return None if the record is missing or damaged."""
+    try:
+        stored = migrations.OUTPUT_RECORD.read_table(file)
+    except Damaged:
+        return None
+    if "command" not in stored or not isinstance(stored.get("files"), dict):
+        return None
+    return _Record(stored["command"], stored["files"])
 
 
 @contextlib.contextmanager
 def locked(lock: Path, place: Path) -> Iterator[None]:
-    """Refuse a second process at the same `place`."""
+    """Hold the file `lock` within the block, or refuse because another process is writing to `place`."""
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
         held = filelock.FileLock(lock)
@@ -68,18 +84,21 @@ def _checksum(file: Path) -> str:
 
 
 def _files_in(folder: Path) -> Iterator[str]:
-    """With links and empty folders, and without the folder's record and the drafts that a kill left at its top."""
+    """Yield the relative path of every file, link and empty folder, but not the record or the drafts at the top."""
     for root, folders, files in os.walk(folder):
+        within = Path(root).relative_to(folder)
         if Path(root) == folder:
             folders[:] = [name for name in folders if not is_draft(Path(name))]
             files = [name for name in files if name != OUTPUT_RECORD and not is_draft(Path(name))]
-        elif not (folders or files):
-            yield Path(root).relative_to(folder).as_posix()
+        elif not folders and not files:
+            yield within.as_posix()
         links = [name for name in folders if os.path.islink(os.path.join(root, name))]
-        yield from (Path(root, name).relative_to(folder).as_posix() for name in (*files, *links))
+        for name in (*files, *links):
+            yield (within / name).as_posix()
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Make a hard link, or a copy where the file system has no links."""
     try:
         os.link(source, target, follow_symlinks=False)
     except (OSError, NotImplementedError):
@@ -94,9 +113,10 @@ def _remove(path: Path) -> None:
 
 
 def is_own_output(file: str) -> bool:
-    """Whether tutee wrote this file, and nobody has changed it since."""
-    output = OutputFile(Path(file), "")
-    return _checksum(output.place) in (output.recorded(any_command=True) or {}).get("", ())
+    """Return whether tutee wrote this file, and nobody has changed it since."""
+    output = OutputFile(Path(file), command="")
+    record = _read_record(output.record)
+    return record is not None and _checksum(output.place) in record.files.get(_FILE_ITSELF, ())
 
 
 @dataclass
@@ -107,69 +127,87 @@ class Output:
     command: str
     overwrite: bool = False
     option: str = "--out"
+    """The option that names the output, for messages."""
     adopts: bool = False
     """Whether what is there without a record is the command's own, as within a run that an earlier release made."""
     place: Path = field(init=False)
-    """Where `path` leads, so that a link stays a link."""
+    """Where `path` leads. Writing there lets a link stay a link."""
 
     def __post_init__(self) -> None:
         self.place = Path(os.path.realpath(self.path))
 
     @property
     def record(self) -> Path:
+        """The hidden file that holds the checksums."""
         raise NotImplementedError
-
-    def _beside(self, ending: str) -> Path:
-        return self.place.with_name(f".{self.place.name[:200]}{ending}")
-
-    @property
-    def _workshop(self) -> Path:
-        """Where the drafts are made."""
-        return self.place.parent
-
-    def recorded(self, any_command: bool = False) -> Sums | None:
-        try:
-            stored = json.loads(self.record.read_bytes())
-            version, command, sums = int(stored["format"]), stored["command"], dict(stored["files"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
-        check_format(self.record, version, FORMAT)
-        return sums if any_command or command == self.command else None
-
-    def _write_record(self, file: Path, sums: Sums) -> None:
-        write_json(file, {"format": FORMAT, "command": self.command, "files": sums})
-
-    def refusal(self, reason: str) -> InputError:
-        return InputError(f"{reason}; give another {self.option}, or --overwrite to replace it")
 
     def check(self) -> None:
-        """Refuse whatever is not this command's own unedited output."""
+        """Refuse whatever is there, unless it is this command's own unedited output."""
         raise NotImplementedError
 
-    def _recover(self) -> None:
-        """Clear away what a kill left."""
-        for draft in self._workshop.glob(f".{glob.escape(self.place.name[:200])}.{'?' * 8}.new.partial"):
-            _remove(draft)
+    def recorded(self) -> Checksums | None:
+        """Return the checksums of what this command wrote here, or None if it did not write what is here."""
+        record = _read_record(self.record)
+        if record is None or record.command != self.command:
+            return None
+        return record.files
+
+    def refusal(self, reason: str) -> InputError:
+        """Return the error for something that only `--overwrite` may replace."""
+        return InputError(f"{reason}; give another {self.option}, or --overwrite to replace it")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[Self]:
-        """Around all of a command's work, so that a refusal comes before it."""
-        before = self.recorded(any_command=True)
-        beside = not self.place.parent.is_dir() or os.access(self.place.parent, os.W_OK) or not self.place.is_dir()
-        with locked(self._beside(".lock") if beside else self.place / ".lock.partial", self.path):
-            if self.recorded(any_command=True) != before:
+        """Lock and check the place. Hold this around all of a command's work, so that a refusal comes before it."""
+        before = self._recorded_by_any_command()
+        with locked(self._lock_file(), self.path):
+            if self._recorded_by_any_command() != before:
                 raise InputError(f"another process has just written to {self.path}")
             self._recover()
             self.check()
-            try:
-                tempfile.TemporaryFile(dir=self._workshop).close()
-            except OSError as error:
-                raise InputError(f"cannot write to {self._workshop}: {error.strerror}") from None
+            self._check_writable()
             yield self
+
+    @property
+    def _drafts_folder(self) -> Path:
+        return self.place.parent
+
+    def _hidden_name(self, ending: str) -> str:
+        return f".{self.place.name[:_LONGEST_NAME]}{ending}"
+
+    def _lock_file(self) -> Path:
+        if self.place.is_dir() and not os.access(self.place.parent, os.W_OK):
+            return self.place / ".lock.partial"
+        return self.place.with_name(self._hidden_name(".lock"))
+
+    def _check_writable(self) -> None:
+        try:
+            tempfile.TemporaryFile(dir=self._drafts_folder).close()
+        except OSError as error:
+            raise InputError(f"cannot write to {self._drafts_folder}: {error.strerror}") from None
+
+    def _recorded_by_any_command(self) -> Checksums | None:
+        record = _read_record(self.record)
+        return record.files if record else None
+
+    def _is_adopted(self) -> bool:
+        return self.adopts and not self.record.exists()
+
+    def _needs_no_check(self) -> bool:
+        return self.overwrite or not self.place.exists() or self._is_adopted()
+
+    def _write_record(self, file: Path, checksums: Checksums) -> None:
+        write_json(file, migrations.OUTPUT_RECORD.stamped({"command": self.command, "files": checksums}))
+
+    def _recover(self) -> None:
+        """Clear away what a killed command left."""
+        pattern = glob.escape(self._hidden_name("")) + ".????????.new.partial"
+        for draft in self._drafts_folder.glob(pattern):
+            _remove(draft)
 
     @contextlib.contextmanager
     def _drafting(self) -> Iterator[Path]:
-        draft = self._workshop / self._beside(f".{uuid.uuid4().hex[:8]}.new.partial").name
+        draft = self._drafts_folder / self._hidden_name(f".{uuid.uuid4().hex[:8]}.new.partial")
         try:
             yield draft
         finally:
@@ -181,34 +219,42 @@ class OutputFile(Output):
 
     @property
     def record(self) -> Path:
-        return self._beside(OUTPUT_RECORD)
+        return self.place.with_name(self._hidden_name(OUTPUT_RECORD))
 
     def check(self) -> None:
         if self.place.is_dir():
             raise InputError(f"{self.path} is a folder; give a file name for {self.option}")
-        if self.overwrite or not self.place.exists() or (self.adopts and not self.record.exists()):
+        if self._needs_no_check():
             return
-        if (sums := self.recorded()) is None:
+        checksums = self.recorded()
+        if checksums is None:
             raise self.refusal(f"{self.path} exists, and is not an output of `tutee {self.command}`")
-        if _checksum(self.place) not in sums.get("", ()):
+        if _checksum(self.place) not in checksums.get(_FILE_ITSELF, ()):
             raise self.refusal(f"{self.path} was edited after `tutee {self.command}` wrote it")
-
-    def _announce(self, draft: Path) -> None:
-        """So that the file is known again whether or not the rename comes to pass."""
-        sync(draft)
-        standing = _checksum(self.place)
-        is_ours = standing in (self.recorded() or {}).get("", ()) or (self.adopts and not self.record.exists())
-        self._write_record(self.record, {"": [_checksum(draft), *[standing] * is_ours]})
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
+        """Yield a path to write to. That file takes the output's place when the block ends without an error."""
         with writing_together([self]) as (draft,):
             yield draft
+
+    def _record_draft(self, draft: Path) -> None:
+        """Record the draft beside the old file, so that either is known again if a kill comes before the rename."""
+        sync(draft)
+        checksums = [_checksum(draft)]
+        old = _checksum(self.place)
+        recorded = self.recorded() or {}
+        if old in recorded.get(_FILE_ITSELF, ()) or self._is_adopted():
+            checksums.append(old)
+        self._write_record(self.record, {_FILE_ITSELF: checksums})
 
 
 @contextlib.contextmanager
 def writing_together(outputs: Sequence[OutputFile]) -> Iterator[list[Path]]:
-    """Files that belong together never stand as a mixture of old and new. One whose draft is not written is removed."""
+    """Yield a draft for each of several files, which then never stand as a mixture of old and new.
+
+    Among several outputs, one whose draft is not written is removed.
+    """
     with contextlib.ExitStack() as drafting:
         drafts = [drafting.enter_context(output._drafting()) for output in outputs]
         yield drafts
@@ -216,9 +262,10 @@ def writing_together(outputs: Sequence[OutputFile]) -> Iterator[list[Path]]:
             output.check()  # The user may have edited it in the meantime.
         written = [(output, draft) for output, draft in zip(outputs, drafts, strict=True) if draft.exists()]
         for output, draft in written:
-            output._announce(draft)
-        for output in reversed(outputs) if outputs[1:] else ():
-            output.place.unlink(missing_ok=True)
+            output._record_draft(draft)
+        if len(outputs) > 1:
+            for output in reversed(outputs):
+                output.place.unlink(missing_ok=True)
         for output, draft in written:
             draft.replace(output.place)
         sync(outputs[0].place.parent)
@@ -226,7 +273,10 @@ def writing_together(outputs: Sequence[OutputFile]) -> Iterator[list[Path]]:
 
 @dataclass
 class OutputFolder(Output):
-    """A folder, which changes as a whole. Whatever the user has added to it stays in it."""
+    """A folder, which changes as a whole. Whatever the user has added to it stays in it.
+
+    A new folder is usually renamed into the place of the old one. Where that cannot be, the files are moved into it.
+    """
 
     keeps: Collection[str] = ()
     """The entries that the command makes there by other means."""
@@ -237,61 +287,93 @@ class OutputFolder(Output):
     def record(self) -> Path:
         return self.place / OUTPUT_RECORD
 
-    @property
-    def _in_place(self) -> bool:
+    def check(self) -> None:
+        if self.place.exists() and not self.place.is_dir():
+            raise InputError(f"{self.path} is a file; give a folder for {self.option}")
+        self._check_holds_no_input()
+        if self._needs_no_check():
+            return
+        checksums = self.recorded()
+        if checksums is None:
+            self._check_empty()
+        else:
+            self._check_unedited(checksums)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield an empty folder to fill. Its files replace the output's when the block ends without an error."""
+        self._recover()
+        with self._drafting() as draft:
+            draft.mkdir(parents=True)
+            yield draft
+            self.check()  # The user may have edited it in the meantime.
+            for path in draft.rglob("*"):
+                sync(path)
+            checksums = {name: [_checksum(draft / name)] for name in _files_in(draft)}
+            users_files = self._users_files(checksums)
+            if self._must_stay_in_place():
+                self._refill(draft, checksums)
+            else:
+                self._swap(draft, checksums, users_files)
+
+    def discard(self) -> None:
+        """Remove the command's own files, and leave those that the user has added."""
+        own: Collection[str] | None = self._recorded_by_any_command()
+        if own is None:
+            own = list(_files_in(self.place))
+        for name in own:
+            _remove(self.place / name)
+        self.record.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.place.rmdir()
+
+    def _check_holds_no_input(self) -> None:
+        for path in map(os.path.expanduser, self.reads):
+            if os.path.exists(path) and Path(os.path.realpath(path)).is_relative_to(self.place):
+                raise InputError(f"{self.path} holds {path}, which this command reads; give another {self.option}")
+
+    def _check_empty(self) -> None:
+        entries = {name.partition("/")[0] for name in _files_in(self.place) if not name.startswith(".")}
+        if entries.difference(self.keeps):
+            raise self.refusal(f"{self.path} is not empty, and was not made by `tutee {self.command}`")
+
+    def _check_unedited(self, checksums: Checksums) -> None:
+        present = [name for name in checksums if os.path.lexists(self.place / name)]
+        edited = [name for name in present if _checksum(self.place / name) not in checksums[name]]
+        if edited:
+            raise self.refusal(f"{self.path} has files that were edited or damaged since ({some(edited, 2)})")
+
+    def _users_files(self, new: Collection[str]) -> list[str]:
+        """Return the files that the user has added. Refuse if one of the `new` files would replace one of them."""
+        own = self._recorded_by_any_command()
+        added = [name for name in _files_in(self.place) if name not in (own or ())]
+        clashing = [name for name in added if name in new]
+        may_replace = self.overwrite or (self.adopts and own is None)
+        if clashing and not may_replace:
+            raise self.refusal(f"{self.path} has files of yours where new ones would go ({some(clashing, 2)})")
+        return [name for name in added if name not in new]
+
+    def _must_stay_in_place(self) -> bool:
         """A mount cannot be renamed, and a shell that stands in a folder would be left in the old one."""
         if not self.place.is_dir():
             return False
-        in_use = Path(os.path.realpath(os.curdir)).is_relative_to(self.place)
-        return in_use or os.path.ismount(self.place) or not os.access(self.place.parent, os.W_OK)
+        holds_the_shell = Path(os.path.realpath(os.curdir)).is_relative_to(self.place)
+        return holds_the_shell or os.path.ismount(self.place) or not os.access(self.place.parent, os.W_OK)
 
     @property
-    def _workshop(self) -> Path:
-        return self.place if self._in_place else self.place.parent
+    def _drafts_folder(self) -> Path:
+        return self.place if self._must_stay_in_place() else self.place.parent
 
     def _recover(self) -> None:
         settle(self.place)
         self._move_in()
         super()._recover()
 
-    def check(self) -> None:
-        if self.place.exists() and not self.place.is_dir():
-            raise InputError(f"{self.path} is a file; give a folder for {self.option}")
-        for read in filter(os.path.exists, map(os.path.expanduser, self.reads)):
-            if Path(os.path.realpath(read)).is_relative_to(self.place):
-                raise InputError(f"{self.path} holds {read}, which this command reads; give another {self.option}")
-        if self.overwrite or not self.place.exists() or (self.adopts and not self.record.exists()):
-            return
-        if (sums := self.recorded()) is None:
-            entries = {name.partition("/")[0] for name in _files_in(self.place) if not name.startswith(".")}
-            if entries.difference(self.keeps):
-                raise self.refusal(f"{self.path} is not empty, and was not made by `tutee {self.command}`")
-            return
-        present = (name for name in sums if os.path.lexists(self.place / name))
-        if edited := [name for name in present if _checksum(self.place / name) not in sums[name]]:
-            raise self.refusal(f"{self.path} has files that were edited or damaged since ({some(edited, 2)})")
-
-    def _added(self, new: Sums) -> list[str]:
-        """What the user has put there, and the new files leave alone."""
-        own = self.recorded(any_command=True)
-        added = [name for name in _files_in(self.place) if name not in (own or ())]
-        clashing = [name for name in added if name in new]
-        if clashing and not (self.overwrite or (self.adopts and own is None)):
-            raise self.refusal(f"{self.path} has files of yours where new ones would go ({some(clashing, 2)})")
-        return [name for name in added if name not in new]
-
-    def discard(self) -> None:
-        """Remove the command's own files, and leave those that the user has added."""
-        own = self.recorded(any_command=True)
-        for name in _files_in(self.place) if own is None else own:
-            _remove(self.place / name)
-        self.record.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            self.place.rmdir()
-
-    def _swap(self, draft: Path, new: Sums) -> None:
-        for name in self._added(new):
-            source, target = self.place / name, draft / name
+    def _swap(self, draft: Path, checksums: Checksums, users_files: Sequence[str]) -> None:
+        """Give the draft the user's files too, and rename it into the folder's place."""
+        for name in users_files:
+            source = self.place / name
+            target = draft / name
             target.parent.mkdir(parents=True, exist_ok=True)
             if source.is_dir() and not source.is_symlink():
                 target.mkdir(exist_ok=True)
@@ -299,12 +381,12 @@ class OutputFolder(Output):
                 link_or_copy(source, target)
         if self.place.is_dir():
             shutil.copymode(self.place, draft)
-        self._write_record(draft / OUTPUT_RECORD, new)
+        self._write_record(draft / OUTPUT_RECORD, checksums)
         swap_folder(draft, self.place)
 
-    def _refill(self, draft: Path, new: Sums) -> None:
-        self._added(new)
-        self._write_record(draft / OUTPUT_RECORD, new)
+    def _refill(self, draft: Path, checksums: Checksums) -> None:
+        """Mark the draft as complete, and move its files into the folder."""
+        self._write_record(draft / OUTPUT_RECORD, checksums)
         draft.rename(self.place / _READY)
         try:
             self._move_in()
@@ -313,30 +395,21 @@ class OutputFolder(Output):
             raise
 
     def _move_in(self) -> None:
-        """The old files all go before a new one comes. After a kill, the next command here finishes the move."""
-        if not (ready := self.place / _READY).is_dir():
+        """Move a complete draft's files into the folder. After a kill, the next command here finishes the move."""
+        ready = self.place / _READY
+        if not ready.is_dir():
             return
-        if (ready / OUTPUT_RECORD).exists():
-            for name in (*(self.recorded(any_command=True) or ()), *_files_in(ready)):
+        # All old files go before a new one comes. The new record then says that they have gone.
+        new_record = ready / OUTPUT_RECORD
+        if new_record.exists():
+            old = self._recorded_by_any_command() or {}
+            for name in (*old, *_files_in(ready)):
                 (self.place / name).unlink(missing_ok=True)
-            (ready / OUTPUT_RECORD).replace(self.record)
-        for name in [name for name in _files_in(ready) if (ready / name).is_file()]:
-            (self.place / name).parent.mkdir(parents=True, exist_ok=True)
-            (ready / name).replace(self.place / name)
+            new_record.replace(self.record)
+        new_files = [name for name in _files_in(ready) if (ready / name).is_file()]
+        for name in new_files:
+            target = self.place / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (ready / name).replace(target)
         sync(self.place)
         _remove(ready)
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[Path]:
-        self._recover()
-        with self._drafting() as draft:
-            draft.mkdir(parents=True)
-            yield draft
-            self.check()  # The user may have edited it in the meantime.
-            for path in draft.rglob("*"):
-                sync(path)
-            new = {name: [_checksum(draft / name)] for name in _files_in(draft)}
-            if self._in_place:
-                self._refill(draft, new)
-            else:
-                self._swap(draft, new)

@@ -24,26 +24,39 @@ class TensorFile(NamedTuple):
 
 
 def checksum(tensors: Mapping[str, Tensor]) -> int:
+    """Return the CRC-32 of the tensors' bytes, in the order of their names."""
     value = 0
     for _, tensor in sorted(tensors.items()):
-        value = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, value)
+        as_bytes = tensor.cpu().contiguous().view(-1).view(torch.uint8)
+        value = zlib.crc32(as_bytes.numpy().data, value)
     return value
 
 
 def save_checked(tensors: Mapping[str, Tensor], file: Path, metadata: Mapping[str, str] | None = None) -> None:
+    """Write the tensors with their checksum. Equal tensors and metadata give equal files."""
+    metadata = {**(metadata or {}), _KEY: str(checksum(tensors))}
     try:
-        safetensors.torch.save_file(dict(tensors), file, {**(metadata or {}), _KEY: str(checksum(tensors))})
+        safetensors.torch.save_file(dict(tensors), file, metadata)
     except safetensors.SafetensorError as error:
         raise TrainingError(f"cannot write {file}: {first_line(error)}") from None
-    with file.open("r+b") as stored:  # safetensors orders the metadata at random, and equal runs give equal files.
-        header = json.loads(stored.read(size := int.from_bytes(stored.read(8), "little")))
+    _sort_metadata(file)
+
+
+def _sort_metadata(file: Path) -> None:
+    """safetensors writes the metadata in a random order."""
+    with file.open("r+b") as stored:
+        size = int.from_bytes(stored.read(8), "little")
+        header = json.loads(stored.read(size))
         header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
         stored.seek(8)
         stored.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(size))
 
 
 def load_checked(file: Path, remedy: str) -> TensorFile:
-    """A file without a checksum, as the first release and other programs write them, is taken as it is."""
+    """Read a file, or refuse it as damaged with the advice `remedy`.
+
+    A file without a checksum, as the first release and other programs write them, is taken as it is.
+    """
     try:
         with safetensors.safe_open(file, "pt") as stored:
             # Copies, as Windows cannot replace or delete a file while a tensor maps it.

@@ -1,17 +1,14 @@
 """Reading text files that people and spreadsheets saved."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
-import chardet
-
 from tutee.system.errors import InputError
 
-# Unicode, and Excel's plain "CSV" in the west. Of other code pages only the Cyrillic one can be told from it reliably.
+# Unicode, and what Excel's plain "CSV" is in the west. A second code page cannot be told from it in a few labels: with
+# Windows-1251 on offer, the "à" of "sac à dos" is read as a Cyrillic letter.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 _MOST_BYTES = 2**32
-_CYRILLIC_WORD = re.compile(rb"[\x80-\xff]{3}")  # Without one, the detector may take a lone "à" for a Cyrillic letter.
 
 
 class Text(NamedTuple):
@@ -23,17 +20,28 @@ class Text(NamedTuple):
 
 
 def read_text(path: str | Path) -> Text:
+    """Read a file in UTF-8, UTF-16 or Windows-1252. Raise InputError if it is missing or is not text."""
+    import chardet  # Slow to import, and most commands read no text.
+
+    raw = _read_bytes(Path(path))
+    detected = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS, prefer_superset=True)
+    encoding = detected["encoding"] or "utf-8"
     try:
-        if (size := Path(path).stat().st_size) > _MOST_BYTES:
-            raise InputError(f"{path} has {size:,} bytes, which is over the limit of {_MOST_BYTES:,} for text")
-        raw = Path(path).read_bytes()
-        candidates = (*_ENCODINGS, "cp1251") if _CYRILLIC_WORD.search(raw) else _ENCODINGS
-        found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=candidates, prefer_superset=True)
-        encoding = found["encoding"] or "utf-8"
-        if "\0" in (content := raw.decode(encoding)):
-            raise InputError(f"{path} holds zero bytes, so it is damaged or is not text")
-        return Text(content, None if raw.isascii() or encoding.lower().startswith("utf") else encoding)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        content = raw.decode(encoding)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if "\0" in content:
+        raise InputError(f"{path} holds zero bytes, so it is damaged or is not text")
+    if raw.isascii() or encoding.lower().startswith("utf"):
+        return Text(content, guessed=None)
+    return Text(content, guessed=encoding)
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        size = path.stat().st_size
+        if size > _MOST_BYTES:
+            raise InputError(f"{path} has {size:,} bytes, which is over the limit of {_MOST_BYTES:,} for text")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
