@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import tarfile
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -126,9 +127,9 @@ def test_a_damaged_block_is_fetched_again(cache, place):
     for _ in range(3):
         assert block.read(0, len(content), lambda: fetches.append(1) or content) == content
         if len(fetches) == 1:
-            stored = bytearray(block.file.read_bytes())
+            stored = bytearray(Path(block.entry.file).read_bytes())
             stored[place] ^= 1
-            block.file.write_bytes(stored)
+            Path(block.entry.file).write_bytes(stored)
     assert len(fetches) == 2
 
 

@@ -20,6 +20,7 @@ from tutee.cli.main import run
 from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
 from tutee.data.sources.archives import Tar
+from tutee.system.messages import recorded
 
 
 def samples(root):
@@ -118,19 +119,29 @@ def test_an_archive_that_holds_both_parts_is_scanned_once(split, tmp_path, monke
 @pytest.mark.parametrize(
     ("encoding", "words"),
     [
-        ("cp1251", ["кошка", "собака"]),
         ("cp1252", ["forêt", "cœur"]),
         ("cp1252", ["5 µm", "90°"]),
         *(("cp1252", [word, "mer"]) for word in ("sac à dos", "forêt", "Århus", "œuf", "Öl", "£5", "½")),
+        *(("cp1252", [word, "mer"]) for word in ("café", "thé à la menthe", "é bom", "“é”")),
     ],
 )
 def test_a_list_in_a_code_page_is_read_in_it_and_says_so(tmp_path, encoding, words):
     for number in range(2):
         (tmp_path / f"{number}.png").write_bytes(b"1")
     (tmp_path / "list.csv").write_text(f"path,label\n0.png,{words[0]}\n1.png,{words[1]}\n", encoding)
-    source = open_source([str(tmp_path / "list.csv")])
+    with recorded() as messages:
+        source = open_source([str(tmp_path / "list.csv")])
     assert [label for _, label in contents(source)] == words
-    assert encoding[2:] in source.notices[0]
+    assert encoding[2:] in messages.texts[0]
+
+
+def test_a_list_in_another_code_page_is_not_misread_silently(tmp_path):
+    for number in range(2):
+        (tmp_path / f"{number}.png").write_bytes(b"1")
+    (tmp_path / "list.csv").write_text("path,label\n0.png,кошка\n1.png,собака\n", "cp1251")
+    with recorded() as messages:
+        open_source([str(tmp_path / "list.csv")])
+    assert "read as Windows-1252; if names look wrong, save it as UTF-8" in messages.texts[0]
 
 
 def test_classes_are_matched_by_name(split, tmp_path):

@@ -8,7 +8,8 @@ from torch import Tensor
 
 ALL_PAIRS = 16_384
 """Up to this many rows, each is compared with all others."""
-_LEAF, _TREES = 1024, 3
+_LEAF = 1024
+_TREES = 3
 _ROWS_AT_ONCE = 1024
 
 
@@ -22,11 +23,12 @@ def _leaves(descriptors: Tensor, random: np.random.Generator) -> Iterator[Tensor
             continue
         own = descriptors.index_select(0, rows)
         first, second = own[random.choice(len(rows), 2, replace=False)]
-        waiting += rows[(own @ (first - second)).argsort(stable=True)].chunk(2)
+        along_the_line = own @ (first - second)
+        waiting += rows[along_the_line.argsort(stable=True)].chunk(2)
 
 
 def _nearest(descriptors: Tensor, rows: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Some of the rows at a time, with the similarities and the numbers of their nearest among `rows`."""
+    """Yield some of the rows at a time, with the similarities and the numbers of their nearest among `rows`."""
     among = descriptors[rows]
     for places in torch.arange(len(rows)).split(_ROWS_AT_ONCE):
         similarity = among[places] @ among.T
@@ -36,7 +38,7 @@ def _nearest(descriptors: Tensor, rows: Tensor, count: int) -> Iterator[tuple[Te
 
 
 def nearest_pairs(descriptors: Tensor, count: int) -> Tensor:
-    """(pairs, 2): each row with the `count` others whose unit-length descriptors are nearest to its own."""
+    """Pair each row of unit length with the `count` others that are nearest to it. The result is (pairs, 2)."""
     total = len(descriptors)
     count = min(count, total - 1)
     random = np.random.default_rng(0)
@@ -48,7 +50,8 @@ def nearest_pairs(descriptors: Tensor, count: int) -> Tensor:
     found = torch.full((total, count), -1)
     for leaf in leaves:
         for rows, similarity, others in _nearest(descriptors, leaf, count):
-            similarity[(others[:, :, None] == found[rows][:, None]).any(2)] = -torch.inf  # An earlier tree found it.
+            found_before = (others[:, :, None] == found[rows][:, None]).any(2)
+            similarity[found_before] = -torch.inf
             best[rows], order = torch.cat([best[rows], similarity], 1).topk(count)
             found[rows] = torch.cat([found[rows], others], 1).gather(1, order)
     return torch.stack([torch.arange(total).repeat_interleave(count), found.flatten()], 1)

@@ -1,10 +1,9 @@
 """Each image's group: the user's own, or else the one that its twins form."""
 
-import contextlib
 import hashlib
+import itertools
 import os
 import re
-import zipfile
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,94 +14,123 @@ from tutee.config.limits import Limits
 from tutee.data.groups import parents
 from tutee.data.groups.sketches import Sketches, read_sketches
 from tutee.data.groups.twins import Twins, connected, find_twins
-from tutee.data.sources.blocks import one_at_a_time
 from tutee.data.sources.source import Source
 from tutee.system.allocator import keeping_freed_memory
-from tutee.system.files import cache_file, store
+from tutee.system.cache import Entry
 
 _DIGITS = re.compile(r"\d+")
 
 
 class Groups(NamedTuple):
-    """Of all the images of a source."""
+    """The groups of all the images of a source."""
 
     first: np.ndarray
-    """For each, the first image of its group."""
+    """For each image, the number of the first image of its group."""
     digests: np.ndarray
-    """0 for one that was not read."""
+    """A digest of each image's pixels, or 0 if it was not read."""
     twins: Twins
 
 
+class _Comparison(NamedTuple):
+    """What comparing some images found."""
+
+    digests: np.ndarray
+    twins: Twins
+
+
+def find_groups(source: Source, compared: np.ndarray, limits: Limits, workers: int | None) -> Groups:
+    """Group all images of a source, by what it states and by their twins. Only the `compared` images are read."""
+    digests = np.zeros(len(source), np.uint64)
+    twins = Twins.none()
+    if len(compared):
+        found = _cached_comparison(source, compared, limits, workers)
+        digests[compared] = found.digests
+        twins = Twins(compared[found.twins.pairs], found.twins.similarity)
+    stated = source.index.column("group").codes
+    return Groups(joined(twins, stated, digests), digests, twins)
+
+
+def joined(twins: Twins, stated: np.ndarray, digests: np.ndarray) -> np.ndarray:
+    """Return the first image of each image's group.
+
+    `stated` has the user's own group of each image, or -1. Two images that both have one are joined as twins only if
+    they are exact copies.
+    """
+    first, second = twins.pairs.T
+    overruled = (stated[first] >= 0) & (stated[second] >= 0) & (digests[first] != digests[second])
+    named = np.flatnonzero(stated >= 0)
+    pairs = np.concatenate([same_key(stated[named], named), twins.pairs[~overruled]])
+    return connected(pairs, len(stated))
+
+
+def twins_of(sketches: Sketches, names: Sequence[str]) -> Twins:
+    """Find the exact copies, the twins by their pixels, and the images whose names give them one parent.
+
+    Copies have a similarity of 1, and a pair with one parent has 0.
+    """
+    read = np.flatnonzero(sketches.digests)
+    copies = same_key(sketches.digests[read], read)
+
+    not_blank = np.flatnonzero(sketches.pixels.any((1, 2)))
+    compared = np.setdiff1d(not_blank, copies[:, 1])  # Of identical images, the first stands for all.
+    steps = steps_within_folders([names[number] for number in compared.tolist()])
+    by_pixels = find_twins(sketches.pixels[compared], steps)
+
+    by_names = _as_pairs(parents.derived(names) + parents.tiles(names, sketches.pixels))
+
+    pairs = np.concatenate([copies, compared[by_pixels.pairs], by_names])
+    similarity = np.concatenate([np.ones(len(copies)), by_pixels.similarity, np.zeros(len(by_names))])
+    return Twins(pairs, similarity.astype(np.float32))
+
+
 def same_key(keys: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """(pairs, 2): each of these images with the first one that has its key."""
+    """Pair each of the images `numbers` with the first one that has the same key. The result is (pairs, 2)."""
     _, first, place = np.unique(keys, return_index=True, return_inverse=True)
     pairs = np.stack([numbers[first[place]], numbers], 1)
     return pairs[pairs[:, 0] != pairs[:, 1]]
 
 
 def steps_within_folders(names: Sequence[str]) -> np.ndarray:
-    """(pairs, 2): each file and the next in its folder, with numbers in their order, as a video's frames are."""
-    keys = [_DIGITS.sub(lambda digits: digits[0].zfill(20), name).rpartition("/") for name in names]
+    """Pair each file with the next in its folder. Numbers in the names count in their order, as a video's frames do."""
+    padded = (_DIGITS.sub(lambda digits: digits[0].zfill(20), name) for name in names)
+    keys = [name.rpartition("/") for name in padded]
+    folders = [folder for folder, _, _ in keys]
     order = sorted(range(len(keys)), key=keys.__getitem__)
-    pairs = [(a, b) for a, b in zip(order, order[1:], strict=False) if keys[a][0] == keys[b][0]]  # noqa: RUF007
+    return _as_pairs([(one, after) for one, after in itertools.pairwise(order) if folders[one] == folders[after]])
+
+
+def _as_pairs(pairs: Sequence[tuple[int, int]]) -> np.ndarray:
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
-def twins_of(sketches: Sketches, names: Sequence[str]) -> Twins:
-    """Identical images are compared with the others only once. A pair with one parent has a similarity of 0."""
-    read = np.flatnonzero(sketches.digests)
-    copies = same_key(sketches.digests[read], read)
-    compared = np.setdiff1d(np.flatnonzero(sketches.pixels.any((1, 2))), copies[:, 1])
-    found = find_twins(sketches.pixels[compared], steps_within_folders([names[n] for n in compared.tolist()]))
-    by_names = np.array(parents.derived(names) + parents.tiles(names, sketches.pixels), np.int64).reshape(-1, 2)
-    similarity = np.concatenate([np.ones(len(copies)), found.similarity, np.zeros(len(by_names))])
-    return Twins(np.concatenate([copies, compared[found.pairs], by_names]), similarity.astype(np.float32))
+def _cached_comparison(source: Source, numbers: np.ndarray, limits: Limits, workers: int | None) -> _Comparison:
+    key = _cache_key(source, numbers.tolist(), limits)
+    if key is None:
+        return _compare(source, numbers, limits, workers)
+    entry = Entry("twins-2", key)
+    with entry.lock():
+        cached = entry.get_arrays()
+        if cached is not None:
+            digests, pairs, similarity = cached
+            return _Comparison(digests, Twins(pairs, similarity))
+        found = _compare(source, numbers, limits, workers)
+        entry.put_arrays(found.digests, found.twins.pairs, found.twins.similarity)
+        return found
 
 
-def _identity(source: Source, numbers: Iterable[int], limits: Limits) -> bytes | None:
-    """Changes when one of the files does. None where that cannot be told."""
+def _cache_key(source: Source, numbers: Iterable[int], limits: Limits) -> bytes | None:
+    """Return a digest that changes when one of the files does, or None if the source cannot tell."""
     digest = hashlib.sha256(ascii(limits).encode())
     for number in numbers:
-        if (stamp := source.stamp(number)) is None:
+        stamp = source.stamp(number)
+        if stamp is None:
             return None
         digest.update(os.fsencode(f"{stamp}\0"))
     return digest.digest()
 
 
-def _compare(source: Source, numbers: np.ndarray, limits: Limits, workers: int | None) -> tuple[np.ndarray, Twins]:
-    """The digests and the twins of these images, from the cache if it has them."""
-
-    def compared() -> tuple[np.ndarray, Twins]:
-        names = [source.index.name(number) for number in numbers.tolist()]
-        with keeping_freed_memory(torch.device("cpu")):
-            sketches = read_sketches(source, numbers, limits, workers)
-            return sketches.digests, twins_of(sketches, names)
-
-    if (identity := _identity(source, numbers.tolist(), limits)) is None:
-        return compared()
-    file = cache_file("twins-1", identity, ".npz")
-    with one_at_a_time(file.parent / "locks" / file.name[:3]):
-        with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(file) as kept:
-            return kept["digests"], Twins(kept["pairs"], kept["similarity"])
-        digests, twins = compared()
-        with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
-            store(file, lambda draft: np.savez(draft, digests=digests, pairs=twins.pairs, similarity=twins.similarity))
-        return digests, twins
-
-
-def joined(twins: Twins, stated: np.ndarray, digests: np.ndarray) -> np.ndarray:
-    """The first image of each one's group. Of two that the user has `stated` groups for, only copies are joined."""
-    first, second = twins.pairs.T
-    decided = (stated[first] >= 0) & (stated[second] >= 0) & (digests[first] != digests[second])
-    named = np.flatnonzero(stated >= 0)
-    return connected(np.concatenate([same_key(stated[named], named), twins.pairs[~decided]]), len(stated))
-
-
-def find_groups(source: Source, compared: np.ndarray, limits: Limits, workers: int | None) -> Groups:
-    """Only the `compared` images are read."""
-    digests, twins = np.zeros(len(source), np.uint64), Twins(np.empty((0, 2), np.int64), np.empty(0, np.float32))
-    if len(compared):
-        digests[compared], twins = _compare(source, compared, limits, workers)
-        twins = twins._replace(pairs=compared[twins.pairs])
-    codes = source.index.column("group").codes
-    return Groups(joined(twins, codes, digests), digests, twins)
+def _compare(source: Source, numbers: np.ndarray, limits: Limits, workers: int | None) -> _Comparison:
+    names = [source.index.name(number) for number in numbers.tolist()]
+    with keeping_freed_memory(torch.device("cpu")):
+        sketches = read_sketches(source, numbers, limits, workers)
+        return _Comparison(sketches.digests, twins_of(sketches, names))

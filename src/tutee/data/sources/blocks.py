@@ -1,25 +1,25 @@
-"""The bounded part of the disk cache: blocks of remote files, and unpacked row groups. All processes share it."""
+"""The bounded part of the cache: blocks of remote files, and unpacked row groups. Those used longest ago go first."""
 
 import contextlib
 import os
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-import filelock
-
 from tutee.data.sources.source import Source
+from tutee.system import cache
 from tutee.system.errors import InputError
-from tutee.system.files import cache_file, store
 
-_DEFAULT_GB, _SWEEP_TO = 20, 0.8
-_PAGE, _SEAL = 2**15, 4
-_UNSTORED_BYTES = 256 * 2**20
-_unstored: dict[Path, bytes] = {}
-"""The latest blocks that the disk had no room for."""
+_KIND = "blocks-1"
+_SUFFIX = ".block"
+_DEFAULT_GB = 20
+_EVICT_TO = 0.8  # Of the limit. Evicting more than is needed spares a listing for each new block.
+_MOST_IN_MEMORY = 256 * 2**20
+_in_memory: dict[str, bytes] = {}
+"""The latest blocks that the disk had no room for, by their files."""
 
 
 def cache_limit() -> int:
+    """Return the most bytes that the blocks may take together."""
     text = os.environ.get("TUTEE_CACHE_GB") or _DEFAULT_GB
     try:
         return int(float(text) * 2**30)
@@ -28,84 +28,76 @@ def cache_limit() -> int:
 
 
 def fits_in_cache(source: Source) -> bool:
-    return int(source.index.sizes.sum()) <= _SWEEP_TO * cache_limit()
-
-
-@contextlib.contextmanager
-def one_at_a_time(lock: Path) -> Iterator[None]:
-    """So that work is not done twice. A cache that cannot be locked only costs that."""
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError, NotImplementedError):
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(filelock.FileLock(lock).acquire(poll_interval=0.005))
-        yield
-
-
-def _sweep(folder: Path, room: float) -> int:
-    """Remove the blocks that were used longest ago, and return the size of the rest."""
-    found = sorted(((status := file.stat()).st_mtime_ns, status.st_size, file) for file in folder.glob("*.block"))
-    total = sum(size for _, size, _ in found)
-    for _, size, file in found:
-        if total > room:
-            file.unlink()
-            total -= size
-    return total
+    """Return whether all of the source's blocks can be kept at once."""
+    return int(source.index.sizes.sum()) <= _EVICT_TO * cache_limit()
 
 
 class Block:
-    """Bytes that can be made again from their `identity`. Each page has a checksum, so a read checks only its own."""
+    """Bytes that are costly to make, and are then read a part at a time. `key` says which bytes they are."""
 
-    def __init__(self, identity: str) -> None:
-        self.file = cache_file("blocks-1", os.fsencode(f"in pages {identity}"), ".block")
-
-    def _seal(self, page: int, content: bytes | memoryview) -> bytes:
-        return zlib.crc32(content, zlib.crc32(f"{self.file.name} {page}".encode())).to_bytes(_SEAL)
-
-    def _sealed(self, content: bytes) -> bytes:
-        pages = (memoryview(content)[start : start + _PAGE] for start in range(0, len(content), _PAGE))
-        return b"".join(part for number, page in enumerate(pages) for part in (page, self._seal(number, page)))
-
-    def _from_disk(self, start: int, size: int) -> bytes | None:
-        numbers, pages = range(start // _PAGE, (start + size - 1) // _PAGE + 1), []
-        with self.file.open("rb", buffering=0) as file:
-            os.utime(self.file)
-            file.seek(numbers.start * (_PAGE + _SEAL))
-            for number in numbers:
-                sealed = file.read(_PAGE + _SEAL)
-                if sealed[-_SEAL:] != self._seal(number, page := sealed[:-_SEAL]):
-                    return None
-                pages.append(page)
-        return b"".join(pages)[start % _PAGE :][:size]
-
-    def stored(self, start: int, size: int) -> bytes | None:
-        """None where the cache lacks it, or has it damaged."""
-        try:
-            part = self._from_disk(start, size)
-        except OSError:
-            part = None
-        if part is None or len(part) != size:
-            part = _unstored.get(self.file, b"")[start : start + size] or None
-        return part if part is not None and len(part) == size else None
-
-    def keep(self, content: bytes) -> None:
-        folder, limit, sealed = self.file.parent, cache_limit(), self._sealed(content)
-        with contextlib.suppress(OSError), one_at_a_time(folder / "locks" / "total"):
-            if len(sealed) <= limit:
-                noted = (folder / "total").read_text() if (folder / "total").is_file() else ""
-                if (total := int(noted) if noted.isdecimal() else limit) + len(sealed) > limit:
-                    total = _sweep(folder, _SWEEP_TO * limit - len(sealed))
-                (folder / "total").write_text(str(total + len(sealed)))
-                store(self.file, lambda draft: draft.write_bytes(sealed))
-                return
-        for old in list(_unstored) if sum(map(len, list(_unstored.values()))) > _UNSTORED_BYTES else ():
-            _unstored.pop(old, None)
-        _unstored[self.file] = content
+    def __init__(self, key: str) -> None:
+        self.entry = cache.Entry(_KIND, key, _SUFFIX)
 
     def read(self, start: int, size: int, make: Callable[[], bytes]) -> bytes:
-        """A part of it. If another process is making the block, this one waits for that."""
-        if (part := self.stored(start, size)) is None:
-            with one_at_a_time(self.file.parent / "locks" / self.file.name[:3]):
-                if (part := self.stored(start, size)) is None:
-                    self.keep(content := make())
-                    part = content[start : start + size]
-        return part
+        """Return a part of the block, and `make` the block if need be. If another process is making it, wait."""
+        part = self.stored(start, size)
+        if part is not None:
+            return part
+        with self.entry.lock():
+            part = self.stored(start, size)
+            if part is not None:
+                return part
+            content = make()
+            self.keep(content)
+            return content[start : start + size]
+
+    def stored(self, start: int, size: int) -> bytes | None:
+        """Return a part of the block, or None if the cache lacks the block or has it damaged."""
+        part = self.entry.get_part(start, size)
+        if part is not None:
+            with contextlib.suppress(OSError):
+                os.utime(self.entry.file)  # Eviction goes by this time.
+            return part
+        content = _in_memory.get(self.entry.file)
+        if content is None or start + size > len(content):
+            return None
+        return content[start : start + size]
+
+    def keep(self, content: bytes) -> None:
+        """Store the whole block: on the disk if there is room, and otherwise for a while in memory."""
+        size = cache.file_bytes(len(content))
+        if size <= cache_limit():
+            with contextlib.suppress(OSError), cache.locked(_KIND, "total"):
+                _make_room(size)
+                self.entry.write(lambda file: file.write(content))
+                return
+        held = list(_in_memory.values())  # A copy, since other threads add to it.
+        if sum(map(len, held)) > _MOST_IN_MEMORY:
+            _in_memory.clear()
+        _in_memory[self.entry.file] = content
+
+
+def _make_room(size: int) -> None:
+    """Add a new block to the running total, after evicting others if it would pass the limit."""
+    folder = Path(cache.cache_folder(), _KIND)
+    total_file = folder / "total"
+    limit = cache_limit()
+    try:
+        total = int(total_file.read_bytes())
+    except (FileNotFoundError, ValueError):
+        total = limit  # The eviction counts it anew.
+    if total + size > limit:
+        total = _evict(folder, _EVICT_TO * limit - size)
+    total_file.write_text(str(total + size))
+
+
+def _evict(folder: Path, most_bytes: float) -> int:
+    """Remove the blocks that were used longest ago until at most `most_bytes` are left. Return how many are left."""
+    statuses = {file: file.stat() for file in folder.rglob(f"*{_SUFFIX}")}
+    total = sum(status.st_size for status in statuses.values())
+    for file in sorted(statuses, key=lambda file: statuses[file].st_mtime_ns):
+        if total <= most_bytes:
+            break
+        file.unlink()
+        total -= statuses[file].st_size
+    return total

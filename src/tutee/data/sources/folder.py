@@ -12,7 +12,7 @@ from tutee.data.tables.cells import TABLE_SUFFIXES
 from tutee.system.errors import InputError
 from tutee.system.files import OUTPUT_RECORD
 
-# Never worth opening to look for an image, and often as many as the images.
+# Such files are never worth opening to look for an image, and there are often as many of them as of images.
 OTHER_SUFFIXES = (".txt", ".json", ".jsonl", ".xml", ".csv", ".md", ".yaml", ".yml", ".cls", ".db", ".ini", ".cache")
 COMPRESSED = (".tgz", ".tar.gz", ".tar.xz", ".tar.bz2", ".tar.zst")
 SHARD_SUFFIXES = (".tar", ".zip", ".parquet")
@@ -31,11 +31,12 @@ _CLUTTER = {
 
 
 def is_clutter(name: str) -> bool:
+    """Return whether a file or a folder is hidden, or is one that an operating system or a tool leaves behind."""
     return name.startswith(".") or name in _CLUTTER
 
 
 def extension(name: str) -> str:
-    """In lower case, and with both its parts for a compressed tar; empty if there is none."""
+    """Return a name's extension in lower case, with both its parts for a compressed file. Digits count as none."""
     stem, suffix = os.path.splitext(name.lower())
     if suffix == ".gz" or name.lower().endswith(COMPRESSED):
         return os.path.splitext(stem)[1] + suffix
@@ -43,7 +44,7 @@ def extension(name: str) -> str:
 
 
 def _is_image(path: str) -> bool:
-    """A file named like an image counts even if it is broken, so that it gets reported."""
+    """Judge by the name, or else by the first bytes. A broken file that is named like an image is reported later."""
     lowered = path.lower()
     if lowered.endswith(IMAGE_SUFFIXES):
         return True
@@ -63,25 +64,31 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _walk(root: str, prefix: str = "", above: tuple[tuple[int, int], ...] = ()) -> Iterator[str]:
-    """Relative paths in sorted order. Links are followed, except back to a folder that is being walked.
+def _names_in(folder: str) -> list[str]:
+    """Return the sorted names in a folder, with a slash after those of folders."""
+    with os.scandir(folder) as entries:
+        wanted = (entry for entry in entries if not is_clutter(entry.name))
+        return sorted(entry.name + "/" if _is_folder(entry) else entry.name for entry in wanted)
 
-    A folder that tutee wrote is given by its own path, which ends in a slash.
+
+def _walk(root: str, prefix: str = "", above: tuple[tuple[int, int], ...] = ()) -> Iterator[str]:
+    """Yield the relative path of each file, in sorted order. For a folder that tutee wrote, yield it and a slash.
+
+    Links are followed, except back to a folder that is being walked. `above` has the devices and inodes of those.
     """
     folder = os.path.join(root, prefix)
     try:
         status = os.stat(folder)
-        if (identity := (status.st_dev, status.st_ino)) in above:
+        identity = (status.st_dev, status.st_ino)
+        if identity in above:
             return
-        with os.scandir(folder) as entries:
-            names = [e.name + "/" if _is_folder(e) else e.name for e in entries if not is_clutter(e.name)]
+        names = _names_in(folder)
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}") from None
     is_run = "run.json" in names and ("config.toml" in names or "images.jsonl.gz" in names)
     if is_run or (prefix and os.path.isfile(folder + OUTPUT_RECORD)):
         yield prefix or "./"
         return
-    names.sort()
     for name in names:
         if name.endswith("/"):
             yield from _walk(root, prefix + name, (*above, identity))
@@ -90,7 +97,7 @@ def _walk(root: str, prefix: str = "", above: tuple[tuple[int, int], ...] = ()) 
 
 
 def spelt(name: str) -> str:
-    """A path as a table may have it."""
+    """Return the path that a table's cell means. The cell may have backslashes, or start with a tilde."""
     return os.path.expanduser(name.replace("\\", "/"))
 
 
@@ -123,6 +130,7 @@ class Folder(Files):
         self.index = Listed(self._images())
 
     def _images(self) -> Iterator[tuple[str, int]]:
+        """Yield each image's name and size, and note what else the folder holds."""
         root = os.path.join(self.location, "")
         for name in _walk(self.location):
             if name.endswith("/"):

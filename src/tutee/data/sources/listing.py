@@ -1,5 +1,6 @@
 """A list of image paths, with whatever it states of them."""
 
+import logging
 import os
 
 import numpy as np
@@ -13,7 +14,9 @@ from tutee.data.tables.headings import Wanted
 from tutee.data.tables.table import read_table
 from tutee.system.errors import some
 
-_LOOK_AT = 60
+logger = logging.getLogger(__name__)
+
+_ROWS_LOOKED_AT = 60
 
 
 class Listing(Files):
@@ -21,21 +24,22 @@ class Listing(Files):
 
     def __init__(self, file: str, wanted: Wanted) -> None:
         super().__init__(os.path.dirname(file) or ".", Listed())
-        table = read_table(file, self._exists, wanted, _LOOK_AT)
-        named = np.array([is_file_name(cell) or self._exists(cell) for cell in table.images], bool)
-        rows = np.flatnonzero(named)
+        self._masks = MaskCells(self.location)
+        table = read_table(file, self._exists, wanted, _ROWS_LOOKED_AT)
+        names_an_image = np.array([is_file_name(cell) or self._exists(cell) for cell in table.images], bool)
+        rows = np.flatnonzero(names_an_image)
         names = (spelt(table.images[row]) for row in rows.tolist())
         self.index = Listed((name, file_size(os.path.join(self.location, name))) for name in names)
         self.index.columns = {name: column.take(rows) for name, column in table.columns.items() if column.names}
-        self._masks = MaskCells(self.location)
-        self.notices += table.notices
+
         if table.label_choices:
-            self.notify(
+            logger.info(
                 f"{file} has no column headed 'label' or 'class', so its images have no labels; "
                 f"--set data.label_column=NAME takes one of {some(table.label_choices)}."
             )
-        if strays := [repr(table.images[row]) for row in np.flatnonzero(~named).tolist()]:
-            self.notify(f"{len(strays):,} rows of {file} name no image, and are left out: {some(strays, 2)}.")
+        left_out = [repr(table.images[row]) for row in np.flatnonzero(~names_an_image).tolist()]
+        if left_out:
+            logger.info(f"{len(left_out):,} rows of {file} name no image, and are left out: {some(left_out, 2)}.")
 
     def _exists(self, name: str) -> bool:
         return os.path.isfile(os.path.join(self.location, spelt(name)))

@@ -1,6 +1,5 @@
 """A numbered collection of images, wherever they are kept."""
 
-import logging
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -23,10 +22,10 @@ class MaskSource(Protocol):
 
     @property
     def cell(self) -> str:
-        """As the catalogue's table writes it."""
+        """The text that stands for this mask in the catalogue's table."""
 
     def content(self) -> bytes:
-        """Bytes that change when the mask does."""
+        """Return bytes that change when the mask does."""
 
     def read(self, limits: Limits) -> Mask: ...
 
@@ -36,80 +35,83 @@ class Source(ABC):
 
     is_remote = False
     reads_blocks = False
-    """Whether an image is had by way of a larger block in the cache."""
+    """Whether reading one image brings a larger block of them into the cache."""
 
     def __init__(self, location: str, index: Index) -> None:
         self.location = location
         self.index = index
         self.notices: list[str] = []  # BRIDGE
         self.passed_over: Counter[str] = Counter()
-        """The files that are not images, by extension."""
+        """The number of files that are not images, by extension."""
         self.documents: list[str] = []
         """The paths of those that may say something of the images: tables, annotations and descriptions."""
         self.own_outputs: list[str] = []
         """The folders within it that tutee wrote, which are not data."""
-
-    def notify(self, text: str) -> None:  # BRIDGE: becomes logger.info.
-        logging.getLogger(__name__).info(text)
-        self.notices.append(text)
 
     def __len__(self) -> int:
         return len(self.index)
 
     @abstractmethod
     def content(self, number: int, limits: Limits) -> bytes:
-        """The encoded image."""
+        """Return the bytes of an image's file. This may raise OSError, so callers use `read_content`."""
 
     def path(self, number: int) -> str:
-        """The name that a user finds the image by."""
+        """Return the name that a user finds the image by."""
         return os.path.join(self.location, self.index.name(number))
 
     def stamp(self, number: int) -> str | None:
-        """Text that changes when the image does, found without reading it. None where there is no such thing."""
+        """Return text that changes when the image does, without reading it. Return None if there is no such text."""
         return None
 
     def prefetch(self, numbers: Iterable[int]) -> None:  # noqa: B027
         """Start to fetch the blocks that hold these images, if they are remote."""
 
     def shard_starts(self) -> NDArray[np.int64]:
-        """The first image of each stretch that is stored in sequence."""
+        """Return the number of the first image of each shard. A source without shards counts as one."""
         return np.zeros(1, np.int64)
 
     def read_content(self, number: int, limits: Limits = USUAL) -> bytes:
+        """Return the bytes of an image's file, or raise UnreadableImage."""
         try:
             return self.content(number, limits)
         except OSError as error:
             raise UnreadableImage(error.strerror or str(error)) from None
 
     def read(self, number: int, limits: Limits = USUAL, reduction: Reduction | None = None) -> Picture:
+        """Decode an image, or raise UnreadableImage. `reduction` allows a JPEG to be decoded at a smaller size."""
         return decode(self.read_content(number, limits), limits, reduction)
 
     @property
     def classes(self) -> list[str]:
+        """The distinct labels, sorted."""
         return sorted(self.index.column("label").names)
 
     def labels(self, classes: Sequence[str]) -> NDArray[np.int64]:
-        """Each image's place in `classes`, matched by name; -1 without a label or with another one."""
+        """Return the place of each image's label in `classes`, or -1 if it has no label or another one."""
         return self.index.column("label").places(classes).astype(np.int64, copy=False)
 
     def mask(self, number: int) -> MaskSource | None:
+        """Return where an image's mask comes from, or None if it has none."""
         return None
 
     def region(self, number: int) -> tuple[slice, slice]:
-        """The part of that mask which belongs to the image."""
+        """Return the rows and columns of that mask which belong to the image. Only a tile has less than all."""
         return slice(None), slice(None)
 
     def has_mask(self) -> NDArray[np.bool_]:
-        if type(self).mask is Source.mask:
+        """Return whether each image has a mask."""
+        if type(self).mask is Source.mask:  # This kind of source never has one.
             return np.zeros(len(self), bool)
         return np.array([self.mask(number) is not None for number in range(len(self))], bool)
 
     def masked(self) -> NDArray[np.intp]:
-        """The images that have a mask."""
+        """Return the numbers of the images that have a mask."""
         return np.flatnonzero(self.has_mask())
 
     def read_mask(self, number: int, limits: Limits = USUAL) -> Mask:
-        if (found := self.mask(number)) is None:
+        """Decode an image's mask, or raise UnreadableImage."""
+        found = self.mask(number)
+        if found is None:
             raise UnreadableImage("it has no mask")
         try:
             mask = found.read(limits)
@@ -118,12 +120,12 @@ class Source(ABC):
         return mask._replace(values=mask.values[self.region(number)])
 
     def groups(self) -> NDArray[np.int64]:
-        """For each image, a number that it shares with those that are not independent of it, as tiles of one are."""
+        """Return each image's group. Images that are not independent, such as the tiles of one, share a number."""
         groups = self.index.column("group")
         return np.where(groups.codes >= 0, groups.codes, len(groups.names) + np.arange(len(self)))
 
     def twinned(self) -> NDArray[np.bool_]:
-        """For each held-out image, whether its group has a training image. Those are left out of every headline."""
+        """Return whether each held-out image's group has a training image. Headline scores leave those out."""
         return np.zeros(len(self), bool)
 
     def images_within(self, size: int) -> int:
@@ -131,12 +133,13 @@ class Source(ABC):
         return len(self) * size // max(int(self.index.sizes.sum()), 1)
 
     def spread(self, most: int) -> Iterator[int]:
-        """Up to `most` image numbers, evenly spaced."""
+        """Return up to `most` image numbers, evenly spaced."""
         count = min(most, len(self))
         return (step * len(self) // count for step in range(count))
 
 
 def file_stamp(file: str) -> str | None:
+    """Return text that changes when the file does, or None if it cannot be found."""
     try:
         status = os.stat(file)
     except OSError:
@@ -145,5 +148,5 @@ def file_stamp(file: str) -> str | None:
 
 
 def is_dataset(data: Any) -> bool:
-    """Whether `data` holds images itself, rather than naming where they are."""
+    """Return whether `data` holds images itself, rather than naming where they are."""
     return not isinstance(data, str | os.PathLike | list | tuple | int | float) and data is not None
