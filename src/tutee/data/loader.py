@@ -21,10 +21,11 @@ _FETCH_STEPS_AHEAD = 16
 
 
 class Loader(Dataset[Batch]):
-    """The images at `positions` of every step's batch."""
+    """Makes the views of the images at `positions` of every step's batch."""
 
     def __init__(self, maker: ViewMaker, order: GlobalOrder, positions: np.ndarray) -> None:
-        self.maker, self.order = maker, order
+        self.maker = maker
+        self.order = order
         # In a global shuffle, a block that the cache cannot keep would be fetched again for each of its images.
         self._prefetches = maker.source.is_remote and (order.sequential or fits_in_cache(maker.source))
         self.image_bytes = sum(map(math.prod, maker.shapes(1).values())) * np.dtype(maker.dtype).itemsize
@@ -32,24 +33,29 @@ class Loader(Dataset[Batch]):
         self.pieces = np.array_split(positions, pieces)
 
     def __getitem__(self, item: tuple[int, int]) -> Batch:
-        step, positions = item[0], self.pieces[item[1]]
+        """Make one piece of a batch. `item` has the step and the number of the piece."""
+        step, piece = item
+        positions = self.pieces[piece]
         numbers = self.order.numbers(step, positions)
         if self._prefetches:
             self.maker.source.prefetch([*numbers, *self.order.numbers(step + _FETCH_STEPS_AHEAD, positions)])
         return self.maker.make(numbers, step // self.order.steps_per_epoch)
 
     def _ahead(self, workers: int) -> int:
-        """Pieces that each worker makes in advance: enough for a whole batch to be ready in time."""
+        """Return how many pieces each worker makes in advance, so that a whole batch is ready in time."""
         return max(PREFETCH, math.ceil(len(self.pieces) / max(workers, 1)))
 
     def shared_bytes(self, workers: int) -> int:
-        """The most that is in flight between the workers and this process."""
-        pieces = workers * self._ahead(workers) + 2 * len(self.pieces) if workers else 0
+        """Return the most bytes that are in flight between the workers and this process."""
+        if not workers:
+            return 0
+        pieces = workers * self._ahead(workers) + 2 * len(self.pieces)
         return pieces * len(self.pieces[0]) * self.image_bytes
 
     def batches(
         self, steps: range, workers: int, device: torch.device, span: Callable[[str], Any] = contextlib.nullcontext
     ) -> Iterator[Batch]:
+        """Yield the batch of each step on the device. `span` is opened around each copy, for a profile."""
         order = ((step, piece) for step in steps for piece in range(len(self.pieces)))
         pieces = in_workers(self, order, workers, pin=device.type == "cuda", ahead=self._ahead(workers))
 
@@ -60,11 +66,14 @@ class Loader(Dataset[Batch]):
                     batch = _join(made, device)
                 yield batch
 
-        yield from one_ahead(copied(), device) if device.type == "cuda" else copied()
+        if device.type == "cuda":
+            yield from one_ahead(copied(), device)
+        else:
+            yield from copied()
 
 
 def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
-    """Each batch is copied on a stream of its own while the one before it trains."""
+    """Yield the batches, and copy each on a stream of its own while the one before it trains."""
     runtime = torch.get_device_module(device)
     copying = runtime.Stream()
 
@@ -73,8 +82,10 @@ def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]
             return next(batches, None)
 
     upcoming = fetch()
-    while (batch := upcoming) is not None:
-        (training := runtime.current_stream()).wait_stream(copying)
+    while upcoming is not None:
+        batch = upcoming
+        training = runtime.current_stream()
+        training.wait_stream(copying)
         for pixels in (*batch.pixels.values(), *batch.carried.values()):
             if pixels.is_cuda:  # Otherwise a later copy could reuse its memory while the step still reads it.
                 pixels.record_stream(training)
@@ -82,16 +93,21 @@ def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]
         yield batch
 
 
-def _join(made: list[Batch], device: torch.device) -> Batch:
-    for piece in made:
+def _join(pieces: list[Batch], device: torch.device) -> Batch:
+    """Copy the pieces to the device, and join them there into one batch."""
+    for piece in pieces:
         piece.pixels = {name: sent(pixels, device) for name, pixels in piece.pixels.items()}
         piece.carried = {name: values.to(device) for name, values in piece.carried.items()}
-    if len(made) == 1:
-        return made[0]
-    return Batch(
-        {name: torch.cat([piece.pixels[name] for piece in made]) for name in made[0].pixels},
-        {name: np.concatenate([piece.colour[name] for piece in made]) for name in made[0].colour},
-        made[0].largest_sigma,
-        {path: reason for piece in made for path, reason in piece.unreadable.items()},
-        {name: torch.cat([piece.carried[name] for piece in made]) for name in made[0].carried},
-    )
+    first = pieces[0]
+    if len(pieces) == 1:
+        return first
+    batch = Batch(largest_sigma=first.largest_sigma)
+    for name in first.pixels:
+        batch.pixels[name] = torch.cat([piece.pixels[name] for piece in pieces])
+    for name in first.colour:
+        batch.colour[name] = np.concatenate([piece.colour[name] for piece in pieces])
+    for name in first.carried:
+        batch.carried[name] = torch.cat([piece.carried[name] for piece in pieces])
+    for piece in pieces:
+        batch.unreadable |= piece.unreadable
+    return batch

@@ -19,7 +19,9 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE, ORDER, GREY, SIGMA, SOLARISE = range(8)
 ORDERS = list(itertools.permutations((BRIGHTNESS, CONTRAST, SATURATION, HUE)))
 LUMA = (0.299, 0.587, 0.114)
 
-_TRIES = 10
+_TRIES = 10  # A crop gets this many shapes to try, before it falls back on the centre.
+_PLACING_DRAWS = 5
+_COLOUR_DRAWS = 10
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,12 @@ class ViewGroup:
     zoom: int = 1
     """How many times larger each side is."""
 
+    @property
+    def is_local(self) -> bool:
+        return self.roles[0] == "local"
+
     def size(self, views: Views) -> tuple[int, int]:
-        height, width = views.local_size if self.roles[0] == "local" else views.size
+        height, width = views.local_size if self.is_local else views.size
         return self.zoom * height, self.zoom * width
 
 
@@ -62,48 +68,63 @@ class Draws:
         self.views = views
         self.size = group.size(views)
         view_keys = keyed.key(keys[:, None], group.crops_of or group.name, np.arange(len(group.roles)))
-        numbers = keyed.uniform(view_keys, 2 * _TRIES + 15)
-        low, high = views.local_area if group.roles[0] == "local" else views.area
-        areas = low + (high - low) * numbers[..., :_TRIES]
+        numbers = keyed.uniform(view_keys, 2 * _TRIES + _PLACING_DRAWS + _COLOUR_DRAWS)
+        colour_start = 2 * _TRIES + _PLACING_DRAWS
+
+        smallest, largest = views.local_area if group.is_local else views.area
+        areas = smallest + (largest - smallest) * numbers[..., :_TRIES]
         narrow, wide = np.log(views.aspect)
         aspects = np.exp(narrow + (wide - narrow) * numbers[..., _TRIES : 2 * _TRIES])
         self._shapes = np.sqrt(np.stack([areas / aspects, areas * aspects], -1))
-        self._placing = numbers[..., 2 * _TRIES : 2 * _TRIES + 5].tolist()
+        """(images, views, tries, 2): heights and widths, in units of the side of a square of the image's area."""
+        self._placing = numbers[..., 2 * _TRIES : colour_start].tolist()
+
         if group.crops_of:
             views = views.model_copy(update={"jitter": 0, "grey": 0, "blur": (0, 0, 0), "solarise": (0, 0, 0)})
-        self.colour = _colour(group, views, numbers[..., 2 * _TRIES + 5 :])
-        """(images, views, 8)"""
+        self.colour = _colour(group, views, numbers[..., colour_start:])
+        """(images, views, 8), with the columns that are named at the top of this file."""
 
     def geometry(self, image: int, height: int, width: int) -> list[Geometry]:
-        """Each view's crop of an image of this size, distributed as torchvision's RandomResizedCrop."""
-        views, found = self.views, []
+        """Return each view's crop of an image of this size, distributed as torchvision's RandomResizedCrop."""
+        return [self._crop(image, view, height, width) for view in range(len(self._placing[image]))]
+
+    def _crop(self, image: int, view: int, height: int, width: int) -> Geometry:
+        views = self.views
+        down, across, turn, flip, vertical_flip = self._placing[image][view]
+        turns = int(turn * 4) if views.quarter_turns else 0
+        size = self.size[::-1] if turns % 2 else self.size
+        # Aspect is relative to the view's own shape, or to the image's where the whole of that is squashed to fit.
+        stretch = math.sqrt(width / height if views.fit == "squash" else size[1] / size[0])
         side = math.sqrt(height * width)
-        for view, (down, across, turn, flip, vertical_flip) in enumerate(self._placing[image]):
-            turns = int(turn * 4) if views.quarter_turns else 0
-            size = (self.size[1], self.size[0]) if turns % 2 else self.size
-            # Aspect is relative to the view's own shape, or to the image's where the whole of that is squashed to fit.
-            stretch = math.sqrt(width / height if views.fit == "squash" else size[1] / size[0])
-            for tall, wide in self._shapes[image, view].tolist():
-                h, w = round(side * tall / stretch), round(side * wide * stretch)
-                if 0 < h <= height and 0 < w <= width:
-                    top, left = int(down * (height - h + 1)), int(across * (width - w + 1))
-                    break
-            else:
-                h = max(1, min(height, round(width / (views.aspect[0] * stretch**2))))
-                w = max(1, min(width, round(height * views.aspect[1] * stretch**2)))
-                top, left = (height - h) // 2, (width - w) // 2
-            found.append(Geometry(top, left, h, w, size, turns, flip < views.flip, vertical_flip < views.vertical_flip))
-        return found
+        for tall, wide in self._shapes[image, view].tolist():
+            rows = round(side * tall / stretch)
+            columns = round(side * wide * stretch)
+            if 0 < rows <= height and 0 < columns <= width:
+                top = int(down * (height - rows + 1))
+                left = int(across * (width - columns + 1))
+                break
+        else:  # No shape fits, so take the centre at the nearest aspect that is allowed.
+            rows = max(1, min(height, round(width / (views.aspect[0] * stretch**2))))
+            columns = max(1, min(width, round(height * views.aspect[1] * stretch**2)))
+            top = (height - rows) // 2
+            left = (width - columns) // 2
+        return Geometry(top, left, rows, columns, size, turns, flip < views.flip, vertical_flip < views.vertical_flip)
 
 
 def _colour(group: ViewGroup, views: Views, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Turn (images, views, 10) uniform numbers into (images, views, 8) colour draws."""
     roles = [_ROLES.index(role) for role in group.roles]
     colour = np.empty((*numbers.shape[:2], 8))
+
+    unchanged = (1, 1, 1, 0)
     strength = np.array([views.brightness, views.contrast, views.saturation, views.hue])
-    colour[..., :4] = (1, 1, 1, 0) + (2 * numbers[..., :4] - 1) * strength * (numbers[..., 4:5] < views.jitter)
+    is_jittered = numbers[..., 4:5] < views.jitter
+    colour[..., :4] = unchanged + (2 * numbers[..., :4] - 1) * strength * is_jittered
     colour[..., ORDER] = np.floor(numbers[..., 5] * len(ORDERS))
     colour[..., GREY] = numbers[..., 6] < views.grey
+
     low, high = views.blur_sigma
-    colour[..., SIGMA] = (low + (high - low) * numbers[..., 7]) * (numbers[..., 8] < np.array(views.blur)[roles])
+    is_blurred = numbers[..., 8] < np.array(views.blur)[roles]
+    colour[..., SIGMA] = (low + (high - low) * numbers[..., 7]) * is_blurred
     colour[..., SOLARISE] = numbers[..., 9] < np.array(views.solarise)[roles]
     return colour

@@ -31,6 +31,7 @@ def luminance(images: Tensor) -> Tensor:
 
 
 def _column(values: NDArray[np.generic], like: Tensor) -> Tensor:
+    """Return one value for each image as (N, 1, 1, 1), in the type and on the device of `like`."""
     return sent(torch.as_tensor(values, dtype=like.dtype), like.device).view(-1, 1, 1, 1)
 
 
@@ -46,42 +47,55 @@ def _shift_hue(images: Tensor, shift: Tensor) -> Tensor:
     red, green, blue = images.split(1, 1)
     value = images.amax(1, keepdim=True)
     chroma = value - images.amin(1, keepdim=True)
-    sector = torch.where(
-        value == red, green - blue, torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-    )
+    # The hue in sixths of a turn. Its formula depends on which channel is the largest.
+    sector = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sector = torch.where(value == red, green - blue, sector)
     sector = sector / chroma.clamp_min(1e-8) + 6 * shift
     distance = torch.cat([sector + 5, sector + 3, sector + 1], 1).remainder_(6)
     return value - chroma * torch.minimum(distance, 4 - distance).clamp_(0, 1)
 
 
 def _blur(images: Tensor, sigma: NDArray[np.float64], radius: int) -> Tensor:
+    """Blur each image with its own sigma, as two grouped convolutions over all planes."""
     count, channels, height, width = images.shape
     offsets = np.arange(-radius, radius + 1)
     kernels = np.exp(-0.5 * (offsets / np.maximum(sigma, 1e-3)[:, None]) ** 2)
     kernels = np.repeat(kernels / kernels.sum(1, keepdims=True), channels, 0)
     weight = _column(kernels, images).view(count * channels, 1, 1, -1)
     planes = F.pad(images.reshape(1, -1, height, width), (radius,) * 4, mode="replicate")
-    planes = F.conv2d(F.conv2d(planes, weight, groups=len(weight)), weight.transpose(2, 3), groups=len(weight))
+    planes = F.conv2d(planes, weight, groups=len(weight))
+    planes = F.conv2d(planes, weight.transpose(2, 3), groups=len(weight))
     return planes.view(images.shape)
 
 
-def colour_batch(images: Tensor, draws: NDArray[np.float64], largest_sigma: float) -> Tensor:
-    """Apply (N, 8) colour draws, which stay on the host, to (N, C, H, W) images in 0..1."""
-    order = np.array(ORDERS)[draws[:, ORDER].astype(int)]
+def _blend_at(images: Tensor, draws: NDArray[np.float64], order: NDArray[np.int64], place: NDArray[np.intp]) -> Tensor:
+    """Apply the change at `place` in each image's order. An image whose place is outside its order stays as it is."""
     rows = np.arange(len(draws))
+    inside = (place >= 0) & (place < 4)
+    change = np.where(inside, order[rows, place.clip(0, 3)], BRIGHTNESS)
+    factor = np.where(inside, draws[rows, change], 1.0)
+    if (factor == 1).all():
+        return images
+    return _blend(images, change, factor)
+
+
+def _jitter(images: Tensor, draws: NDArray[np.float64]) -> Tensor:
+    """Change brightness, contrast, saturation and hue, in each image's own order."""
+    order = np.array(ORDERS)[draws[:, ORDER].astype(int)]
     hue_at = np.argmax(order == HUE, 1)
-    # Hue is the costly change, so all images take it at once: up to three blends before it, up to three after.
-    for offset in (-3, -2, -1, 0, 1, 2, 3):
-        if offset == 0:
-            if images.shape[1] == 3 and draws[:, HUE].any():
-                images = _shift_hue(images, _column(draws[:, HUE], images))
-            continue
-        place = hue_at + offset
-        inside = (place >= 0) & (place < 4)
-        change = np.where(inside, order[rows, place.clip(0, 3)], BRIGHTNESS)
-        factor = np.where(inside, draws[rows, change], 1.0)
-        if (factor != 1).any():
-            images = _blend(images, change, factor)
+    # Hue is the costly change, so all images take it at once: up to three blends before it, and up to three after.
+    for offset in (-3, -2, -1):
+        images = _blend_at(images, draws, order, hue_at + offset)
+    if images.shape[1] == 3 and draws[:, HUE].any():
+        images = _shift_hue(images, _column(draws[:, HUE], images))
+    for offset in (1, 2, 3):
+        images = _blend_at(images, draws, order, hue_at + offset)
+    return images
+
+
+def colour_batch(images: Tensor, draws: NDArray[np.float64], largest_sigma: float) -> Tensor:
+    """Apply (N, 8) colour draws, which stay on the host, to (N, C, H, W) images from 0 to 1."""
+    images = _jitter(images, draws)
     if draws[:, GREY].any():
         images = torch.where(_column(draws[:, GREY], images) > 0, luminance(images), images)
     if draws[:, SIGMA].any():

@@ -1,8 +1,9 @@
 """From image numbers to the views that a method asked for."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ _KEPT_BYTES = 128 * 2**20  # A set that decodes to no more than this is decoded 
 
 
 def input_path(settings: Settings, device: torch.device) -> InputPath:
-    """Where the colour work happens. OpenCV's is for 8-bit grey and RGB, so other images take the batched code."""
+    """Choose where the colour work happens. OpenCV's is for 8-bit grey and RGB, so others take the batched code."""
     if not settings.runtime.fast:
         return "plain"
     ordinary = settings.data.dtype == "uint8" and settings.data.channels in (1, 3)
@@ -53,15 +54,26 @@ class Batch:
         return self
 
     def views(self, rows: slice, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Finished views of some rows: (views * images, C, H, W) in 0..1, all images of a view together."""
+        """Return the finished views of some rows as (views * images, C, H, W) from 0 to 1, view by view."""
         finished = {name: values[rows].to(dtype) for name, values in self.carried.items()}
         for name, pixels in self.pixels.items():
             images = to_unit(pixels[rows].transpose(0, 1).flatten(0, 1), dtype)
             if name in self.colour:
                 draws = self.colour[name][rows].swapaxes(0, 1).reshape(len(images), -1)
                 images = colour_batch(images.clamp(0, 1), draws, self.largest_sigma)
-            finished[name] = images.contiguous() if images.is_mps else images  # See `use_channels_last`.
+            if images.is_mps:  # See `use_channels_last`.
+                images = images.contiguous()
+            finished[name] = images
         return finished
+
+
+class _Sample(NamedTuple):
+    """An image that was read for one row of a batch."""
+
+    number: int
+    picture: Picture
+    classes: Pixels | None
+    """Its mask, if masks are wanted."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +90,7 @@ class ViewMaker:
     carried: Mapping[str, Tensor] = field(default_factory=dict)
     """Values that travel with each image, with one row for each of the source's."""
     masks: MaskCode | None = None
-    """Also carry each image's mask."""
+    """How to read each image's mask, if that is to be carried too."""
     _kept: dict[int, Picture] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -86,37 +98,86 @@ class ViewMaker:
         return np.uint8 if self.pixel_format.dtype == "uint8" and self.path != "plain" else np.float32
 
     def shapes(self, images: int) -> dict[str, tuple[int, ...]]:
-        return {g.name: (images, len(g.roles), *g.size(self.views), self.pixel_format.channels) for g in self.groups}
+        """Return the shape of each group's views for this many images."""
+        channels = self.pixel_format.channels
+        return {group.name: (images, len(group.roles), *group.size(self.views), channels) for group in self.groups}
 
     def make(self, numbers: np.ndarray, epoch: int) -> Batch:
+        """Render the views that these images have in this epoch."""
         keys = keyed.key(self.seed, "views", epoch, numbers)
         draws = {group.name: Draws(group, self.views, keys) for group in self.groups}
         pixels = {name: np.empty(shape, self.dtype) for name, shape in self.shapes(len(numbers)).items()}
         batch = Batch(largest_sigma=self.views.blur_sigma[1])
-        shown, masks = numbers.tolist(), []
-        for row, number in enumerate(shown):
-            found = self._read(number, keys[row : row + 1], row, list(draws.values()), batch.unreadable)
-            shown[row], picture, classes = found
-            image, size = picture.pixels, picture.size
-            if classes is not None:
-                masks.append(render_mask.render(classes, draws[self.groups[0].name].geometry(row, *size)[0]))
-            unit = to_unit(torch.from_numpy(image[None]), torch.float64)[0] if self.path == "plain" else None
-            for name, drawn in draws.items():
-                for view, geometry in enumerate(drawn.geometry(row, *size)):
-                    if unit is None:
-                        pixels[name][row, view] = render_host.crop(image, size, geometry)
-                    else:
-                        rendered = render_plain.render(unit, geometry, drawn.colour[row, view].tolist())
-                        pixels[name][row, view] = rendered.permute(1, 2, 0).numpy()
-        for name, drawn in draws.items() if self.path == "host" else ():
-            render_host.colour(pixels[name].reshape(-1, *pixels[name].shape[2:]), np.concatenate(drawn.colour))
-        batch.pixels = {name: torch.from_numpy(array) for name, array in pixels.items()}
+        render = self._render_plain if self.path == "plain" else self._render_crops
+        shown = []
+        masks = []
+        for row, number in enumerate(numbers.tolist()):
+            reduction = functools.partial(self._most_reduction, draws, row)
+            sample = self._read_or_replace(number, keys[row : row + 1], reduction, batch.unreadable)
+            shown.append(sample.number)
+            render(sample.picture, draws, row, pixels)
+            if sample.classes is not None:
+                first_view = draws[self.groups[0].name].geometry(row, *sample.picture.size)[0]
+                masks.append(render_mask.render(sample.classes, first_view))
+
+        for name, drawn in draws.items():
+            if self.path == "host":
+                views = pixels[name].reshape(-1, *pixels[name].shape[2:])
+                render_host.colour(views, np.concatenate(drawn.colour))
+            elif self.path == "device":
+                batch.colour[name] = drawn.colour
+            batch.pixels[name] = torch.from_numpy(pixels[name])
         batch.carried = {name: values[shown] for name, values in self.carried.items()}
         if masks:
             batch.carried[MASK] = torch.from_numpy(np.stack(masks))
-        if self.path == "device":
-            batch.colour = {name: drawn.colour for name, drawn in draws.items()}
         return batch
+
+    def _render_crops(self, picture: Picture, draws: dict[str, Draws], row: int, into: dict[str, Pixels]) -> None:
+        """Fill one row of each group with its crops. Their colour is changed later, for many at once."""
+        for name, drawn in draws.items():
+            for view, geometry in enumerate(drawn.geometry(row, *picture.size)):
+                into[name][row, view] = render_host.crop(picture.pixels, picture.size, geometry)
+
+    def _render_plain(self, picture: Picture, draws: dict[str, Draws], row: int, into: dict[str, Pixels]) -> None:
+        """Fill one row of each group with finished views."""
+        image = to_unit(torch.from_numpy(picture.pixels[None]), torch.float64)[0]
+        for name, drawn in draws.items():
+            for view, geometry in enumerate(drawn.geometry(row, *picture.size)):
+                rendered = render_plain.render(image, geometry, drawn.colour[row, view].tolist())
+                into[name][row, view] = rendered.permute(1, 2, 0).numpy()
+
+    def _most_reduction(self, draws: dict[str, Draws], row: int, height: int, width: int) -> float:
+        """Return the factor by which a row's image may be shrunk before one of its crops must be enlarged."""
+        if self.path == "plain" or min(height, width) < 2 * min(self.views.size):
+            return 1
+        crops = [crop for drawn in draws.values() for crop in drawn.geometry(row, height, width)]
+        return min(min(crop.height / crop.size[0], crop.width / crop.size[1]) for crop in crops)
+
+    def _read_or_replace(
+        self, number: int, key: keyed.Keys, reduction: Reduction, unreadable: dict[str, str]
+    ) -> _Sample:
+        """Read an image. One that cannot be read is added to `unreadable`, and replaced by one that its key picks."""
+        for attempt in range(_REPLACEMENTS):
+            try:
+                picture = self._picture(number, reduction)
+                return _Sample(number, picture, self._classes(number, picture.size))
+            except UnreadableImage as error:
+                path = self.source.path(number)
+                unreadable[path] = str(error)
+                number = int(keyed.key(key, "replacement", attempt)[0]) % len(self.source)
+        raise TrainingError(
+            f"{_REPLACEMENTS} images in a row could not be read; the last was {path}: {unreadable[path]}"
+        )
+
+    def _picture(self, number: int, reduction: Reduction) -> Picture:
+        if number in self._kept:
+            return self._kept[number]
+        picture = self._decode(number, reduction)
+        # So small an image is never reduced, and thus serves any crop.
+        is_small = max(picture.size) < 2 * min(self.views.size)
+        if is_small and self.path != "plain" and picture.pixels.nbytes * len(self.source) <= _KEPT_BYTES:
+            self._kept[number] = picture
+        return picture
 
     def _decode(self, number: int, reduction: Reduction) -> Picture:
         if self.shrink:
@@ -131,27 +192,3 @@ class ViewMaker:
         if classes.shape != size:
             raise UnreadableImage("its mask has another size")
         return classes
-
-    def _read(
-        self, number: int, key: keyed.Keys, row: int, draws: list[Draws], unreadable: dict[str, str]
-    ) -> tuple[int, Picture, Pixels | None]:
-        """An image's number, pixels and mask. An unreadable one is replaced by one that depends on its key alone."""
-
-        def reduction(height: int, width: int) -> float:
-            if self.path == "plain" or min(height, width) < 2 * min(self.views.size):
-                return 1
-            crops = [crop for drawn in draws for crop in drawn.geometry(row, height, width)]
-            return min(min(crop.height / crop.size[0], crop.width / crop.size[1]) for crop in crops)
-
-        for attempt in range(_REPLACEMENTS):
-            try:
-                picture = self._kept.get(number) or self._decode(number, reduction)
-                small = max(picture.size) < 2 * min(self.views.size)  # So never reduced, and the same for any crop.
-                if small and self.path != "plain" and picture.pixels.nbytes * len(self.source) <= _KEPT_BYTES:
-                    self._kept[number] = picture
-                return number, picture, self._classes(number, picture.size)
-            except UnreadableImage as error:
-                path, reason = self.source.path(number), str(error)
-                unreadable[path] = reason
-                number = int(keyed.key(key, "replacement", attempt)[0]) % len(self.source)
-        raise TrainingError(f"{_REPLACEMENTS} images in a row could not be read; the last was {path}: {reason}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tutee.system.errors import UnreadableImage
 
 HEAD = 132
-"""The bytes that `sniff` needs."""
+"""How many of a file's first bytes `sniff` needs."""
 
 
 class Format(NamedTuple):
@@ -23,10 +23,12 @@ class Format(NamedTuple):
     @property
     def missing(self) -> str | None:
         """The command that would make the format readable; None if it is."""
-        return f"pip install {self.package}" if self.module and not importlib.util.find_spec(self.module) else None
+        if self.module is None or importlib.util.find_spec(self.module):
+            return None
+        return f"pip install {self.package}"
 
 
-# Without the preamble it starts with an early tag of group 2 or 8, and then a type's letters or a short length.
+# DICOM without its preamble starts with an early tag of group 2 or 8, and then a type's letters or a short length.
 _BARE_DICOM = rb"(\x02\0[\0\x01\x02\x10]|\x08\0[\0\x01\x05\x08\x10\x12\x16\x18\x20\x60])\0([A-Z]{2}|.\0\0\0)"
 FORMATS = {
     "DICOM": Format((".dcm", ".dicom", ".ima"), rb".{128}DICM|" + _BARE_DICOM, "pydicom", "pydicom python-gdcm"),
@@ -47,14 +49,17 @@ _SIGNATURES = {name: re.compile(kind.signature, re.DOTALL) for name, kind in FOR
 
 
 def sniff(head: bytes) -> str | None:
-    """The format that a file's first bytes announce."""
+    """Return the name of the format that a file's first bytes announce, or None."""
     return next((name for name, signature in _SIGNATURES.items() if signature.match(head)), None)
 
 
 def format_of(head: bytes) -> str:
-    """As `sniff`, for a file that should be an image."""
-    if kind := sniff(head):
+    """Return the name of the format, or raise UnreadableImage with what the file is instead."""
+    kind = sniff(head)
+    if kind:
         return kind
+    if not head:
+        raise UnreadableImage("empty file")
     if head.startswith(b"version https://git-lfs"):
         raise UnreadableImage("a Git LFS pointer, not the image; run `git lfs pull`")
-    raise UnreadableImage("not a JPEG, PNG, TIFF or other image that tutee reads" if head else "empty file")
+    raise UnreadableImage("not a JPEG, PNG, TIFF or other image that tutee reads")

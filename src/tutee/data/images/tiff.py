@@ -16,10 +16,36 @@ from tutee.config.limits import Limits
 from tutee.data.images.picture import Picture, full_scale, on_white
 from tutee.system.errors import UnreadableImage
 
-ORIENTATION = 274
-_NODATA = 42113
+_ORIENTATION_TAG = 274
+_NODATA_TAG = 42113
 _MOST_TRAILING_BANDS = 16
-_KIND = tifffile.PHOTOMETRIC
+_DAMAGE_WORDS = ("corrupt", "invalid page", "invalid offset", "missing", "failed to read")
+_PHOTOMETRIC = tifffile.PHOTOMETRIC
+_JPEG_COMPRESSIONS = (tifffile.COMPRESSION.OJPEG, tifffile.COMPRESSION.JPEG)
+_ALPHA_ALONE = ((tifffile.EXTRASAMPLE.ASSOCALPHA,), (tifffile.EXTRASAMPLE.UNASSALPHA,))
+
+
+def read_tiff(data: bytes, limits: Limits) -> Picture:
+    """Decode the main image of a TIFF, upright."""
+    with _refusing_damage(), _open(data) as file:
+        series = _main_series(file)
+        page = series.keyframe
+        axes = _axes(series)
+        down = axes.index("Y")
+        across = axes.index("X")
+        height = series.shape[down]
+        width = series.shape[across]
+        limits.check_shape(height, width, bands=math.prod(series.shape) // (height * width))
+        _check_whole(page, len(data))
+        pixels = np.moveaxis(series.asarray(), (down, across), (0, 1)).reshape(height, width, -1)
+        orientation = int(page.tags.valueof(_ORIENTATION_TAG, 1))
+        return _picture(pixels, page).upright(orientation)
+
+
+def declared_nodata(data: bytes) -> float | None:
+    """Return GeoTIFF's marker of missing data, from the header alone."""
+    with _refusing_damage(), tifffile.TiffFile(io.BytesIO(data)) as file:
+        return _nodata(file.pages.first)
 
 
 @contextlib.contextmanager
@@ -29,7 +55,7 @@ def _refusing_damage() -> Iterator[None]:
 
     def note(record: logging.LogRecord) -> bool:
         text = record.getMessage()
-        if any(word in text for word in ("corrupt", "invalid page", "invalid offset", "missing", "failed to read")):
+        if any(word in text for word in _DAMAGE_WORDS):
             complaints.append(text.rpartition("> ")[2])
         return False
 
@@ -43,73 +69,6 @@ def _refusing_damage() -> Iterator[None]:
         raise UnreadableImage(f"damaged TIFF: {complaints[0]}")
 
 
-def _main_series(file: Any) -> Any:
-    """The largest image, as a file may also hold a thumbnail, a label or GDAL's mask."""
-    images = [series for series in file.series if not series.keyframe.is_mask] or file.series
-    areas = [series.keyframe.imagelength * series.keyframe.imagewidth for series in images]
-    if areas.count(max(areas)) > 1:
-        raise UnreadableImage(f"holds {areas.count(max(areas))} separate images; save them apart, or as bands of one")
-    return images[areas.index(max(areas))]
-
-
-def _axes(series: Any) -> str:
-    axes, shape = series.axes, series.shape
-    if axes == "QYX" and shape[0] == shape[1] != shape[2]:  # A square image with its bands last.
-        return "YXS"
-    if axes == "QYX" and shape[0] > min(shape[1:]):  # A bare array, which was stored as pages whatever its axes meant.
-        if shape[2] > _MOST_TRAILING_BANDS or shape[2] > shape[1]:
-            raise UnreadableImage(f"does not say which axis of {shape} holds the bands; save it with planarconfig set")
-        return "YXS"
-    others = {axis for axis, size in zip(axes, shape, strict=True) if axis not in "YX" and size > 1}
-    if sum(size > 1 for axis, size in zip(axes, shape, strict=True) if axis not in "YX") > 1 or others & set("ZT"):
-        raise UnreadableImage(f"a stack with axes {axes} {shape}, not one image; save its planes apart")
-    return axes
-
-
-def _interpret(pixels: NDArray[Any], page: Any) -> NDArray[Any]:
-    """Samples as brightness, in grey, RGB or plain bands."""
-    if pixels.dtype.kind == "c":
-        raise UnreadableImage("complex samples; save the magnitude, or the two parts as bands")
-    if page.photometric == _KIND.PALETTE:
-        if pixels.shape[2] > page.samplesperpixel:
-            raise UnreadableImage(f"a stack of {pixels.shape[2]} palette pages, not one image; save its planes apart")
-        palette = page.colormap.T
-        return (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)[pixels[..., 0].astype(np.intp)]
-    if page.bitspersample < 8:
-        pixels = pixels.astype(np.uint8) * np.uint8(255 // (2**page.bitspersample - 1))
-    white = 1.0 if pixels.dtype.kind == "f" else min(2 ** max(page.bitspersample, 8) - 1, np.iinfo(pixels.dtype).max)
-    if page.photometric == _KIND.MINISWHITE:
-        return (white - pixels).astype(pixels.dtype)
-    if page.photometric == _KIND.SEPARATED:
-        return ((white - pixels[..., :3]) * (1 - pixels[..., 3:4] / white)).astype(pixels.dtype)
-    as_rgb = page.photometric == _KIND.YCBCR and page.compression in (6, 7)  # The JPEG codec converts it.
-    if page.photometric not in (_KIND.MINISBLACK, _KIND.RGB) and not as_rgb:
-        raise UnreadableImage(f"a TIFF in {_KIND(page.photometric).name} colour; save it as RGB")
-    return pixels
-
-
-def _picture(pixels: NDArray[Any], page: Any) -> Picture:
-    picture = Picture.of(_interpret(pixels, page), nodata=_nodata(page))
-    if tuple(page.extrasamples) not in ((1,), (2,)) or picture.pixels.shape[2] != page.samplesperpixel:
-        return picture
-    # Writers mark any fourth band as alpha. It is taken for that only where nearly all of it is opaque or clear.
-    alpha, white = picture.pixels[..., -1], min(2 ** max(page.bitspersample, 8) - 1, full_scale(pixels.dtype))
-    if np.mean((alpha == white) | (alpha == 0)) < 0.9 or alpha.max() not in (0, white):
-        return picture
-    shown = on_white(picture.pixels, white) if pixels.dtype == np.uint8 else picture.pixels[..., :-1].copy()
-    return replace(picture, pixels=shown, with_alpha=picture.pixels)
-
-
-def _nodata(page: Any) -> float | None:
-    return float(page.nodata) if _NODATA in page.tags else None
-
-
-def declared_nodata(data: bytes) -> float | None:
-    """GeoTIFF's marker of missing data, from the header alone."""
-    with _refusing_damage(), tifffile.TiffFile(io.BytesIO(data)) as file:
-        return _nodata(file.pages.first)
-
-
 def _open(data: bytes) -> Any:
     """The first file of an OME set describes the planes of all the others, so a lone page is read as just that."""
     file = tifffile.TiffFile(io.BytesIO(data))
@@ -118,22 +77,104 @@ def _open(data: bytes) -> Any:
     return file
 
 
-def _check_whole(page: Any, size: int) -> None:
-    """Memory is taken for what the header claims, so the file must have room for it. GDAL leaves empty tiles out."""
+def _main_series(file: Any) -> Any:
+    """Return the largest image, as a file may also hold a thumbnail, a label or GDAL's mask."""
+    images = [series for series in file.series if not series.keyframe.is_mask] or file.series
+    areas = [series.keyframe.imagelength * series.keyframe.imagewidth for series in images]
+    largest = max(areas)
+    if areas.count(largest) > 1:
+        raise UnreadableImage(f"holds {areas.count(largest)} separate images; save them apart, or as bands of one")
+    return images[areas.index(largest)]
+
+
+def _axes(series: Any) -> str:
+    """Return what each axis means, in tifffile's letters. Refuse a stack in depth or in time."""
+    axes = series.axes
+    shape = series.shape
+    if axes == "QYX" and _has_bands_last(shape):
+        return "YXS"
+    other_axes = [axis for axis, size in zip(axes, shape, strict=True) if axis not in "YX" and size > 1]
+    if len(other_axes) > 1 or "Z" in other_axes or "T" in other_axes:
+        raise UnreadableImage(f"a stack with axes {axes} {shape}, not one image; save its planes apart")
+    return axes
+
+
+def _has_bands_last(shape: tuple[int, int, int]) -> bool:
+    """Judge a bare array, which was stored as pages whatever its axes meant."""
+    first, middle, last = shape
+    if first == middle != last:  # A square image.
+        return True
+    if first <= min(middle, last):
+        return False
+    if last > _MOST_TRAILING_BANDS or last > middle:
+        raise UnreadableImage(f"does not say which axis of {shape} holds the bands; save it with planarconfig set")
+    return True
+
+
+def _check_whole(page: Any, file_size: int) -> None:
+    """Memory is taken for what the header claims, so the file must have room for it."""
     counts = page.databytecounts
-    beyond = any(at + count > size for at, count in zip(page.dataoffsets, counts, strict=False))
-    plain = page.compression == tifffile.COMPRESSION.NONE and all(counts) and page.photometric != _KIND.YCBCR
-    if beyond or len(counts) < math.prod(page.chunked) or (plain and page.size * page.bitspersample > 8 * size):
+    reaches_beyond = any(offset + count > file_size for offset, count in zip(page.dataoffsets, counts, strict=False))
+    lacks_chunks = len(counts) < math.prod(page.chunked)
+    # GDAL leaves empty tiles out, and YCbCr stores its colour at a lower resolution.
+    stores_every_sample = (
+        page.compression == tifffile.COMPRESSION.NONE and all(counts) and page.photometric != _PHOTOMETRIC.YCBCR
+    )
+    is_too_small = stores_every_sample and page.size * page.bitspersample > 8 * file_size
+    if reaches_beyond or lacks_chunks or is_too_small:
         raise UnreadableImage("truncated TIFF")
 
 
-def read_tiff(data: bytes, limits: Limits) -> tuple[Picture, int]:
-    """The image as stored, and its orientation tag."""
-    with _refusing_damage(), _open(data) as file:
-        series = _main_series(file)
-        page, axes = series.keyframe, _axes(series)
-        height, width = (series.shape[axes.index(axis)] for axis in "YX")
-        limits.check_shape(height, width, math.prod(series.shape) // (height * width))
-        _check_whole(page, len(data))
-        pixels = np.moveaxis(series.asarray(), (axes.index("Y"), axes.index("X")), (0, 1)).reshape(height, width, -1)
-        return _picture(pixels, page), int(page.tags.valueof(ORIENTATION, 1))
+def _picture(stored: NDArray[Any], page: Any) -> Picture:
+    picture = Picture.of(_as_brightness(stored, page), nodata=_nodata(page))
+    pixels = picture.pixels
+    if tuple(page.extrasamples) not in _ALPHA_ALONE or pixels.shape[2] != page.samplesperpixel:
+        return picture
+    white = min(_largest_sample(page), full_scale(stored.dtype))
+    if not _looks_like_alpha(pixels[..., -1], white):
+        return picture
+    shown = on_white(pixels, white) if stored.dtype == np.uint8 else pixels[..., :-1].copy()
+    return replace(picture, pixels=shown, with_alpha=pixels)
+
+
+def _looks_like_alpha(band: NDArray[Any], white: float) -> bool:
+    """Writers mark any fourth band as alpha. It is taken for that only where nearly all of it is opaque or clear."""
+    return bool(np.mean((band == white) | (band == 0)) >= 0.9 and band.max() in (0, white))
+
+
+def _as_brightness(pixels: NDArray[Any], page: Any) -> NDArray[Any]:
+    """Return the samples as grey, RGB or plain bands, in which a larger value is brighter."""
+    if pixels.dtype.kind == "c":
+        raise UnreadableImage("complex samples; save the magnitude, or the two parts as bands")
+    if page.photometric == _PHOTOMETRIC.PALETTE:
+        return _from_palette(pixels, page)
+    if page.bitspersample < 8:
+        pixels = pixels.astype(np.uint8) * np.uint8(255 // (2**page.bitspersample - 1))
+    white = 1.0 if pixels.dtype.kind == "f" else min(_largest_sample(page), np.iinfo(pixels.dtype).max)
+    if page.photometric == _PHOTOMETRIC.MINISWHITE:
+        return (white - pixels).astype(pixels.dtype)
+    if page.photometric == _PHOTOMETRIC.SEPARATED:  # CMYK.
+        return ((white - pixels[..., :3]) * (1 - pixels[..., 3:4] / white)).astype(pixels.dtype)
+    if page.photometric in (_PHOTOMETRIC.MINISBLACK, _PHOTOMETRIC.RGB):
+        return pixels
+    if page.photometric == _PHOTOMETRIC.YCBCR and page.compression in _JPEG_COMPRESSIONS:
+        return pixels  # The JPEG codec has converted it to RGB.
+    raise UnreadableImage(f"a TIFF in {_PHOTOMETRIC(page.photometric).name} colour; save it as RGB")
+
+
+def _from_palette(indices: NDArray[Any], page: Any) -> NDArray[np.uint8]:
+    if indices.shape[2] > page.samplesperpixel:
+        raise UnreadableImage(f"a stack of {indices.shape[2]} palette pages, not one image; save its planes apart")
+    palette = page.colormap.T
+    if palette.max() > 255:  # The format asks for 16 bits, and some writers give 8.
+        palette = palette >> 8
+    return palette.astype(np.uint8)[indices[..., 0].astype(np.intp)]
+
+
+def _largest_sample(page: Any) -> int:
+    """Samples of under eight bits count as eight, since they are scaled up when they are read."""
+    return 2 ** max(page.bitspersample, 8) - 1
+
+
+def _nodata(page: Any) -> float | None:
+    return float(page.nodata) if _NODATA_TAG in page.tags else None
