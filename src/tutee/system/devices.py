@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -19,7 +18,8 @@ inference_precision = ContextVar("inference_precision", default="fp32")
 """What the running command asked for, for backbones that are not being trained."""
 inference_is_fast = ContextVar("inference_is_fast", default=True)
 """False while those backbones are to run their plain twins."""
-_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
 
 
 def choose_device(name: str, precision: str = "fp32") -> torch.device:
@@ -131,38 +131,35 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def _cgroups(controller: str = "") -> list[Path]:
-    """The process's own group and those above it, whose limits all apply. Only version 1 names a controller."""
-    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.is_file() else []
-    entries = (line.split(":", 2) for line in lines if line.count(":") > 1)
-    own = Path(next((path.lstrip("/") for _, names, path in entries if controller in names.split(",")), ""))
-    return [_CGROUPS / controller / folder for folder in (own, *own.parents)]
+def memory_bytes() -> int:
+    """Return the machine's memory, or what a container or a scheduler allows of it."""
+    import psutil  # Only training needs it.
 
-
-def memory_bytes() -> float:
-    """The machine's, or what a container or a scheduler allows of it."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf]
-    files = [folder / "memory.max" for folder in _cgroups()]
-    for file in (*files, *(folder / "memory.limit_in_bytes" for folder in _cgroups("memory"))):
-        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+    limits = [psutil.virtual_memory().total]
+    for file in _memory_limit_files():
+        with contextlib.suppress(OSError, ValueError):  # The file is absent, or says "max".
             limits.append(int(file.read_text()))
     return min(limits)
 
 
-def _cpu_quota() -> float:
-    """The cores' worth of time that a container or a scheduler allows, by either version of cgroups."""
-    files = [(folder / "cpu.max",) for folder in _cgroups()]
-    quotas = [math.inf]
-    for group in (*files, (_CGROUPS / "cpu/cpu.cfs_quota_us", _CGROUPS / "cpu/cpu.cfs_period_us")):
-        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-            allowed, period = map(int, " ".join(file.read_text() for file in group).split())
-            quotas.append(allowed / period if allowed > 0 else math.inf)
-    return min(quotas)
+def _memory_limit_files() -> Iterator[Path]:
+    """Yield the limits of this process's cgroup and of those above it. psutil knows only the whole machine."""
+    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.is_file() else []
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            if not controllers:  # Version 2 of cgroups names none.
+                yield _CGROUPS / group / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield _CGROUPS / "memory" / group / "memory.limit_in_bytes"
 
 
 def cores() -> int:
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(visible, _cpu_quota()))
+    """Return how many cores this process may use, by its affinity and its container's quota."""
+    import joblib  # Slow to import.
+
+    return joblib.cpu_count()
 
 
 def cores_of_a_rank(ranks: int) -> int:
