@@ -1,17 +1,19 @@
-"""The words that people name folders, files and columns by."""
+"""The words that people use in the names of folders, files and columns, and what those names mean."""
 
 import functools
 import re
 import unicodedata
 from collections.abc import Callable
 from enum import IntEnum
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tutee.data.images.formats import IMAGE_SUFFIXES
 
+Answer = TypeVar("Answer")
+
 
 class Role(IntEnum):
-    """What an image is taken for."""
+    """What an image file is used for. The order matters: the training parts come first, and then the held-out ones."""
 
     TRAIN = 0
     UNLABELLED = 1
@@ -21,91 +23,140 @@ class Role(IntEnum):
     LEFT_OUT = 5
 
 
-SPLITS = {
+def _word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval", "tr"), Role.TRAIN),
     **dict.fromkeys(("unlabeled", "unlabelled"), Role.UNLABELLED),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), Role.VAL),
     **dict.fromkeys(("test", "testing", "tests", "ts", "te", "holdout", "heldout"), Role.TEST),
 }
-MASKS = frozenset(
-    re.split(
-        " ",
-        "mask masks msk label labels labeled labelled lbl annot annots annotation annotations ann anno gt gts truth "
-        "groundtruth seg segs segmentation segmentations segmap segmaps trimap trimaps manual semantic instance",
-    )
+MASK_WORDS = _word_set(
+    "mask masks msk label labels labeled labelled lbl annot annots annotation annotations ann anno gt gts truth "
+    "groundtruth seg segs segmentation segmentations segmap segmaps trimap trimaps manual semantic instance"
 )
-PERHAPS_CLASSES = frozenset(("label", "labeled", "labelled", "manual", "instance", "truth", "ann"))
-"""Those among them that may as well name a class."""
-IMAGES = frozenset(re.split(" ", "image images img imgs pics pictures photos jpeg jpegimages jpg png rgb leftimg sat"))
-FILLERS = frozenset(re.split(" ", "set data dataset split dir folder of part shard chunk batch archive ground bit"))
-_OVERLAYS = frozenset(("viz", "vis", "visualization", "visualisation", "overlay", "overlays"))
-_OTHER_WIDTHS = re.compile("[\u3000\uff00-\uffef]")
-_CASE_MATTERS = 2  # In names of up to this many letters, as with the letters themselves and with genotypes.
-_ZEROS = str.maketrans("123456789", "000000000")
-Answer = TypeVar("Answer")
-_GLUED = re.compile(
-    f"^({'|'.join(sorted(SPLITS.keys() - {'tr', 'ts', 'te'}))})({'|'.join(sorted(MASKS | IMAGES | FILLERS))})$"
-)
+AMBIGUOUS_MASK_WORDS = _word_set("label labeled labelled manual instance truth ann")
+"""The words for masks that are just as likely to be the name of a class."""
+IMAGE_WORDS = _word_set("image images img imgs pics pictures photos jpeg jpegimages jpg png rgb leftimg sat")
+FILLER_WORDS = _word_set("set data dataset split dir folder of part shard chunk batch archive ground bit")
+_OVERLAY_WORDS = _word_set("viz vis visualization visualisation overlay overlays")
+
 _WORD = re.compile(r"[A-Z]+(?![^\W\d_A-Z])|[A-Z]?[^\W\d_A-Z]+|\d+")
-_SHARD_END = re.compile(r"(-[0-9a-f]{16})?\.(tar|zip|parquet)$", re.IGNORECASE)
+_COMPOUND_STARTS = "|".join(sorted(SPLIT_WORDS.keys() - {"tr", "ts", "te"}))
+_COMPOUND_ENDS = "|".join(sorted(MASK_WORDS | IMAGE_WORDS | FILLER_WORDS))
+_COMPOUND = re.compile(f"^({_COMPOUND_STARTS})({_COMPOUND_ENDS})$")
+_SHARD_SUFFIX = re.compile(r"(-[0-9a-f]{16})?\.(tar|zip|parquet)$", re.IGNORECASE)
+_WIDE_OR_NARROW = re.compile("[\u3000\uff00-\uffef]")
+_DIGITS_TO_ZERO = str.maketrans("123456789", "000000000")
+# Case tells short labels apart, such as the letters themselves and the genotypes AA and Aa.
+_MAX_CASE_SENSITIVE_LENGTH = 2
 
 
 def words(name: str) -> list[str]:
-    """ "trainannot", "TrainAnnot" and "train_annot.zip" are all ["train", "annot"]."""
-    found = [word.lower() for word in _WORD.findall(_SHARD_END.sub("", name).replace("leftImg", "leftimg"))]
-    return [part for word in found for part in _GLUED.split(word) if part]
+    """Split a name into lower-case words. "trainannot", "TrainAnnot" and "train_annot.zip" all give train, annot."""
+    name = _SHARD_SUFFIX.sub("", name).replace("leftImg", "leftimg")
+    found: list[str] = []
+    for word in _WORD.findall(name):
+        found.extend(filter(None, _COMPOUND.split(word.lower())))
+    return found
 
 
-def _whatever_its_numbers(question: Callable[[str], Answer]) -> Callable[[str], Answer]:
-    """Asked once for study1 to study100000."""
-    cached = functools.lru_cache(4096)(question)
-    return functools.wraps(question)(lambda name: cached(name.translate(_ZEROS)))
+class WordSpan(NamedTuple):
+    """Where one word stands in a name."""
+
+    start: int
+    stop: int
+    words: list[str]
+    """The word in lower case, or its two halves if it is a compound such as "trainannot"."""
 
 
-def word_spans(name: str) -> list[tuple[int, int, list[str]]]:
-    """Where each word of a name starts and ends, with the words that it is glued from."""
-    return [(*match.span(), words(match[0])) for match in _WORD.finditer(name)]
+def word_spans(name: str) -> list[WordSpan]:
+    """Return the place of each word in a name."""
+    return [WordSpan(match.start(), match.end(), words(match[0])) for match in _WORD.finditer(name)]
 
 
-@_whatever_its_numbers
-def split_of(name: str) -> tuple[Role, tuple[str, ...]] | None:
-    """The part of a data set that a name speaks of, and the name's other telling words."""
-    said = words(name)
-    if not (roles := [SPLITS[word] for word in said if word in SPLITS]):
+def _cached_ignoring_digits(function: Callable[[str], Answer]) -> Callable[[str], Answer]:
+    """Cache a function of a name, so that it runs only a few times for the names study1 to study100000."""
+    cached = functools.lru_cache(4096)(function)
+
+    @functools.wraps(function)
+    def lookup(name: str) -> Answer:
+        return cached(name.translate(_DIGITS_TO_ZERO))
+
+    return lookup
+
+
+def _is_generic(word: str) -> bool:
+    return word in SPLIT_WORDS or word in IMAGE_WORDS or word in FILLER_WORDS or word.isdigit()
+
+
+class SplitName(NamedTuple):
+    """A name that mentions a part of a data set, as "seg_train" does."""
+
+    role: Role
+    other_words: tuple[str, ...]
+    """The name's remaining words, without generic ones such as "images" or "set"."""
+
+
+@_cached_ignoring_digits
+def parse_split(name: str) -> SplitName | None:
+    """Return the part of a data set that a name mentions, or None if it mentions none."""
+    found = words(name)
+    roles = [SPLIT_WORDS[word] for word in found if word in SPLIT_WORDS]
+    if not roles:
         return None
-    return min(roles), tuple(w for w in said if not (w in SPLITS or w in IMAGES or w in FILLERS or w.isdigit()))
+    return SplitName(min(roles), tuple(word for word in found if not _is_generic(word)))
 
 
-@_whatever_its_numbers
+def says_only_split(name: str) -> bool:
+    """Return whether a name is that of a part and nothing more, as "val2017" is and "test_tube" is not."""
+    split = parse_split(name)
+    return split is not None and not split.other_words
+
+
+def says_held_out(name: str) -> bool:
+    """Return whether a name mentions validation or testing, and not training."""
+    split = parse_split(name)
+    return split is not None and split.role >= Role.VAL
+
+
+@_cached_ignoring_digits
 def says_mask(name: str) -> bool:
-    return not MASKS.isdisjoint(words(name))
+    """Return whether a name contains a word for masks."""
+    return not MASK_WORDS.isdisjoint(words(name))
 
 
-@_whatever_its_numbers
+@_cached_ignoring_digits
 def says_overlay(name: str) -> bool:
-    """Whether a name ends like that of pictures with their masks drawn over them."""
-    return not _OVERLAYS.isdisjoint(words(name)[-1:])
+    """Return whether a name ends like that of a picture with its mask drawn over it."""
+    return not _OVERLAY_WORDS.isdisjoint(words(name)[-1:])
 
 
-@_whatever_its_numbers
+@_cached_ignoring_digits
 def says_images(name: str) -> bool:
-    """Whether a name says only that there are images, as "Imgs" and "train_images" do."""
-    said = words(name)
-    return not IMAGES.isdisjoint(said) and all(w in IMAGES or w in SPLITS or w in FILLERS or w.isdigit() for w in said)
+    """Return whether a name says only that there are images, as "Imgs" and "train_images" do."""
+    found = words(name)
+    return not IMAGE_WORDS.isdisjoint(found) and all(map(_is_generic, found))
 
 
 def is_shard(name: str) -> bool:
-    return bool(_SHARD_END.search(name))
+    """Return whether a name is that of a tar, zip or Parquet file."""
+    return bool(_SHARD_SUFFIX.search(name))
 
 
 def stem(file: str) -> str:
-    """A file's name without an image's extension. Any other dot is part of the name, as in a DICOM identifier."""
-    return file.rpartition(".")[0] if file.lower().endswith(IMAGE_SUFFIXES) else file
+    """Return a file's name without its image extension. Any other dot stays, as in a DICOM identifier."""
+    if file.lower().endswith(IMAGE_SUFFIXES):
+        return file.rpartition(".")[0]
+    return file
 
 
 def folded(name: str) -> str:
-    """Equal for names that differ only in case or in the width of their characters."""
-    narrow = unicodedata.normalize(
-        "NFC", _OTHER_WIDTHS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), name)
-    )
-    return narrow if len(narrow) <= _CASE_MATTERS else narrow.casefold()
+    """Return a key that is equal for labels which differ only in case or in the width of their characters."""
+    usual_width = _WIDE_OR_NARROW.sub(lambda match: unicodedata.normalize("NFKC", match[0]), name)
+    composed = unicodedata.normalize("NFC", usual_width)
+    if len(composed) <= _MAX_CASE_SENSITIVE_LENGTH:
+        return composed
+    return composed.casefold()

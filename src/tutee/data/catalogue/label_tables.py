@@ -8,103 +8,159 @@ from pathlib import Path
 import numpy as np
 
 from tutee.config.settings import Layout
-from tutee.data.catalogue.catalogue import TARGETS, Catalogue, LeftOut
+from tutee.data.catalogue.catalogue import TARGETS, Catalogue
 from tutee.data.catalogue.matching import Matcher
 from tutee.data.sources.index import Column
 from tutee.data.tables.headings import SHARE, Wanted
 from tutee.data.tables.table import Table, read_table
-from tutee.data.words import Role, split_of
+from tutee.data.words import Role, parse_split
 from tutee.system.errors import InputError, some
 from tutee.system.messages import Messages, held_back
 
 logger = logging.getLogger(__name__)
 
-LOOK_AT = 2000
-_STATED = (*TARGETS, "split", "group", "boxes", SHARE)
+SAMPLE_ROWS = 2000
+"""How many rows of a table decide what its columns are."""
+_COLUMNS = (*TARGETS, "split", "group", "boxes", SHARE)
 
 
 def wanted_columns(layout: Layout) -> Wanted:
-    return Wanted(layout.label_column, layout.group, layout.masks != ("none",), layout.image_column, layout.label_type)
+    """Return what the settings say about the columns of tables."""
+    return Wanted(
+        label=layout.label_column,
+        group=layout.group,
+        masks=layout.masks != ("none",),
+        image=layout.image_column,
+        label_type=layout.label_type,
+    )
 
 
 def metadata_files(catalogue: Catalogue) -> list[str]:
-    """As Hugging Face's image folders have them."""
+    """Return the tables that Hugging Face's image folders have."""
     return [path for path in catalogue.source.documents if os.path.basename(path) in ("metadata.jsonl", "metadata.csv")]
 
 
+def unmatched_cells(table: Table, numbers: np.ndarray) -> list[str]:
+    """Return the cells of the rows that name no image, given the image of each row."""
+    return [table.images[row] for row in np.flatnonzero(numbers < 0)]
+
+
+def _plural(column: str) -> str:
+    return {"split": "parts", "group": "groups"}.get(column, "labels")
+
+
 def _by_image(catalogue: Catalogue, table: Table, name: str, numbers: np.ndarray) -> Column:
-    """One of the table's columns, with a row for each image."""
-    column, codes = table.columns[name], np.full(len(catalogue), -1, np.int32)
+    """Return one of a table's columns with a row for each file. Two rows that disagree on an image are refused."""
+    column = table.columns[name]
     rows = np.flatnonzero((numbers >= 0) & (column.codes >= 0))
+    codes = np.full(len(catalogue), -1, np.int32)
     codes[numbers[rows]] = column.codes[rows]
-    for row in rows[codes[numbers[rows]] != column.codes[rows]][:1].tolist():
-        other = rows[numbers[rows] == numbers[row]][-1]
-        cells = dict.fromkeys(f"'{table.images[place]}'" for place in (row, other))
+
+    overwritten = rows[codes[numbers[rows]] != column.codes[rows]]
+    if len(overwritten):
+        first = overwritten[0]
+        image = int(numbers[first])
+        last = rows[numbers[rows] == image][-1]
+        cells = dict.fromkeys(f"'{table.images[row]}'" for row in (first, last))
         raise InputError(
-            f"{table.file} gives {catalogue.source.path(int(numbers[row]))} two {_plural(name)}, '{column[row]}' and "
-            f"'{column[other]}', in the rows of {' and '.join(cells)}; keep one row for each image"
+            f"{table.file} gives {catalogue.source.path(image)} two {_plural(name)}, '{column[first]}' and "
+            f"'{column[last]}', in the rows of {' and '.join(cells)}; keep one row for each image"
         )
     return Column(codes, column.names)
 
 
-def _plural(name: str) -> str:
-    return {"split": "parts", "group": "groups"}.get(name, "labels")
-
-
-def _over_earlier(catalogue: Catalogue, file: str, name: str, new: Column, earlier: Column) -> Column:
-    joined = new.over(earlier)
-    differ = (earlier.codes >= 0) & (earlier.places(joined.names) != joined.codes)
-    if differ.any():
-        number = int(differ.argmax())
+def _merged(catalogue: Catalogue, file: str, name: str, new: Column, earlier: Column) -> Column:
+    """Merge a table's column with that of the earlier tables. They must agree wherever both have a value."""
+    merged = new.over(earlier)
+    differs = (earlier.codes >= 0) & (earlier.places(merged.names) != merged.codes)
+    if differs.any():
+        image = int(differs.argmax())
         raise InputError(
-            f"{file} and an earlier table give {catalogue.source.path(number)} two {_plural(name)}, "
-            f"'{new[number]}' and '{earlier[number]}'; correct one of them"
+            f"{file} and an earlier table give {catalogue.source.path(image)} two {_plural(name)}, "
+            f"'{new[image]}' and '{earlier[image]}'; correct one of them"
         )
-    return joined
+    return merged
 
 
-def _say_rows(catalogue: Catalogue, table: Table, numbers: np.ndarray, of_table: Messages) -> None:
-    missed = np.flatnonzero(numbers < 0)
-    first = f"; the first that does not is '{table.images[missed[0]]}'" if len(missed) else ""
-    logger.info(f"{len(numbers) - len(missed):,} of {len(numbers):,} rows of {table.file} match an image{first}.")
-    of_table.pass_on()
-    if len(missed):
-        reason = f"as rows of {table.file} that name no image"
-        catalogue.left_out.append(LeftOut(reason, len(missed), table.images[missed[0]]))
+def _parts_by_file_name(files: Sequence[str]) -> dict[str, Role]:
+    """Return the part that each table is named after, if there is one for training and another, as test.csv."""
+    parts = {}
+    for file in files:
+        split = parse_split(Path(file).stem)
+        if split:
+            parts[file] = split.role
+    distinct = set(map(parts.get, files))
+    if Role.TRAIN in distinct and len(distinct) > 1:
+        return parts
+    return {}
+
+
+def _require_labels(table: Table) -> None:
+    if table.label_choices:
+        raise InputError(
+            f"{table.file} has no column headed 'label' or 'class'; choose among {some(table.label_choices, 12)} with "
+            "--set data.label_column=NAME"
+        )
+
+
+def _set_default_part(table: Table, role: Role) -> None:
+    default = Column.of([role.name] * len(table.images))
+    table.columns["split"] = table.columns.get("split", default).over(default)
+
+
+def _report(catalogue: Catalogue, table: Table, numbers: np.ndarray, about_columns: Messages) -> None:
+    """Say how many rows have found their image, and then how the table was read."""
+    unmatched = unmatched_cells(table, numbers)
+    catalogue.record_unmatched_rows(table.file, unmatched)
+    sentence = f"{len(numbers) - len(unmatched):,} of {len(numbers):,} rows of {table.file} match an image"
+    if unmatched:
+        sentence += f"; the first that does not is '{unmatched[0]}'"
+    logger.info(f"{sentence}.")
+
+    about_columns.pass_on()
     if "mask" in table.columns and table.columns["mask"].names:
         logger.info(f"The masks that {table.file} lists are used only where it is given as DATA.")
 
 
-def read_tables(catalogue: Catalogue, files: Sequence[str], wanted: Wanted, for_labels: bool) -> np.ndarray:
-    """Take what the tables state of the pictures, in place of what the data did. Returns which of them they name."""
-    matcher, named = Matcher(catalogue, catalogue.pictures), np.zeros(len(catalogue), bool)
-    parts = [said[0].name if (said := split_of(Path(file).stem)) else None for file in files]
-    by_file_names = for_labels and Role.TRAIN.name in parts and len(set(parts)) > 1  # As train.csv and test.csv are.
-    stated: dict[str, Column] = {}
-    for file, part in zip(files, parts, strict=True):
-        with held_back() as of_table:
-            table = read_table(file, matcher.finds, wanted, LOOK_AT, for_labels)
-        if for_labels and table.label_choices:
-            raise InputError(
-                f"{file} has no column headed 'label' or 'class'; choose among {some(table.label_choices, 12)} with "
-                "--set data.label_column=NAME"
-            )
-        if by_file_names and part:
-            by_name = Column.of([part] * len(table.images))
-            table.columns["split"] = table.columns.get("split", by_name).over(by_name)
-        splits = table.columns.get("split")
-        numbers = matcher.rows(table.images, file, list(splits) if splits else None)
-        named[numbers[numbers >= 0]] = True
-        for name in _STATED & table.columns.keys():
-            column = _by_image(catalogue, table, name, numbers)
-            stated[name] = _over_earlier(catalogue, file, name, column, stated[name]) if name in stated else column
-        _say_rows(catalogue, table, numbers, of_table)
-    if stated.keys() & set(TARGETS):  # They replace the data's own labels in the parts that they speak of.
-        spoken_of = np.isin(catalogue.roles, catalogue.roles[named]) if for_labels else named
-        catalogue.columns["label"] = catalogue.column("label").without(spoken_of)
-    everything = np.arange(len(catalogue))
+def _store(catalogue: Catalogue, stated: dict[str, Column], named: np.ndarray, for_labels: bool) -> None:
+    if any(name in stated for name in TARGETS):
+        replaced = named
+        if for_labels:  # The user's tables replace the data's own labels in every part that they speak of.
+            replaced = np.isin(catalogue.roles, catalogue.roles[named])
+        catalogue.columns["label"] = catalogue.column("label").without(replaced)
+
+    every_file = np.arange(len(catalogue))
     for name, column in stated.items():
-        catalogue.columns[name] = column.take(everything).over(catalogue.column(name))
-    read = set(map(os.path.abspath, files))
-    catalogue.have_read([document for document in catalogue.unread if os.path.abspath(document) in read])
+        # Taking every file drops the values that only unmatched rows have.
+        catalogue.columns[name] = column.take(every_file).over(catalogue.column(name))
+
+
+def read_tables(catalogue: Catalogue, files: Sequence[str], wanted: Wanted, for_labels: bool) -> np.ndarray:
+    """Write what these tables state about the pictures into the catalogue, and return which pictures they name.
+
+    `for_labels` says that the user gave the tables with `--labels`. If one is refused, no column is changed.
+    """
+    matcher = Matcher(catalogue, catalogue.pictures)
+    part_of = _parts_by_file_name(files) if for_labels else {}
+    named = np.zeros(len(catalogue), bool)
+    stated: dict[str, Column] = {}
+    for file in files:
+        with held_back() as about_columns:
+            table = read_table(file, matcher.names_image, wanted, SAMPLE_ROWS, for_labels)
+        if for_labels:
+            _require_labels(table)
+        if file in part_of:
+            _set_default_part(table, part_of[file])
+
+        numbers = matcher.match_rows(table.images, file, list(table.columns.get("split", ())))
+        named[numbers[numbers >= 0]] = True
+        for name in filter(table.columns.__contains__, _COLUMNS):
+            column = _by_image(catalogue, table, name, numbers)
+            if name in stated:
+                column = _merged(catalogue, file, name, column, stated[name])
+            stated[name] = column
+        _report(catalogue, table, numbers, about_columns)
+
+    _store(catalogue, stated, named, for_labels)
+    catalogue.mark_read_by_any_path(files)
     return named

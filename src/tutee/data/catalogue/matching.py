@@ -1,4 +1,4 @@
-"""Finding the image that a table's cell means: by path, by name, or by an ID, so that 7 finds 007.bmp."""
+"""Finding the image that a table's cell means: by its path, by its name, or by an ID, so that 7 finds 007.bmp."""
 
 import os
 import re
@@ -11,165 +11,239 @@ from urllib.parse import unquote
 import numpy as np
 
 from tutee.data.catalogue.catalogue import Catalogue
-from tutee.data.words import SPLITS, Role, split_of, stem, words
+from tutee.data.catalogue.inventory import numbers_of, prefer
+from tutee.data.words import SPLIT_WORDS, Role, parse_split, stem, words
 from tutee.system.errors import InputError, some
 
 _NUMBER = re.compile(r"0*(\d+)(\.0+)?")
-_LAST_NUMBER = re.compile(r"\D*0*(\d+)")
-_UPLOADED = re.compile(r"(?:.*/upload/(?:\d+/)?)?([0-9a-f]{8}-)([^/]+)")
-_BY_NAME, _BY_STEM, _BY_NUMBER = 2, 1, 0
+_ENDS_IN_NUMBER = re.compile(r"\D*0*(\d+)")
+_LABEL_STUDIO_UPLOAD = re.compile(r"(?:.*/upload/(?:\d+/)?)?(?P<prefix>[0-9a-f]{8}-)(?P<name>[^/]+)")
+_MAX_DIGITS = 17
+
+# How a cell's last part agrees with a file's name, from the loosest to the most exact.
+_BY_NUMBER = 0
+_BY_STEM = 1
+_BY_NAME = 2
 
 
-def _plain(text: str) -> str:
-    return text.lower() if text.isascii() else unicodedata.normalize("NFC", text).casefold()
+def _caseless(text: str) -> str:
+    if text.isascii():
+        return text.lower()
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def _caseless_path(path: str) -> tuple[str, ...]:
+    return tuple(_caseless(path).split(os.sep))
 
 
 def _as_uploaded(name: str) -> str:
-    """Label Studio keeps only these characters of a file's name."""
+    """Return what Label Studio makes of a file's name."""
     return re.sub(r"[^-\w.]", "", name.replace(" ", "_"))
 
 
 def _spellings(cell: str) -> Iterator[str]:
-    """The cell as it is, and then without what an annotation tool or a web address adds."""
+    """Yield the cell as it is, and then without what a web address or an annotation tool adds to a path."""
     yield cell
+    # Label Studio gives a local file in the query. Any other query is no part of the path.
     path = unquote(cell.partition("?d=")[2] or cell.partition("?")[0])
     if path != cell:
         yield path
-    if uploaded := _UPLOADED.fullmatch(path):
-        yield uploaded[1] + uploaded[2]
-        yield uploaded[2]
+    upload = _LABEL_STUDIO_UPLOAD.fullmatch(path)
+    if upload:
+        yield upload["prefix"] + upload["name"]
+        yield upload["name"]
 
 
-class Match(NamedTuple):
+class _Match(NamedTuple):
     """The images that fit a cell best."""
 
-    numbers: Sequence[int]
-    folders: int = 0
-    """How many of the cell's last folders agree."""
-    by: int = _BY_NUMBER
-    strange: bool = False
-    """Whether the cell's own folder is not the image's."""
+    numbers: list[int]
+    folders: int
+    """How many of the cell's innermost folders agree with theirs."""
+    exactness: int
+    in_other_folder: bool = False
+    """Whether the cell has a folder, and it is not theirs."""
 
     @property
-    def fit(self) -> tuple[int, int]:
-        return self.folders, self.by
+    def quality(self) -> tuple[int, int]:
+        return self.folders, self.exactness
 
 
 class Matcher:
-    """Looks up the `images` of a catalogue, each cell in constant time."""
+    """Looks up the chosen `images` of a catalogue, each cell in constant time."""
 
     def __init__(self, catalogue: Catalogue, images: np.ndarray) -> None:
         self.catalogue = catalogue
-        places = [os.path.abspath(catalogue.place(batch.root, batch.folder)) for batch in catalogue.batches]
-        self._folders = [tuple(_plain(place).split(os.sep)) for place in places]
-        self._known = {_plain(name) for batch in catalogue.batches for name in batch.folder}
-        self._known |= {_plain(os.path.basename(root.source.location)) for root in catalogue.roots}
-        self._index: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
-        self._parts_share_names = False
-        """Then a name that only another part has is no match either."""
+        self._folders = list(map(_caseless_path, catalogue.absolute_folders()))
+        self._folder_names = {_caseless(name) for files in catalogue.file_sets for name in files.folder}
+        self._folder_names |= {_caseless(os.path.basename(root.source.location)) for root in catalogue.roots}
         self._by_folder: dict[tuple[object, ...], dict[str, list[int]]] = {}
-        stems: defaultdict[str, list[int]] = defaultdict(list)
-        for number in np.flatnonzero(images).tolist():
-            file = _plain(catalogue.file(number))
-            self._index[_BY_NAME, file].append(number)
-            stems[stem(file)].append(number)
-        self._index |= {(_BY_STEM, name): numbers for name, numbers in stems.items()}
-        for name, numbers in stems.items():
-            if (uploaded := _as_uploaded(name)) not in stems:
-                self._index[_BY_STEM, uploaded] += numbers
-        # "img_7" answers to 7 only if no file is named by a bare number.
-        pattern = _NUMBER if any(map(_NUMBER.fullmatch, stems)) else _LAST_NUMBER
-        for name, numbers in stems.items():
-            if match := pattern.fullmatch(name):
-                self._index[_BY_NUMBER, match[1]] += numbers
 
-    def _in_folder(self, key: tuple[object, ...], numbers: Sequence[int], depth: int, folder: str) -> Sequence[int]:
-        """Those that have this folder at that depth from their end. Frames of many videos share their names."""
-        by_folder = self._by_folder.get(key)
-        if by_folder is None:
-            by_folder = defaultdict(list)
-            for number in numbers:
-                own = self._folders[self.catalogue.batch_of[number]]
-                by_folder[own[-1 - depth] if depth < len(own) else ""].append(number)
-            if len(numbers) > 1:
-                self._by_folder[key] = by_folder
-        return by_folder.get(folder, ())
+        by_name: defaultdict[str, list[int]] = defaultdict(list)
+        by_stem: defaultdict[str, list[int]] = defaultdict(list)
+        for number in numbers_of(images):
+            file = _caseless(catalogue.file_name(number))
+            by_name[file].append(number)
+            by_stem[stem(file)].append(number)
+        self._index = {
+            _BY_NAME: by_name,
+            _BY_STEM: by_stem | _by_uploaded_stem(by_stem),
+            _BY_NUMBER: _by_number(by_stem),
+        }
 
-    def _along(self, by: int, name: str, folders: Sequence[str]) -> Match:
-        numbers: Sequence[int] = self._index.get((by, name), ())
-        key: tuple[object, ...] = (by, name)
-        for depth, folder in enumerate(reversed(folders) if numbers else ()):
-            if not (inner := self._in_folder(key, numbers, depth, folder)):
-                elsewhere = folder in self._known or split_of(folder)
-                return Match(()) if elsewhere else Match(numbers, depth, by, strange=not depth)
-            numbers, key = inner, (*key, folder)
-        return Match(numbers, len(folders), by)
+    def names_image(self, cell: str) -> bool:
+        """Return whether a cell fits any image."""
+        return self._find(cell) is not None
 
-    def find(self, cell: str) -> Match:
+    def match_rows(self, cells: Sequence[str], table: str, splits: Sequence[str | None] | None = None) -> np.ndarray:
+        """Return the image that each cell of a table means, or -1. A cell that fits several images is refused.
+
+        `splits` gives the part of each row, if the table states it. An image goes only to the rows that fit it best.
+        """
+        self._refuse_off_by_one(cells, table)
+        matches = {row: match for row, match in enumerate(map(self._find, cells)) if match}
+        parts_share_names = any(map(self._spans_parts, matches.values()))
+        # If the table's folders are the data's, a row of another folder means an image that is missing.
+        if any(match.folders for match in matches.values()):
+            matches = {row: match for row, match in matches.items() if not match.in_other_folder}
+
+        found = [-1] * len(cells)
+        best: dict[int, tuple[int, int]] = {}
+        for row, match in matches.items():
+            number = match.numbers[0]
+            # Where the parts have the same names, even a single fit may be the namesake in another part.
+            if len(match.numbers) > 1 or parts_share_names:
+                number = self._choose(match.numbers, cells[row], table, splits[row] if splits else None)
+            found[row] = number
+            best[number] = max(match.quality, best.get(number, match.quality))
+
+        for row, match in matches.items():
+            if match.quality < best[found[row]]:
+                found[row] = -1
+        return np.array(found, np.int64)
+
+    def _find(self, cell: str) -> _Match | None:
         for spelling in _spellings(cell):
-            parts = [part for part in re.split(r"[/\\]", _plain(spelling)) if part not in ("", ".", "..")]
-            *folders, file = parts or [""]
-            keys = [(_BY_NAME, file), (_BY_STEM, stem(file))]
-            if number := _NUMBER.fullmatch(stem(file)):
-                keys.append((_BY_NUMBER, number[1]))
-            for by, name in keys:
-                if (found := self._along(by, name, folders)).numbers:
-                    return found
-        return Match(())
+            path = [name for name in re.split(r"[/\\]", _caseless(spelling)) if name not in ("", ".", "..")]
+            *folders, file = path or [""]
+            match = self._find_file(file, folders)
+            if match:
+                return match
+        return None
 
-    def finds(self, cell: str) -> bool:
-        return bool(self.find(cell).numbers)
+    def _find_file(self, file: str, folders: Sequence[str]) -> _Match | None:
+        match = self._look_up(_BY_NAME, file, folders) or self._look_up(_BY_STEM, stem(file), folders)
+        if match:
+            return match
+        number = _NUMBER.fullmatch(stem(file))
+        if number:
+            return self._look_up(_BY_NUMBER, number[1], folders)
+        return None
 
-    def _part(self, number: int) -> int:
-        """A reader asks before the parts are settled, and then the folders' names tell."""
-        role, folders = int(self.catalogue.roles[number]), self.catalogue.batch(number).folder
-        return role or next((said[0] for name in folders if (said := split_of(name))), role)
+    def _look_up(self, exactness: int, name: str, folders: Sequence[str]) -> _Match | None:
+        """Find the images of a name, and narrow them down by the cell's folders from the innermost outwards."""
+        numbers = self._index[exactness].get(name)
+        if not numbers:
+            return None
+        key: tuple[object, ...] = (exactness, name)
+        for depth, folder in enumerate(reversed(folders)):
+            inside = self._grouped_by_folder(key, numbers, depth).get(folder)
+            if not inside:
+                # A folder that the data could have points to another image. Any other is from another machine.
+                if folder in self._folder_names or parse_split(folder):
+                    return None
+                return _Match(numbers, depth, exactness, in_other_folder=depth == 0)
+            numbers = inside
+            key = (*key, folder)
+        return _Match(numbers, len(folders), exactness)
 
-    def _settle(self, numbers: Sequence[int], cell: str, table: str, split: str | None) -> int:
-        """Among several files, by the spelling, the table's own folder, and the part that is spoken of."""
-        if len(numbers) == 1 and not self._parts_share_names:
-            return numbers[0]
-        catalogue = self.catalogue
-        spelt = cell.replace("\\", "/")
-        own = tuple(_plain(os.path.dirname(os.path.abspath(table))).split(os.sep))
-        numbers = [n for n in numbers if not catalogue.excluded[n]] or numbers[:1]
-        numbers = [n for n in numbers if f"/{catalogue.source.path(n)}".endswith(f"/{spelt}")] or numbers
-        numbers = [n for n in numbers if self._folders[catalogue.batch_of[n]][: len(own)] == own] or numbers
-        if said := [SPLITS[word] for word in words(split or os.path.basename(table)) if word in SPLITS]:
-            trains = said[0] <= Role.UNLABELLED
-            on_its_side = [n for n in numbers if (self._part(n) <= Role.UNLABELLED) == trains]
-            numbers = [n for n in numbers if self._part(n) == said[0]] or on_its_side
+    def _grouped_by_folder(self, key: tuple[object, ...], numbers: Sequence[int], depth: int) -> dict[str, list[int]]:
+        """Group images by their folder at a depth from the end. It is cached, since many videos' frames share names."""
+        if key in self._by_folder:
+            return self._by_folder[key]
+        groups: defaultdict[str, list[int]] = defaultdict(list)
+        for number in numbers:
+            folders = self._folders_of(number)
+            if depth < len(folders):
+                groups[folders[-1 - depth]].append(number)
+        if len(numbers) > 1:
+            self._by_folder[key] = groups
+        return groups
+
+    def _folders_of(self, number: int) -> tuple[str, ...]:
+        return self._folders[self.catalogue.file_set_of[number]]
+
+    def _part_of(self, number: int) -> int:
+        """Return an image's part. A reader asks before the parts are settled, and then its folders' names tell."""
+        role = int(self.catalogue.roles[number])
+        if role != Role.TRAIN:
+            return role
+        for name in self.catalogue.file_set(number).folder:
+            split = parse_split(name)
+            if split:
+                return split.role
+        return role
+
+    def _spans_parts(self, match: _Match) -> bool:
+        return len(match.numbers) > 1 and self._part_of(match.numbers[0]) != self._part_of(match.numbers[-1])
+
+    def _in_part(self, numbers: list[int], name: str) -> list[int]:
+        """Keep the images of the part that a name mentions, or else those on that part's side of the split."""
+        roles = [SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS]
+        if not roles:
+            return numbers
+        is_training = roles[0] <= Role.UNLABELLED
+        on_its_side = [number for number in numbers if (self._part_of(number) <= Role.UNLABELLED) == is_training]
+        return prefer(on_its_side, lambda number: self._part_of(number) == roles[0])
+
+    def _choose(self, numbers: list[int], cell: str, table: str, split: str | None) -> int:
+        """Choose among images by the cell's exact spelling, the table's own folder and the row's part; or return -1."""
+        path = self.catalogue.source.path
+        ending = "/" + cell.replace("\\", "/")
+        table_folder = _caseless_path(os.path.dirname(os.path.abspath(table)))
+
+        numbers = self.catalogue.prefer_included(numbers)
+        numbers = prefer(numbers, lambda number: f"/{path(number)}".endswith(ending))
+        numbers = prefer(numbers, lambda number: self._folders_of(number)[: len(table_folder)] == table_folder)
+        numbers = self._in_part(numbers, split or os.path.basename(table))
         if len(numbers) > 1:
             raise InputError(
-                f"'{cell}' in {table} fits several images ({some(map(catalogue.source.path, numbers), 2)}); "
+                f"'{cell}' in {table} fits several images ({some(map(path, numbers), 2)}); "
                 "give paths in that column, or leave the others out with --exclude"
             )
         return numbers[0] if numbers else -1
 
-    def _check_counting(self, cells: Sequence[str], table: str) -> None:
-        """Rows that count from 0 nearly all fit files that count from 1, each the wrong one."""
-        if not all(cell.isdecimal() and len(cell) < 18 for cell in cells):
+    def _refuse_off_by_one(self, cells: Sequence[str], table: str) -> None:
+        """Refuse rows that count from 0 for files that count from 1, or the reverse. Nearly all would fit, wrongly."""
+        if not all(cell.isdecimal() and len(cell) <= _MAX_DIGITS for cell in cells):
             return
         rows = set(map(int, cells))
-        files = {int(name) for by, name in self._index if by == _BY_NUMBER and len(name) < 18}
-        if len(rows) > 2 and any({number + step for number in rows} == files for step in (-1, 1)):
+        if len(rows) <= 2:
+            return
+        files = {int(name) for name in self._index[_BY_NUMBER] if len(name) <= _MAX_DIGITS}
+        if any({number + shift for number in rows} == files for shift in (-1, 1)):
             raise InputError(
                 f"{table} numbers its rows from {min(rows)} to {max(rows)}, and the images go from {min(files)} to "
                 f"{max(files)}; write the images' own numbers or names in that column"
             )
 
-    def rows(self, cells: Sequence[str], table: str, splits: Sequence[str | None] | None = None) -> np.ndarray:
-        """The image of each row, or -1. An image goes to the rows that fit it best."""
-        self._check_counting(cells, table)
-        matches = list(map(self.find, cells))
-        by_folders = any(match.folders for match in matches)
-        repeated = (match.numbers for match in matches if len(match.numbers) > 1)
-        self._parts_share_names = any(self._part(own[0]) != self._part(own[-1]) for own in repeated)
-        found, best = np.full(len(cells), -1), dict[int, tuple[int, int]]()
-        for row, (cell, match) in enumerate(zip(cells, matches, strict=True)):
-            if match.numbers and not (match.strange and by_folders):
-                number = found[row] = self._settle(match.numbers, cell, table, splits[row] if splits else None)
-                best[number] = max(match.fit, best.get(number, match.fit))
-        outdone = [number >= 0 and match.fit < best[number] for number, match in zip(found, matches, strict=True)]
-        found[np.array(outdone, bool)] = -1
-        return found
+
+def _by_uploaded_stem(by_stem: dict[str, list[int]]) -> dict[str, list[int]]:
+    """Index the images under the stems that Label Studio would give them, unless another file really has that stem."""
+    index: defaultdict[str, list[int]] = defaultdict(list)
+    for name, numbers in by_stem.items():
+        uploaded = _as_uploaded(name)
+        if uploaded not in by_stem:
+            index[uploaded] += numbers
+    return index
+
+
+def _by_number(by_stem: dict[str, list[int]]) -> dict[str, list[int]]:
+    """Index the images by their numbers. img_7 answers to 7 only if no file is named by a bare number."""
+    pattern = _NUMBER if any(map(_NUMBER.fullmatch, by_stem)) else _ENDS_IN_NUMBER
+    index: defaultdict[str, list[int]] = defaultdict(list)
+    for name, numbers in by_stem.items():
+        match = pattern.fullmatch(name)
+        if match:
+            index[match[1]] += numbers
+    return index

@@ -1,32 +1,26 @@
-"""The files that are not data, and why."""
+"""Setting aside the files that are not data: sidecars, stray arrays, figures, and images that are named twice."""
 
-import contextlib
-import fnmatch
 import logging
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from urllib.parse import unquote
 
 import numpy as np
 
 from tutee.config.settings import Layout
 from tutee.data.catalogue.catalogue import Catalogue, LeftOut
-from tutee.data.catalogue.label_tables import LOOK_AT
-from tutee.data.catalogue.matching import Matcher
+from tutee.data.catalogue.inventory import numbers_of
 from tutee.data.images.formats import FORMATS
 from tutee.data.sources.folder import COMPRESSED
-from tutee.data.tables.cells import TABLE_SUFFIXES
-from tutee.data.tables.columns import NamesNothing
-from tutee.data.tables.headings import Wanted
-from tutee.data.tables.table import read_table
 from tutee.data.words import Role
 from tutee.system.errors import InputError, some
-from tutee.system.messages import held_back
 from tutee.system.text import read_text
 
 logger = logging.getLogger(__name__)
 
-# Camera raw files and GDAL's overviews and masks are TIFFs inside, but not pictures of the set.
+# Camera raw files and GDAL's overviews and masks are TIFFs inside, but they are not pictures of the data set.
 _SIDECARS = {".dng", ".cr2", ".nef", ".nrw", ".arw", ".pef", ".srw", ".3fr", ".iiq", ".ovr", ".msk", ".thm"}
 _ADVICE = {
     **dict.fromkeys((".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"), "camera raw; develop them first"),
@@ -35,131 +29,135 @@ _ADVICE = {
     **dict.fromkeys((".mp4", ".avi", ".mov", ".mkv"), "videos; save their frames as images"),
     ".npy": "arrays beside more numerous images; name them as DATA to read them",
 }
-_MOST_FIGURES = 3
-_FIGURE = re.compile(r"!\[[^\]]*\]\(<?([^)>\s]+)|<img[^>]*\ssrc=[\"']([^\"']+)|(?:image|figure):: *(\S+)")
+_MAX_UNLINKED_FIGURES = 3
+# An image in Markdown, in HTML or in reStructuredText.
+_FIGURE_LINK = re.compile(r"!\[[^\]]*\]\(<?([^)>\s]+)|<img[^>]*\ssrc=[\"']([^\"']+)|(?:image|figure):: *(\S+)")
 
 
-def _advice(suffix: str) -> str | None:
-    missing = next((kind.missing for kind in FORMATS.values() if suffix in kind.suffixes), None)
-    return missing or _ADVICE.get(suffix)
+def _missing_decoders() -> dict[str, str]:
+    """Return what to install for each image extension that cannot be read here."""
+    return {suffix: kind.missing for kind in FORMATS.values() if kind.missing for suffix in kind.suffixes}
 
 
-def passed_over(catalogue: Catalogue) -> str:
-    """Such as "10 .heic (pip install pillow-heif), 1 .txt", with those first that could be read."""
-    counts = sorted((+catalogue.passed_over).most_common(), key=lambda pair: not _advice(pair[0]))
-    named = (
-        f"{n:,} {suffix or 'without an extension'}" + (f" ({why})" if (why := _advice(suffix)) else "")
-        for suffix, n in counts
-    )
-    return some(named, 8)
+def describe_passed_over(catalogue: Catalogue) -> str:
+    """Return a text such as "10 .heic (pip install pillow-heif), 1 .txt". Files that could be used come first."""
+    advice = _ADVICE | _missing_decoders()
+    usable = []
+    others = []
+    for extension, count in (+catalogue.passed_over).most_common():
+        if extension in advice:
+            usable.append(f"{count:,} {extension} ({advice[extension]})")
+        else:
+            others.append(f"{count:,} {extension or 'without an extension'}")
+    return some(usable + others, 8)
 
 
-def _pass_over(catalogue: Catalogue, suffixes: set[str]) -> None:
-    for suffix in suffixes & {batch.suffix for batch in catalogue.batches}:
-        files = catalogue.pictures & catalogue.unlisted() & catalogue.ending_in(suffix)
+def _pass_over(catalogue: Catalogue, extensions: Iterable[str]) -> None:
+    present = {files.extension for files in catalogue.file_sets}
+    for extension in sorted(present.intersection(extensions)):
+        files = catalogue.pictures & catalogue.unlisted() & catalogue.with_extension(extension)
         catalogue.roles[files] = Role.LEFT_OUT
-        catalogue.passed_over[suffix] += int(files.sum())
+        catalogue.passed_over[extension] += int(files.sum())
 
 
 def set_aside_sidecars(catalogue: Catalogue) -> None:
-    _pass_over(catalogue, _SIDECARS | {s for kind in FORMATS.values() if kind.missing for s in kind.suffixes})
-    if own := catalogue.source.own_outputs:
-        catalogue.left_out.append(LeftOut("as folders that tutee wrote; name one to use it", len(own), own[0]))
+    """Pass over sidecar files and formats without a decoder, and record the folders that tutee itself wrote."""
+    _pass_over(catalogue, _SIDECARS.union(_missing_decoders()))
+    outputs = catalogue.source.own_outputs
+    if outputs:
+        catalogue.left_out.append(LeftOut("as folders that tutee wrote; name one to use it", len(outputs), outputs[0]))
 
 
 def set_aside_arrays(catalogue: Catalogue) -> None:
-    """Arrays count as pictures where most of the pictures are arrays."""
-    arrays = catalogue.pictures & catalogue.ending_in(".npy")
+    """Pass over .npy files, unless they are most of the pictures."""
+    arrays = catalogue.pictures & catalogue.with_extension(".npy")
     if 2 * arrays.sum() <= catalogue.pictures.sum():
-        _pass_over(catalogue, {".npy"})
+        _pass_over(catalogue, [".npy"])
 
 
-def _shown_in(readme: str) -> set[str]:
-    with contextlib.suppress(InputError):
-        links = ("".join(found) for found in _FIGURE.findall(read_text(readme).content))
-        return {os.path.abspath(os.path.join(os.path.dirname(readme), unquote(link))) for link in links}
-    return set()
+def _linked_images(readme: str) -> set[str]:
+    """Return the absolute paths of the images that a README shows."""
+    try:
+        text = read_text(readme).content
+    except InputError:
+        return set()
+    links = ("".join(groups) for groups in _FIGURE_LINK.findall(text))
+    return {os.path.abspath(os.path.join(os.path.dirname(readme), unquote(link))) for link in links}
+
+
+def _find_figures(catalogue: Catalogue, readmes: Sequence[str]) -> list[int]:
+    linked = {path for readme in readmes for path in _linked_images(readme)}
+    readme_folders = {os.path.abspath(os.path.dirname(readme)) for readme in readmes}
+    folders = catalogue.absolute_folders()
+    above_images = {folder[: cut.start()] for folder in folders for cut in re.finditer(re.escape(os.sep), folder)}
+
+    suspect_folders = readme_folders.union(map(os.path.dirname, linked))
+    in_suspect_folder = np.isin(folders, list(suspect_folders))[catalogue.file_set_of]
+    pictures_in: defaultdict[str, list[int]] = defaultdict(list)
+    for number in numbers_of(catalogue.pictures & in_suspect_folder):
+        pictures_in[folders[catalogue.file_set_of[number]]].append(number)
+
+    figures = []
+    for folder, pictures in pictures_in.items():
+        shown = [number for number in pictures if os.path.join(folder, catalogue.file_name(number)) in linked]
+        has_readme = folder in readme_folders
+        if has_readme and folder in above_images and len(pictures) <= _MAX_UNLINKED_FIGURES:
+            figures += pictures
+        elif has_readme or shown == pictures:  # A picture that is shown from among others is an example of the data.
+            figures += shown
+    return figures
 
 
 def set_aside_figures(catalogue: Catalogue) -> None:
-    """A README's figures fill a folder by themselves, or are the few pictures beside it where the data lies below."""
+    """Leave out a README's figures. They lie beside it, or fill a folder by themselves."""
     readmes = [path for path in catalogue.source.documents if os.path.basename(path).lower().startswith("readme")]
     if not readmes:
         return
-    shown = set[str]().union(*map(_shown_in, readmes))
-    described = {os.path.abspath(os.path.dirname(readme)) for readme in readmes}
-    places = [os.path.abspath(catalogue.place(batch.root, batch.folder)) for batch in catalogue.batches]
-    parents = {place[: cut.start()] for place in places for cut in re.finditer(re.escape(os.sep), place)}
-    near = described | set(map(os.path.dirname, shown))
-    by_place: dict[str, list[int]] = {}
-    for number in np.flatnonzero(catalogue.pictures & np.isin(places, list(near))[catalogue.batch_of]).tolist():
-        by_place.setdefault(places[catalogue.batch_of[number]], []).append(number)
-    figures = []
-    for place, numbers in by_place.items():
-        linked = [n for n in numbers if os.path.join(place, catalogue.file(n)) in shown]
-        few_above_the_data = place in described and place in parents and len(numbers) <= _MOST_FIGURES
-        if few_above_the_data or len(linked) == len(numbers):
-            figures += numbers
-        elif place in described:
-            figures += linked
+    figures = _find_figures(catalogue, readmes)
     if len(figures) < catalogue.pictures.sum():
-        catalogue.leave_out(catalogue.marked(figures) & catalogue.unlisted(), "as figures of a README")
+        catalogue.leave_out(catalogue.among(figures) & catalogue.unlisted(), "as figures of a README")
+
+
+def _also_named_as(catalogue: Catalogue, role: Role, real_folders: Sequence[str]) -> list[int]:
+    """Return the rows of an earlier role whose files also have a row of this role."""
+    has_role = catalogue.roles == role
+    folders_of_role = {real_folders[place] for place in np.unique(catalogue.file_set_of[has_role])}
+    earlier_folders = {
+        folder
+        for folder, files in zip(real_folders, catalogue.file_sets, strict=True)
+        if catalogue.roots[files.root].role < role
+    }
+    # Only the files in folders that both have are compared by name.
+    shared = folders_of_role & earlier_folders
+    in_shared = np.array([folder in shared for folder in real_folders], bool)[catalogue.file_set_of]
+
+    def real_path(number: int) -> str:
+        return os.path.join(real_folders[catalogue.file_set_of[number]], catalogue.file_name(number))
+
+    claimed = set(map(real_path, numbers_of(in_shared & has_role)))
+    return [number for number in numbers_of(in_shared & (catalogue.roles < role)) if real_path(number) in claimed]
+
+
+def _log_named_twice(count: int, option: str) -> None:
+    logger.info(f"{count:,} images that {option} names lie within the data, and are not trained on.")
 
 
 def set_aside_named_twice(catalogue: Catalogue, layout: Layout) -> None:
-    """Images that --val or --masks names are not also training images, though they lie within the training data."""
-    roles = [catalogue.roots[batch.root].role for batch in catalogue.batches]
-    if set(roles) == {Role.TRAIN}:
+    """Keep the images that `--masks` or `--val` names from being trained on, if they lie within the training data."""
+    if all(root.role == Role.TRAIN for root in catalogue.roots):
         return
-    real = [os.path.realpath(catalogue.place(b.root, b.folder)) for b in catalogue.batches]
-    for role, option in ((Role.MASK, "--masks"), (Role.VAL, "--val")):
-        claiming = catalogue.roles == role
-        claimed_folders = {real[n] for n in np.unique(catalogue.batch_of[claiming])}
-        shared = claimed_folders & {folder for folder, own in zip(real, roles, strict=True) if own < role}
-        near = np.array([folder in shared for folder in real], bool)[catalogue.batch_of]
-        claimed = {(real[catalogue.batch_of[n]], catalogue.file(n)) for n in np.flatnonzero(near & claiming).tolist()}
-        others = np.flatnonzero(near & (catalogue.roles < role)).tolist()
-        twice = [n for n in others if (real[catalogue.batch_of[n]], catalogue.file(n)) in claimed]
-        if not twice:
-            continue
-        if len(twice) < catalogue.training.sum() or role == Role.MASK:
-            catalogue.roles[twice] = Role.LEFT_OUT
-            if role == Role.VAL or layout.masks:  # Other masks were found beside a folder, and not named.
-                logger.info(f"{len(twice):,} images that {option} names lie within the data, and are not trained on.")
-        elif not catalogue.roots[catalogue.batch(twice[0]).root].listed:
-            raise InputError("--val names every training image; give other images, or a share such as --val 0.2")
+    real_folders = [os.path.realpath(catalogue.folder_path(files.root, files.folder)) for files in catalogue.file_sets]
 
+    masks = _also_named_as(catalogue, Role.MASK, real_folders)
+    catalogue.roles[masks] = Role.LEFT_OUT
+    if masks and layout.masks:  # Otherwise the masks were found beside a folder, and the user has not named them.
+        _log_named_twice(len(masks), "--masks")
 
-def is_table(pattern: str) -> bool:
-    return pattern.lower().endswith(TABLE_SUFFIXES) and os.path.isfile(pattern)
-
-
-def _fitting(catalogue: Catalogue, pattern: str) -> np.ndarray:
-    glob = pattern.replace("\\", "/").removeprefix("./").removeprefix("**/").replace("/**/", "/*").rstrip("/")
-    starts = ("",) if os.path.isabs(glob) else ("", "*/")
-    match = re.compile("|".join(fnmatch.translate(a + glob + b) for a in starts for b in ("", "/*"))).match
-    numbers = range(len(catalogue))
-    if os.path.isabs(glob):
-        return np.fromiter((bool(match(os.path.abspath(catalogue.source.path(n)))) for n in numbers), bool)
-    return np.fromiter((bool(match(catalogue.name(n))) for n in numbers), bool)
-
-
-def _listed_in(catalogue: Catalogue, file: str) -> np.ndarray:
-    matcher = Matcher(catalogue, catalogue.pictures)
-    try:
-        with held_back():
-            table = read_table(file, matcher.finds, Wanted(masks=False), LOOK_AT)
-    except NamesNothing:
-        return catalogue.marked(())
-    numbers = matcher.rows(table.images, file)
-    if missed := [cell for cell, number in zip(table.images, numbers, strict=True) if number < 0]:
-        catalogue.left_out.append(LeftOut(f"as rows of {file} that name no image", len(missed), missed[0]))
-    return catalogue.marked(numbers[numbers >= 0])
-
-
-def exclude(catalogue: Catalogue, pattern: str) -> None:
-    hit = _listed_in(catalogue, pattern) if is_table(pattern) else _fitting(catalogue, pattern)
-    catalogue.count_out(hit & ~catalogue.excluded & (catalogue.roles != Role.LEFT_OUT), f"by --exclude {pattern}")
-    catalogue.excluded |= hit
-    if not hit.any():
-        logger.info(f"--exclude {pattern} matches no image.")
+    held_out = _also_named_as(catalogue, Role.VAL, real_folders)
+    if not held_out:
+        return
+    if len(held_out) < catalogue.training.sum():
+        catalogue.roles[held_out] = Role.LEFT_OUT
+        _log_named_twice(len(held_out), "--val")
+    elif not catalogue.is_listed(catalogue.file_set(held_out[0])):
+        raise InputError("--val names every training image; give other images, or a share such as --val 0.2")

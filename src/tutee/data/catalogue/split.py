@@ -1,8 +1,6 @@
-"""The one split: the images to train on, those that are held out, and the groups that both respect."""
+"""Opening a data set: as a split into training and held-out images, or as all its images at once."""
 
 import logging
-import os
-import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,160 +9,183 @@ import numpy as np
 
 from tutee.config.settings import Layout, Reading
 from tutee.data.catalogue.advice import advise
-from tutee.data.catalogue.catalogue import TARGETS, Catalogue
+from tutee.data.catalogue.catalogue import Catalogue
+from tutee.data.catalogue.exclude import absolute_excludes
 from tutee.data.catalogue.grouping import Grouping
+from tutee.data.catalogue.inventory import numbers_of
+from tutee.data.catalogue.labels import LABEL_KEYWORDS
 from tutee.data.catalogue.listed import find_listed
-from tutee.data.catalogue.reading import lasting, read_catalogue
+from tutee.data.catalogue.reading import read_catalogue
 from tutee.data.catalogue.rows import Rows
+from tutee.data.catalogue.scored_part import choose_scored_part
+from tutee.data.catalogue.share import hold_out_share, undo_drawn_share
 from tutee.data.catalogue.stored import Entry, Kept, catalogue_bytes
-from tutee.data.groups.held_out import FREE, HELD, TRAINED, draw_groups
-from tutee.data.readers.parts import settle_held_out
+from tutee.data.groups.held_out import TRAINED
 from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
-from tutee.data.tables.headings import SHARE
 from tutee.data.words import Role
-from tutee.system import keyed
 from tutee.system.errors import InputError
-from tutee.system.messages import Messages, held_back, recorded
+from tutee.system.messages import held_back, recorded
 from tutee.system.urls import lasting_path
 
 logger = logging.getLogger(__name__)
 
-_PARTS = {Role.TRAIN: "train", Role.UNLABELLED: "unlabeled", Role.VAL: "val", Role.TEST: "test"}
+_PART_NAMES = {Role.TRAIN: "train", Role.UNLABELLED: "unlabeled", Role.VAL: "val", Role.TEST: "test"}
 
 
 @dataclass
 class Split:
-    """The parts of a catalogue, as sources."""
+    """The parts of a catalogue, as sources of images or of their tiles."""
 
     catalogue: Catalogue
     grouping: Grouping
     layout: Layout
-    """The settings that find them again, from any working folder."""
+    """The settings that find these parts again, from any working folder."""
     train: Source
     val: Source | None
     unscored: Source | None
-    """Held-out images that are not used, as test/ is beside val/."""
+    """Held-out images that are not used, as those of test/ are beside val/."""
     notices: list[str] = field(default_factory=list)  # BRIDGE: they are logged.
 
     @property
     def settings(self) -> dict[str, Any]:
+        """`layout` as a table of `data` settings."""
         return self.layout.model_dump(exclude_none=True)
 
     def entries(self) -> Iterator[Entry]:
-        """The table. It has the groups that pixels give if those were needed."""
-        catalogue, found = self.catalogue, self.grouping.found
-        source, stated = catalogue.source, catalogue.column("group")
-        labels, tags, numbers, boxes = map(catalogue.column, (*TARGETS, "boxes"))
-        masked = catalogue.has_mask()
-        for number in np.flatnonzero(catalogue.pictures & ~catalogue.excluded).tolist():
-            first = int(found.first[number]) if found else number
-            group = stated[first] or stated[number] or (lasting_path(source.path(first)) if found else None)
-            mask = catalogue.masks.get(number) or source.mask(number) if masked[number] else None
+        """Yield the row of each picture. The rows have the groups that pixels give only if those have been found."""
+        catalogue = self.catalogue
+        source = catalogue.source
+        groups = self.grouping.found
+        stated_groups = catalogue.column("group")
+        labels = catalogue.column("label")
+        tags = catalogue.column("tags")
+        measurements = catalogue.column("number")
+        box_files = catalogue.column("boxes")
+        has_mask = catalogue.has_mask()
+
+        for number in numbers_of(catalogue.pictures & ~catalogue.excluded):
+            group = stated_groups[number]
+            digest = 0
+            if groups:
+                # A group is called what the user calls its first image, or else by that image's path.
+                first = int(groups.first[number])
+                group = stated_groups[first] or group or lasting_path(source.path(first))
+                digest = int(groups.digests[number])
+            mask = None
+            if has_mask[number]:
+                mask = catalogue.masks.get(number) or source.mask(number)
+            box_file = box_files[number]
+
             yield Entry(
-                lasting_path(source.path(number)),
-                _PARTS[Role(catalogue.roles[number])],
-                group,
+                path=lasting_path(source.path(number)),
+                split=_PART_NAMES[Role(catalogue.roles[number])],
+                group=group or None,
                 label=labels[number],
                 tags=tags[number],
-                number=numbers[number],
+                number=measurements[number],
                 mask=mask.cell if mask else None,
-                boxes=boxes[number] and lasting_path(boxes[number] or ""),
-                digest=int(found.digests[number]) if found else 0,
+                boxes=lasting_path(box_file) if box_file else None,
+                digest=digest,
             )
 
     def stored(self) -> bytes:
+        """Return the content of a run's catalogue.jsonl.gz."""
         return catalogue_bytes(self.entries(), self.catalogue.reader, self.layout.val_share)
 
 
-def layout_of(given: Reading) -> Layout:
+def _layout_of(given: Reading) -> Layout:
     return Layout(**{name: value for name, value in given.stated().items() if name in Layout.model_fields})
 
 
+def _with_absolute_paths(layout: Layout) -> Layout:
+    update = {"exclude": absolute_excludes(layout)}
+    for name in ("train", "val", "labels", "masks"):
+        paths = getattr(layout, name)
+        if paths not in LABEL_KEYWORDS:
+            update[name] = tuple(map(lasting_path, paths))
+    return layout.model_copy(update=update)
+
+
 def tiled(source: Source, given: Reading) -> Source:
-    if not (tile := given.tile):
+    """Return the tiles of a source if `data.tile` is set, and otherwise the source itself."""
+    if not given.tile:
         return source
-    return Tiled(source, tile, given.limits, given.channels, given.bands)
+    return Tiled(source, given.tile, given.limits, given.channels, given.bands)
 
 
 def check_classes(source: Source, given: Reading) -> None:
-    if (count := len(source.classes)) > (limit := layout_of(given).max_classes):
+    """Refuse a source with more classes than `data.max_classes`."""
+    count = len(source.classes)
+    if count > given.max_classes:
         raise InputError(
-            f"{count:,} classes is over the limit of {limit:,} (data.max_classes); "
+            f"{count:,} classes is over the limit of {given.max_classes:,} (data.max_classes); "
             "if those are not classes, give other --labels, or --labels none"
         )
 
 
-def _drawn_before(catalogue: Catalogue, share: float) -> np.ndarray:
-    """Each image's side, where one of `check`'s tables says how this share was drawn. They all rejoin the pool."""
-    sides = np.zeros(len(catalogue), np.int8)
-    if (column := catalogue.column(SHARE)).names:
-        same = np.array([*(name.replace(",", ".") == str(share) for name in column.names), False])[column.codes]
-        sides[same & catalogue.training] = TRAINED
-        sides[same & (catalogue.roles == Role.VAL)] = HELD
-        catalogue.roles[(column.codes >= 0) & (catalogue.roles == Role.VAL)] = Role.TRAIN
-    return sides
+def _draws_a_share(catalogue: Catalogue, layout: Layout, kept: Kept | None) -> bool:
+    """Return whether a share is held out: because the user asks for one, or because an earlier run drew one."""
+    if layout.val_share:
+        return True
+    if not kept or not kept.share or not layout.splits:
+        return False
+    # Images that --val names, and the data's own held-out part, come before an earlier run's share.
+    names_val = any(root.role == Role.VAL for root in catalogue.roots)
+    return not names_val and not (catalogue.pictures & ~catalogue.training).any()
 
 
-def _kept_sides(pool: Rows, grouping: Grouping) -> np.ndarray:
-    kept = grouping.kept
-    if not (kept and kept.share):
-        return np.zeros(len(pool), np.int8)
-    if kept.held_names:
-        held = np.fromiter((name in kept.held_names for name in pool.index.names()), bool)
-        return np.where(held, HELD, TRAINED * held.any()).astype(np.int8)
-    grouping()
-    return np.array([kept.side_of(grouping.known[number]) for number in pool.numbers.tolist()], np.int8)
-
-
-def _draw(catalogue: Catalogue, grouping: Grouping, asked: float | None, before: np.ndarray | None) -> float | None:
-    """Hold out a share, and return it. The order is keyed by names, so neither a seed nor a move changes it."""
-    pool, kept = Rows(catalogue, catalogue.training), grouping.kept
-    labels = pool.labels(pool.classes)
-    sides = _kept_sides(pool, grouping)
-    keeps = bool(kept and (sides == HELD).any())
-    share = kept.share if kept and keeps else asked
-    if not share:
+def _rows(grouping: Grouping, images: np.ndarray) -> Rows | None:
+    """Return those of the images that are not excluded, or None if none is left."""
+    images = images & ~grouping.catalogue.excluded
+    if not images.any():
         return None
-    stated = np.zeros(len(pool), np.int8) if before is None else before[pool.numbers]
-    sides = np.where((stated == FREE) & keeps, sides, stated)
-    if not keeps:
-        labels[sides != FREE] = -1  # As they were when the others were drawn.
-    if not (labels >= 0).any():
-        labels[keeps | (sides == FREE)] = 0
-    names = np.fromiter((zlib.crc32(os.fsencode(name)) for name in pool.index.names()), np.uint32)
-    held = draw_groups(grouping().first[pool.numbers], labels, keyed.key("held out", names), share, sides)
-    if not held.any():
-        raise InputError(
-            f"--val {share:g} can hold out nothing: each class needs two images that are not twins or of one group. "
-            "`tutee check DATA --table FILE.csv` shows the groups, and you may correct them there"
-        )
-    catalogue.roles[pool.numbers[held]] = Role.VAL
-    used = ~catalogue.excluded[pool.numbers]
-    counts = f"{int((held & used).sum()):,} of {int(used.sum()):,} images"
-    if kept and keeps:
-        logger.info(f"The split of {kept.run} is kept: its --val {share:g} holds out {counts}.")
-    else:
-        how = ", about that share of each class" if pool.classes else ""
-        logger.info(f"--val {share:g} holds out {counts}{how}. Each group stays on one side.")
-    return share
+    return Rows(grouping.catalogue, images, grouping)
 
 
-def _twinned(catalogue: Catalogue, grouping: Grouping, val: Rows) -> np.ndarray:
-    """The held-out images whose group is trained on, now or by the model that is being used."""
-    first, kept = grouping().first, grouping.kept
+def _training_rows(catalogue: Catalogue, grouping: Grouping, listed: Sequence[str] | None) -> Rows | None:
+    """Return the training images. If a run has `listed` its own and they can all be found, they are those."""
+    rows = _rows(grouping, catalogue.training)
+    if not listed or (rows and list(rows.index.names()) == list(listed)):
+        return rows
+    numbers = find_listed(catalogue, listed)
+    if numbers is None:
+        return rows
+
+    catalogue.roles[catalogue.training] = Role.LEFT_OUT
+    catalogue.roles[numbers] = Role.TRAIN
+    rows = Rows(catalogue, catalogue.training, grouping)
+    rows.rename(numbers, listed)
+    return rows
+
+
+def _mark_twins(catalogue: Catalogue, grouping: Grouping, val: Rows) -> None:
+    """Mark the held-out images whose group is trained on, either now or by the model that is being used."""
+    groups = grouping().first
     trained = catalogue.training & ~catalogue.excluded
-    if kept and kept.taught and grouping.known:
-        trained |= np.array([kept.side_of(entry) == TRAINED for entry in grouping.known])
-    twinned = np.isin(first[val.numbers], first[trained])
-    if grouping.unchecked:
-        logger.info(f"Twins between the parts: not checked, as {grouping.unchecked}. `tutee check` looks for them.")
+    kept = grouping.kept
+    if kept and kept.taught and grouping.kept_entries:
+        trained |= np.array([kept.side_of(entry) == TRAINED for entry in grouping.kept_entries])
+    twinned = np.isin(groups[val.numbers], groups[trained])
+    val.mark_twinned(twinned)
+
+    if grouping.why_not_compared:
+        logger.info(
+            f"Twins between the parts: not checked, as {grouping.why_not_compared}. `tutee check` looks for them."
+        )
     if twinned.any():
         logger.info(
             f"{int(twinned.sum()):,} of {len(val):,} held-out images have a twin in training, such as "
             f"{val.path(int(twinned.argmax()))}, so scores leave them out; `tutee check` lists all."
         )
-    return twinned
+
+
+def _held_out_rows(catalogue: Catalogue, grouping: Grouping, thorough: bool) -> Rows | None:
+    """Return the images that are scored. Their twins are looked for only if they have targets, or if `thorough`."""
+    rows = _rows(grouping, catalogue.roles == Role.VAL)
+    if rows and (thorough or rows.classes or rows.has_mask().any()):
+        _mark_twins(catalogue, grouping, rows)
+    return rows
 
 
 def open_split(
@@ -176,72 +197,53 @@ def open_split(
     thorough: bool = False,
     listed: Sequence[str] | None = None,
 ) -> Split:
-    """The images that the `data` settings name, unless they were handed over.
+    """Return the training and the held-out images that the `data` settings name, and log how they were found.
 
     Args:
-        kept: The split of a run, whose groups and held-out share stay as they are.
-        thorough: Look for twins however many images there are.
+        train: Training images that were handed over in place of paths.
+        val: Held-out images, likewise.
+        kept: The split of an earlier run, whose groups and held-out share stay as they are.
+        workers: The number of processes that read the images if twins are looked for.
+        thorough: Whether to look for twins however many images there are.
         listed: The names of the images that a run of format 1 trained on, which it trains on again.
     """
-    with held_back() as messages:
-        split = _open_split(given, train, val, kept, workers, thorough, listed, messages)
-    messages.pass_on()
-    split.notices = messages.texts
-    return split
-
-
-def _open_split(
-    given: Reading,
-    train: Source | None,
-    val: Source | None,
-    kept: Kept | None,
-    workers: int | None,
-    thorough: bool,
-    listed: Sequence[str] | None,
-    messages: Messages,
-) -> Split:
-    layout = layout_of(given)
+    layout = _layout_of(given)
     if not layout.train and train is None:
         raise InputError("no training images: name a folder")
     if layout.val_share and (layout.val or val):
         raise InputError("give --val as a share or as images, not both")
-    catalogue = read_catalogue(layout, train, val, strict=listed is None)
-    may_keep = bool(kept and kept.share and layout.splits and not (layout.val or val))
-    if may_keep and not layout.val_share:  # The data's own held-out part comes first.
-        may_keep = not (catalogue.pictures & ~catalogue.training).any()
-    drawing = bool(layout.val_share) or may_keep
-    before = _drawn_before(catalogue, layout.val_share) if layout.val_share else None
-    settle_held_out(catalogue, drawing)
-    most = None if thorough or drawing else layout.max_compared
-    grouping = Grouping(catalogue, given.limits, workers, most, kept)
-    if drawing and catalogue.training.any():
-        layout = layout.model_copy(update={"val_share": _draw(catalogue, grouping, layout.val_share, before)})
 
-    def rows(chosen: np.ndarray) -> Rows | None:
-        chosen = chosen & ~catalogue.excluded
-        return Rows(catalogue, chosen, grouping) if chosen.any() else None
+    # Data that is refused gets one message, so the notices wait until it is accepted.
+    with held_back() as messages:
+        catalogue = read_catalogue(layout, train, val, strict=listed is None)
+        drawing = _draws_a_share(catalogue, layout, kept)
+        stated_sides = undo_drawn_share(catalogue, layout.val_share)
+        choose_scored_part(catalogue, drawing)
 
-    trained = rows(catalogue.training)
-    found_again = trained and listed and list(trained.index.names()) == list(listed)
-    if listed and not found_again and (numbers := find_listed(catalogue, listed)) is not None:
-        catalogue.roles[catalogue.training] = Role.LEFT_OUT
-        catalogue.roles[numbers] = Role.TRAIN
-        trained = Rows(catalogue, catalogue.training, grouping).named(numbers, listed)
-    held_out, unscored = rows(catalogue.roles == Role.VAL), rows(catalogue.unscored & ~catalogue.training)
-    if trained is None:
-        raise InputError(f"no image is left to train on. {' '.join(messages.texts)}")
-    if held_out and (held_out.classes or held_out.has_mask().any() or thorough):
-        held_out.mark_twinned(_twinned(catalogue, grouping, held_out))
-    if held_out and held_out.classes:
-        check_classes(trained, given)
-    advise(catalogue, layout, trained, held_out, grouping.found)
+        max_compared = None if thorough or drawing else layout.max_compared
+        grouping = Grouping(catalogue, given.limits, workers, max_compared, kept)
+        if drawing and catalogue.training.any():
+            share = hold_out_share(catalogue, grouping, layout.val_share, stated_sides)
+            layout = layout.model_copy(update={"val_share": share})
+
+        training = _training_rows(catalogue, grouping, listed)
+        if training is None:
+            raise InputError(f"no image is left to train on. {' '.join(messages.texts)}")
+        held_out = _held_out_rows(catalogue, grouping, thorough)
+        if held_out and held_out.classes:
+            check_classes(training, given)
+        advise(catalogue, layout, training, held_out, grouping.found)
+    messages.pass_on()
+
+    unscored = _rows(grouping, catalogue.unscored & ~catalogue.training)
     return Split(
-        catalogue,
-        grouping,
-        lasting(layout),
-        tiled(trained, given),
-        held_out and tiled(held_out, given),
-        unscored and tiled(unscored, given),
+        catalogue=catalogue,
+        grouping=grouping,
+        layout=_with_absolute_paths(layout),
+        train=tiled(training, given),
+        val=held_out and tiled(held_out, given),
+        unscored=unscored and tiled(unscored, given),
+        notices=messages.texts,  # BRIDGE
     )
 
 
@@ -252,19 +254,28 @@ class Images:
     catalogue: Catalogue
     rows: Rows
     source: Source
-    """Those, or their tiles."""
+    """Those rows, or their tiles if `data.tile` is set."""
 
 
 def open_images(
     given: Reading, handed: Source | None = None, known: Collection[str] = (), lone_masks: bool = False
 ) -> Images:
-    """`known` are a fitted model's classes. With `lone_masks`, a mask that belongs to no picture is a picture."""
-    layout = layout_of(given)
+    """Return every picture that the `data` settings name, and log how they were found.
+
+    Args:
+        handed: Images that were handed over in place of paths.
+        known: The classes of a fitted model that the images are meant for.
+        lone_masks: Whether a mask that belongs to no picture counts as a picture.
+    """
+    layout = _layout_of(given)
     if not layout.train and handed is None:
         raise InputError("name the images")
-    with recorded() as messages:
-        catalogue = read_catalogue(layout, handed, None, strict=False, known=known)
-    chosen = catalogue.pictures | (catalogue.lone_masks & lone_masks)
+    with recorded() as messages:  # BRIDGE
+        catalogue = read_catalogue(layout, handed, None, strict=False, known_classes=known)
+
+    chosen = catalogue.pictures
+    if lone_masks:
+        chosen |= catalogue.lone_masks
     rows = Rows(catalogue, chosen & ~catalogue.excluded)
     rows.notices = messages.texts  # BRIDGE: they are logged.
     return Images(catalogue, rows, tiled(rows, given))

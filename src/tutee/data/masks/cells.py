@@ -1,6 +1,5 @@
-"""From a table's cell to the mask that it names. This undoes each mask's own `cell`."""
+"""Finding the mask that a table's cell names. This is the inverse of each mask's own `cell`."""
 
-import contextlib
 import json
 import os
 import re
@@ -12,35 +11,54 @@ from tutee.data.sources.index import Listed
 from tutee.data.sources.source import MaskSource
 from tutee.system.errors import InputError
 
+_COCO_CELL = re.compile(r"(?P<file>.+\.json)#(?P<image_id>.+)", re.IGNORECASE)
+
 
 class MaskCells:
-    """Relative paths start from `folder`."""
+    """The masks of one table, whose relative paths start from `folder`."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self._coco: dict[str, dict[str, CocoImage]] = {}
-
-    def _file(self, name: str) -> MaskFile:
-        names = os.path.join(self.folder, os.path.dirname(spelt(name)), NAMES_FILE)
-        source = Files(self.folder, Listed([(spelt(name), 0)]))
-        return MaskFile(source, 0, read_names(names) if os.path.isfile(names) else ())
-
-    def _in_coco(self, name: str, identity: str) -> CocoImage:
-        file = os.path.join(self.folder, spelt(name))
-        if file not in self._coco:
-            self._coco[file] = coco_images(file, read_json(file))
-        if identity not in self._coco[file]:
-            raise InputError(f"{file} has no image with the id {identity}")
-        return self._coco[file][identity]
+        self._coco_files: dict[str, dict[str, CocoImage]] = {}
 
     def mask(self, cell: str) -> MaskSource:
-        if cell.startswith(('["', '{"')):
-            with contextlib.suppress(ValueError, TypeError, AttributeError):
-                stored = json.loads(cell)
-                by_class = stored if isinstance(stored, dict) else {"": stored}
-                return LayeredMask([Layer(name, self._file(x)) for name, files in by_class.items() for x in files])
-        if found := re.fullmatch(r"(.+\.json)#(.+)", cell, re.IGNORECASE):
-            return self._in_coco(found[1], found[2])
+        """Return the mask for a cell: a JSON list of layers, "coco.json#ID", a LabelMe file, or an image file."""
+        layered = self._layered_mask(cell)
+        if layered is not None:
+            return layered
+        coco = _COCO_CELL.fullmatch(cell)
+        if coco:
+            return self._coco_image(self._path(coco["file"]), coco["image_id"])
         if cell.lower().endswith(".json"):
-            return LabelMeMask(os.path.join(self.folder, spelt(cell)))
-        return self._file(cell)
+            return LabelMeMask(self._path(cell))
+        return self._mask_file(cell)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.folder, spelt(name))
+
+    def _mask_file(self, name: str) -> MaskFile:
+        source = Files(self.folder, Listed([(spelt(name), 0)]))
+        names_file = os.path.join(self.folder, os.path.dirname(spelt(name)), NAMES_FILE)
+        if os.path.isfile(names_file):
+            return MaskFile(source, 0, read_names(names_file))
+        return MaskFile(source, 0)
+
+    def _layered_mask(self, cell: str) -> LayeredMask | None:
+        """Parse a list of files, or an object with the files of each class. Any other cell gives None."""
+        if not cell.startswith(('["', '{"')):
+            return None
+        try:
+            parsed = json.loads(cell)
+            files_of = parsed if isinstance(parsed, dict) else {"": parsed}
+            layers = [Layer(name, self._mask_file(file)) for name, files in files_of.items() for file in files]
+        except (ValueError, TypeError, AttributeError):
+            return None
+        return LayeredMask(layers)
+
+    def _coco_image(self, file: str, image_id: str) -> CocoImage:
+        if file not in self._coco_files:
+            self._coco_files[file] = coco_images(file, read_json(file))
+        images = self._coco_files[file]
+        if image_id not in images:
+            raise InputError(f"{file} has no image with the id {image_id}")
+        return images[image_id]

@@ -16,20 +16,25 @@ from tutee.system.text import read_text
 from tutee.system.urls import lasting_path
 
 NAMES_FILE = "label_names.txt"
-"""Beside masks, it names the class of each index, one on a line."""
+"""A file beside masks that names the class of each index, one on a line."""
+LABELME_BACKGROUND = "_background_"
+_NEARLY_BLACK = 32
+_NEARLY_WHITE = 223
 
 
 def read_names(file: str) -> tuple[str, ...]:
+    """Return the class names in a `NAMES_FILE`."""
     names = [line.strip() for line in read_text(file).content.strip().splitlines()]
-    return tuple(BACKGROUND if name == "_background_" else name for name in names)
+    return tuple(BACKGROUND if name == LABELME_BACKGROUND else name for name in names)
 
 
 class MaskFile(NamedTuple):
-    """One image of a source."""
+    """A mask that is one image of a source."""
 
     source: Source
     number: int
     names: tuple[str, ...] = ()
+    """The class of each index, if a `NAMES_FILE` lies beside it."""
 
     @property
     def cell(self) -> str:
@@ -42,70 +47,93 @@ class MaskFile(NamedTuple):
         mask = decode_mask(self.source.read_content(self.number, limits), limits)
         if not self.names:
             return mask
-        if mask.values.min() < 0 or np.setdiff1d(mask.values[mask.values >= len(self.names)], [255]).size:
+        unnamed = mask.values[mask.values >= len(self.names)]
+        if mask.values.min() < 0 or (unnamed != 255).any():  # 255 marks unlabelled pixels.
             raise UnreadableImage(f"it has values that the {len(self.names)} lines of {NAMES_FILE} do not name")
         return Mask(mask.values, names=self.names)
 
 
-def marked(mask: Mask) -> Pixels | None:
-    """The one value that a mask marks with, and 0 elsewhere. None for a mask of several values."""
-    distinct = np.unique(mask.values)
-    if np.count_nonzero(distinct) <= 1:
+def as_binary(mask: Mask) -> Pixels | None:
+    """Return a mask as 0 and the one value that it marks with, or None if it really has several values."""
+    if np.count_nonzero(np.unique(mask.values)) <= 1:
         return mask.values
+
     shades = unpacked(mask.values).max(2)
-    between = (shades > 32) & (shades < 223)
-    # Compression and smoothing leave other values along the edges only.
-    solid = between[1:, 1:] & (shades[1:, 1:] == shades[:-1, 1:]) & (shades[1:, 1:] == shades[1:, :-1])
-    if (mask.lossy or shades.max() > 222) and solid.sum() <= 0.25 * between.sum():
-        return (shades > 127) * np.uint8(255)
-    return None
+    if not mask.lossy and shades.max() < _NEARLY_WHITE:
+        return None
+    # Compression and smoothing leave grey pixels only along the edges, where they differ from their neighbours.
+    is_grey = (shades > _NEARLY_BLACK) & (shades < _NEARLY_WHITE)
+    inner = shades[1:, 1:]
+    is_flat = (inner == shades[:-1, 1:]) & (inner == shades[1:, :-1])
+    if (is_grey[1:, 1:] & is_flat).sum() > 0.25 * is_grey.sum():
+        return None
+    return (shades > 127) * np.uint8(255)
 
 
-def painted(regions: Iterable[tuple[str, Pixels]], shape: tuple[int, ...]) -> Mask:
-    """Each region with its class. A later one covers an earlier one."""
-    values, numbers = np.zeros(shape, np.uint16), {BACKGROUND: 0}
-    for name, region in regions:
-        values[region] = numbers.setdefault(name, len(numbers))
-    return Mask(values, names=tuple(numbers))
+class Region(NamedTuple):
+    """The part of a picture that one class or object covers."""
+
+    name: str
+    pixels: Pixels
+    """(H, W): not zero within the region."""
+
+
+def largest_first(regions: Iterable[Region]) -> list[Region]:
+    """Order regions for painting, so that the smaller lies on top, as a nucleus does on its cell."""
+    return sorted(regions, key=lambda region: -np.count_nonzero(region.pixels))
+
+
+def paint(regions: Iterable[Region], shape: tuple[int, ...]) -> Mask:
+    """Return one mask with the class of each region. A later region covers an earlier one."""
+    values = np.zeros(shape, np.uint16)
+    index_of = {BACKGROUND: 0}
+    for region in regions:
+        values[region.pixels.astype(bool, copy=False)] = index_of.setdefault(region.name, len(index_of))
+    return Mask(values, names=tuple(index_of))
 
 
 class Layer(NamedTuple):
-    """A binary mask. It has the name of its class, or none if it is one object."""
+    """A file with a binary mask."""
 
     name: str
+    """Its class. This is empty if the file holds one object of the only class."""
     file: MaskFile
 
 
 class LayeredMask(NamedTuple):
-    """Several binary masks of one picture. The smaller lies on top, as a nucleus does on its cell."""
+    """A mask that is made of several binary masks of one picture."""
 
     layers: Sequence[Layer]
 
     @property
     def cell(self) -> str:
-        by_class: dict[str, list[str]] = {}
-        for name, file in self.layers:
-            by_class.setdefault(name, []).append(file.cell)
-        return json.dumps(by_class.get("") or by_class, ensure_ascii=False)
+        files_of: dict[str, list[str]] = {}
+        for layer in self.layers:
+            files_of.setdefault(layer.name, []).append(layer.file.cell)
+        return json.dumps(files_of.get("") or files_of, ensure_ascii=False)
 
     def content(self) -> bytes:
-        return b"".join(os.fsencode(name) + file.content() for name, file in self.layers)
-
-    def regions(self, limits: Limits) -> list[tuple[str, Pixels]]:
-        found: list[tuple[str, Pixels]] = []
-        for name, file in self.layers:
-            if (values := marked(file.read(limits))) is None:
-                raise UnreadableImage(f"{file.cell} is one of several masks of a picture, and is not binary")
-            if found and values.shape != found[0][1].shape:
-                raise UnreadableImage(f"{file.cell} has another size than {self.layers[0].file.cell}")
-            found.append((name, values))
-        return sorted(found, key=lambda region: -np.count_nonzero(region[1]))
+        return b"".join(os.fsencode(layer.name) + layer.file.content() for layer in self.layers)
 
     def read(self, limits: Limits) -> Mask:
-        regions = self.regions(limits)
+        regions = largest_first(self._regions(limits))
+        shape = regions[0].pixels.shape
         if self.layers[0].name:
-            return painted(((name, values != 0) for name, values in regions), regions[0][1].shape)
-        united = np.zeros(regions[0][1].shape, np.result_type(*(values for _, values in regions)))
-        for _, values in regions:
-            np.copyto(united, values, where=values != 0)
-        return Mask(united)
+            return paint(regions, shape)
+
+        # Objects without a class keep the values that they are marked with.
+        union = np.zeros(shape, np.result_type(*(region.pixels for region in regions)))
+        for region in regions:
+            np.copyto(union, region.pixels, where=region.pixels != 0)
+        return Mask(union)
+
+    def _regions(self, limits: Limits) -> list[Region]:
+        regions: list[Region] = []
+        for layer in self.layers:
+            pixels = as_binary(layer.file.read(limits))
+            if pixels is None:
+                raise UnreadableImage(f"{layer.file.cell} is one of several masks of a picture, and is not binary")
+            if regions and pixels.shape != regions[0].pixels.shape:
+                raise UnreadableImage(f"{layer.file.cell} has another size than {self.layers[0].file.cell}")
+            regions.append(Region(layer.name, pixels))
+        return regions

@@ -15,24 +15,28 @@ from tutee.config.limits import Limits
 from tutee.data.images.decode import decode
 from tutee.data.images.masks import BACKGROUND, Mask
 from tutee.data.images.picture import Pixels
-from tutee.data.masks.files import painted
+from tutee.data.masks.files import LABELME_BACKGROUND, Region, largest_first, paint
 from tutee.system.errors import InputError, UnreadableImage, first_line
 from tutee.system.text import read_text
 from tutee.system.urls import lasting_path
 
-_PEN, _DOT = 10, 5  # The width of a line and the radius of a point, as LabelMe's own converter draws them.
+# LabelMe's own converter draws lines and points at these sizes.
+_LINE_WIDTH = 10
+_POINT_RADIUS = 5
+# JSON of the wrong structure raises one of these.
 _MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError)
 
 
 def read_json(file: str) -> Any:
-    """None for a file that is not JSON."""
-    with contextlib.suppress(ValueError, RecursionError):
+    """Return the content of a JSON file, or None if it is missing or is not JSON."""
+    try:
         return json.loads(read_text(file).content)
-    return None
+    except (ValueError, RecursionError):
+        return None
 
 
 @contextlib.contextmanager
-def _drawing() -> Iterator[None]:
+def _malformed_is_unreadable() -> Iterator[None]:
     try:
         yield
     except UnreadableImage:
@@ -41,25 +45,36 @@ def _drawing() -> Iterator[None]:
         raise UnreadableImage(f"its shapes cannot be drawn ({type(error).__name__}: {first_line(error)})") from None
 
 
-def _labelme_region(shape: Mapping[str, Any], size: tuple[int, int], limits: Limits) -> Pixels:
-    canvas = Image.new("1", size[::-1])
-    pen, kind = ImageDraw.Draw(canvas), shape.get("shape_type") or "polygon"
+def _checked_size(height: Any, width: Any, limits: Limits) -> tuple[int, int]:
+    size = int(height), int(width)
+    limits.check_shape(*size)
+    return size
+
+
+def _draw_labelme_shape(shape: Mapping[str, Any], size: tuple[int, int], limits: Limits) -> Region:
+    name = str(shape["label"]).replace(LABELME_BACKGROUND, BACKGROUND)
+    kind = shape.get("shape_type") or "polygon"
     points = [(float(x), float(y)) for x, y in shape["points"]]
-    (left, right), (top, bottom) = ((min(side), max(side)) for side in zip(*points, strict=True))
+    xs, ys = zip(*points, strict=True)
+
+    canvas = Image.new("1", size[::-1])
+    pen = ImageDraw.Draw(canvas)
     if kind in ("polygon", "oriented_rectangle"):
         pen.polygon(points, fill=1, outline=1)
     elif kind == "rectangle":
-        pen.rectangle((left, top, right, bottom), fill=1)
-    elif kind in ("circle", "point"):
-        pen.circle(points[0], math.dist(*points) if kind == "circle" else _DOT, fill=1)
+        pen.rectangle((min(xs), min(ys), max(xs), max(ys)), fill=1)
+    elif kind == "circle":
+        pen.circle(points[0], math.dist(*points), fill=1)
+    elif kind == "point":
+        pen.circle(points[0], _POINT_RADIUS, fill=1)
     elif kind in ("line", "linestrip"):
-        pen.line(points, fill=1, width=_PEN)
+        pen.line(points, fill=1, width=_LINE_WIDTH)
     elif kind == "mask":
         patch = decode(base64.b64decode(shape["mask"]), limits).pixels[..., 0] > 0
-        canvas.paste(Image.fromarray(patch), (int(left), int(top)))
+        canvas.paste(Image.fromarray(patch), (int(min(xs)), int(min(ys))))
     else:
         raise UnreadableImage(f"it has a shape of the unknown type '{kind}'")
-    return np.array(canvas)
+    return Region(name, np.array(canvas))
 
 
 class LabelMeMask(NamedTuple):
@@ -71,89 +86,117 @@ class LabelMeMask(NamedTuple):
     def cell(self) -> str:
         return lasting_path(self.file)
 
-    def _stored(self) -> Any:
-        if not isinstance(stored := read_json(self.file), dict):
-            raise UnreadableImage("it is missing, or is not JSON")
-        return stored
-
     def content(self) -> bytes:
-        return json.dumps(self._stored().get("shapes")).encode()
+        return json.dumps(self._annotation().get("shapes")).encode()
 
     def read(self, limits: Limits) -> Mask:
-        stored = self._stored()
-        with _drawing():
-            size = int(stored["imageHeight"]), int(stored["imageWidth"])
-            limits.check_shape(*size)
-            names = [str(shape["label"]).replace("_background_", BACKGROUND) for shape in stored["shapes"]]
-            regions = (_labelme_region(shape, size, limits) for shape in stored["shapes"])
-            return painted(zip(names, regions, strict=True), size)
+        annotation = self._annotation()
+        with _malformed_is_unreadable():
+            size = _checked_size(annotation["imageHeight"], annotation["imageWidth"], limits)
+            return paint((_draw_labelme_shape(shape, size, limits) for shape in annotation["shapes"]), size)
+
+    def _annotation(self) -> dict[str, Any]:
+        annotation = read_json(self.file)
+        if not isinstance(annotation, dict):
+            raise UnreadableImage("it is missing, or is not JSON")
+        return annotation
 
 
-def _coco_region(segmentation: Any, size: tuple[int, int]) -> Pixels:
+def _encode_polygons(segmentation: list[Any], size: tuple[int, int]) -> Any:
+    """Return COCO's run lengths for an object's polygons, or None if none of them has three corners."""
     from pycocotools import mask as codec
 
-    if isinstance(segmentation, list):
-        polygons = [[float(value) for value in polygon] for polygon in segmentation if len(polygon) >= 6]
-        if not polygons:
-            return np.zeros(size, bool)
-        if not max(abs(value) for polygon in polygons for value in polygon) <= 100 * max(size):
-            raise UnreadableImage("a polygon lies far outside the picture")
-        runs = codec.merge(codec.frPyObjects(polygons, *size))
-    elif tuple(segmentation["size"]) != size:
+    polygons = [list(map(float, polygon)) for polygon in segmentation if len(polygon) >= 6]
+    if not polygons:
+        return None
+    # pycocotools walks along every edge, so a huge coordinate would exhaust the memory.
+    farthest = max(abs(value) for polygon in polygons for value in polygon)
+    if math.isnan(farthest) or farthest > 100 * max(size):
+        raise UnreadableImage("a polygon lies far outside the picture")
+    return codec.merge(codec.frPyObjects(polygons, *size))
+
+
+def _compressed_run_lengths(segmentation: Any, size: tuple[int, int]) -> Any:
+    from pycocotools import mask as codec
+
+    if tuple(segmentation["size"]) != size:
         raise UnreadableImage(f"it has run lengths for {segmentation['size']} pixels, in a picture of {list(size)}")
-    elif isinstance(segmentation["counts"], list):
-        if sum(segmentation["counts"]) != math.prod(size):
-            raise UnreadableImage("its run lengths do not add up to the picture")
-        runs = codec.frPyObjects(segmentation, *size)
-    else:
-        runs = segmentation
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # From its own use of NumPy.
-        return codec.decode(runs).astype(bool)
+    if not isinstance(segmentation["counts"], list):
+        return segmentation
+    if sum(segmentation["counts"]) != math.prod(size):
+        raise UnreadableImage("its run lengths do not add up to the picture")
+    return codec.frPyObjects(segmentation, *size)
+
+
+class CocoObject(NamedTuple):
+    """One annotation of a COCO file."""
+
+    category: str
+    segmentation: Any
+    """Its polygons or run lengths. This is empty or None if it has only a box."""
+
+    def draw(self, size: tuple[int, int]) -> Region:
+        from pycocotools import mask as codec
+
+        if isinstance(self.segmentation, list):
+            run_lengths = _encode_polygons(self.segmentation, size)
+        else:
+            run_lengths = _compressed_run_lengths(self.segmentation, size)
+        if run_lengths is None:
+            return Region(self.category, np.zeros(size, bool))
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # From its own use of NumPy.
+            return Region(self.category, codec.decode(run_lengths).astype(bool))
 
 
 class CocoImage(NamedTuple):
-    """One entry of a COCO file, with its objects. The smaller of two objects lies on top."""
+    """One image of a COCO file, with its objects. The smaller of two objects lies on top."""
 
     file: str
-    identity: str
+    image_id: str
     name: str
-    size: tuple[Any, Any]
-    objects: list[tuple[str, Any]]
-    """Each one's category, and its polygons or run lengths if it has any."""
+    height: Any
+    width: Any
+    objects: list[CocoObject]
 
     @property
     def cell(self) -> str:
-        return f"{lasting_path(self.file)}#{self.identity}"
+        return f"{lasting_path(self.file)}#{self.image_id}"
 
     def content(self) -> bytes:
         return json.dumps(self.objects).encode()
 
     def read(self, limits: Limits) -> Mask:
-        with _drawing():
-            size = int(self.size[0]), int(self.size[1])
-            limits.check_shape(*size)
-            regions = [(name, _coco_region(segmentation, size)) for name, segmentation in self.objects]
-        return painted(sorted(regions, key=lambda region: -np.count_nonzero(region[1])), size)
+        with _malformed_is_unreadable():
+            size = _checked_size(self.height, self.width, limits)
+            regions = [each.draw(size) for each in self.objects]
+        return paint(largest_first(regions), size)
 
 
-def is_coco(stored: Any) -> bool:
-    return isinstance(stored, dict) and {"images", "annotations", "categories"} <= stored.keys()
+def is_coco(content: Any) -> bool:
+    """Return whether parsed JSON has the three lists of a COCO file."""
+    return isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys()
 
 
-def coco_images(file: str, stored: Any) -> dict[str, CocoImage]:
-    """By their IDs."""
+def _parse_coco(file: str, content: Any) -> dict[str, CocoImage]:
+    categories = {str(category["id"]): str(category["name"]) for category in content["categories"]}
+
+    images = {}
+    for image in content["images"]:
+        image_id = str(image["id"])
+        images[image_id] = CocoImage(file, image_id, str(image["file_name"]), image.get("height"), image.get("width"), [])
+    if len(images) < len(content["images"]):
+        raise ValueError("two images have one id")
+
+    for annotation in content["annotations"]:
+        objects = images[str(annotation["image_id"])].objects
+        category = categories[str(annotation["category_id"])]
+        objects.append(CocoObject(category, annotation.get("segmentation")))
+    return images
+
+
+def coco_images(file: str, content: Any) -> dict[str, CocoImage]:
+    """Return the images of a COCO file by their IDs, given its parsed `content`."""
     try:
-        categories = {str(category["id"]): str(category["name"]) for category in stored["categories"]}
-        images = {
-            str(x["id"]): CocoImage(file, str(x["id"]), str(x["file_name"]), (x.get("height"), x.get("width")), [])
-            for x in stored["images"]
-        }
-        if len(images) < len(stored["images"]):
-            raise ValueError("two images have one id")
-        for found in stored["annotations"]:
-            images[str(found["image_id"])].objects.append(
-                (categories[str(found["category_id"])], found.get("segmentation"))
-            )
+        return _parse_coco(file, content)
     except _MALFORMED as error:
         raise InputError(f"{file} is not valid COCO ({type(error).__name__}: {first_line(error)})") from None
-    return images

@@ -1,74 +1,123 @@
-"""One reader for each layout in which data sets ship, and the choice among them."""
+"""One reader for each layout in which data sets ship, and the choice among them.
 
-import copy
-from collections.abc import Callable
+To add a layout, write a file in this folder with one function, and give it a line in `READERS`:
 
-from tutee.config.settings import Layout, ReaderName
+    def read(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None
+
+`catalogue` lists the image files, and `catalogue.source.documents` the other files, such as annotations. `found` has the
+mask files that lie among the images, already paired with their pictures. The function returns None if the files are
+not laid out its way. Otherwise it returns `dataclasses.replace(found, ...)` with what the layout adds, or a new
+`ReaderResult` if the layout has no use for mask files. It changes neither argument. `mvtec.py` is a short example.
+
+Every reader is tried, and the one that explains the most files wins. A reader logs its notices as usual, and the user
+sees only those of the winner. `--layout` skips the choice, and accepts the names in `config.settings.ReaderName`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tutee.config.settings import Layout
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.readers import coco, labelme, mask_files, mvtec, plain, voc, yolo
-from tutee.data.readers.reading import Reading
+from tutee.data.readers.result import ReaderResult
 from tutee.system.errors import InputError, some
 from tutee.system.messages import Messages, held_back
 
-Reader = Callable[[Catalogue, Reading], Reading | None]
-"""It is given what the mask files among the images are, and returns None for files that are not its own."""
+Reader = Callable[[Catalogue, ReaderResult], ReaderResult | None]
 
-READERS: dict[ReaderName, Reader] = {
+READERS: dict[str, Reader] = {
     "voc": voc.read,
     "mvtec": mvtec.read,
     "coco": coco.read,
     "labelme": labelme.read,
     "yolo": yolo.read,
-    "masks": lambda _, masks: masks if masks.explained else None,
+    "masks": mask_files.read,
     "table": plain.read_table,
     "shards": plain.read_shards,
     "class-folders": plain.read_class_folders,
 }
-"""Of two that explain the same files, the earlier is the more particular."""
+"""Of two readers that explain the same files the earlier wins, so the more particular layouts come first."""
 
 
-def _best(readings: dict[ReaderName, Reading]) -> ReaderName:
-    explained = {name: reading.explained for name, reading in readings.items()}
-    ranked = sorted(readings, key=lambda name: -len(explained[name]))
-    rivals = [name for n, name in enumerate(ranked) if not any(explained[name] <= explained[x] for x in ranked[:n])]
-    masking = [name for name in rivals if readings[name].masks or readings[name].refusal]
-    if masking[1:]:
-        counts = (f"{name} ({len(readings[name].masks):,} masks)" for name in masking)
-        readings[masking[0]].refusal = (
-            f"the files can be read in several ways: {some(counts)}; choose one with --layout {masking[0]} or "
-            f"--layout {masking[1]}"
-        )
-    return (masking or rivals)[0]
+@dataclass
+class _Attempt:
+    """One reader's result, with the notices that the user sees only if it wins."""
+
+    name: str
+    result: ReaderResult
+    messages: Messages
 
 
-def choose_reader(catalogue: Catalogue, layout: Layout) -> tuple[ReaderName, Reading]:
-    """The one that `--layout` names, or else the one that explains the files."""
-    asked, named_masks = layout.layout, bool(layout.masks)
-    masks = Reading()
-    with held_back() as of_masks:
-        if layout.masks != ("none",) and (named_masks or asked != "class-folders"):
-            masks = mask_files.read(catalogue, named_masks)
-    messages: dict[ReaderName, list[Messages]] = {}
-    readings: dict[ReaderName, Reading] = {}
-    for name in [asked] if asked else READERS:
-        own = copy.copy(masks)
-        with held_back() as of_reader:
-            reading = READERS[name](catalogue, own)
-        if reading is None:
+def may_have_mask_files(layout: Layout) -> bool:
+    """Return whether the settings allow image files to be taken for masks."""
+    if layout.masks:
+        return layout.masks != ("none",)
+    return layout.layout != "class-folders"
+
+
+def _try_readers(catalogue: Catalogue, found: ReaderResult, layout: Layout) -> list[_Attempt]:
+    """Return the attempts of the readers that recognise the files."""
+    names = [layout.layout] if layout.layout else list(READERS)
+    attempts = []
+    for name in names:
+        with held_back() as messages:
+            result = READERS[name](catalogue, found)
+        if result is None:
             continue
-        messages[name] = [of_masks, of_reader] if reading is own else [of_reader]
-        if named_masks and reading is not own:  # `--masks` overrules what annotations would give.
-            reading.masks, reading.mask_files, reading.refusal = masks.masks, masks.mask_files, masks.refusal
-            reading.lone_masks, reading.left_out = masks.lone_masks, masks.left_out
-        readings[name] = reading
-    if not readings:
-        raise InputError(f"the files are not laid out as --layout {asked} reads them; leave it out to find the reader")
-    name = _best(readings)
-    chosen = readings[name]
-    if not chosen.refusal:
-        for held in messages[name]:
-            held.pass_on()
-    if others := masks.explained - chosen.explained:
-        reason = f"as masks that the reader {name} does not use"
-        chosen.left_out = chosen.left_out | {reason: {file for file in others if isinstance(file, int)}}
-    return name, chosen
+        if layout.masks:  # --masks overrules the masks that annotations would give.
+            result = result.with_masks_of(found)
+        attempts.append(_Attempt(name, result, messages))
+    return attempts
+
+
+def _rivals(attempts: Sequence[_Attempt]) -> list[_Attempt]:
+    """Rank the attempts by the number of files that they explain, and drop each that adds nothing to a better one."""
+    explained = {attempt.name: attempt.result.explained for attempt in attempts}
+    rivals: list[_Attempt] = []
+    for attempt in sorted(attempts, key=lambda attempt: -len(explained[attempt.name])):
+        if not any(explained[attempt.name] <= explained[better.name] for better in rivals):
+            rivals.append(attempt)
+    return rivals
+
+
+def _winner(attempts: Sequence[_Attempt]) -> _Attempt:
+    """Return the best attempt. One with masks comes first, and its masks are refused if a rival has masks too."""
+    rivals = _rivals(attempts)
+    with_masks = [attempt for attempt in rivals if attempt.result.masks or attempt.result.refusal]
+    if not with_masks:
+        return rivals[0]
+
+    winner = with_masks[0]
+    if len(with_masks) > 1:
+        counts = (f"{attempt.name} ({len(attempt.result.masks):,} masks)" for attempt in with_masks)
+        refusal = (
+            f"the files can be read in several ways: {some(counts)}; choose one with --layout {winner.name} or "
+            f"--layout {with_masks[1].name}"
+        )
+        winner.result = replace(winner.result, refusal=refusal)
+    return winner
+
+
+def read_layout(catalogue: Catalogue, layout: Layout) -> ReaderResult:
+    """Return the result of the reader that `--layout` names, or else of the one that explains the files best."""
+    found = ReaderResult()
+    with held_back() as about_mask_files:
+        if may_have_mask_files(layout):
+            found = mask_files.find_mask_files(catalogue, only_named=bool(layout.masks))
+
+    attempts = _try_readers(catalogue, found, layout)
+    if not attempts:
+        raise InputError(
+            f"the files are not laid out as --layout {layout.layout} reads them; leave it out to find the reader"
+        )
+    winner = _winner(attempts)
+    result = replace(winner.result, reader=winner.name)
+
+    if not result.refusal:
+        if result.builds_on_mask_files:
+            about_mask_files.pass_on()
+        winner.messages.pass_on()
+
+    unused = {file for file in found.explained - result.explained if isinstance(file, int)}
+    reason = f"as masks that the reader {winner.name} does not use"
+    return replace(result, left_out=result.left_out | {reason: unused})

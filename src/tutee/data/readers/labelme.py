@@ -1,51 +1,87 @@
 """LabelMe: a JSON file of shapes for each picture."""
 
 import os
-
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from tutee.data.catalogue.catalogue import Catalogue
+from tutee.data.catalogue.inventory import numbers_of
 from tutee.data.catalogue.matching import Matcher
 from tutee.data.masks.shapes import LabelMeMask, read_json
-from tutee.data.readers.reading import Reading
+from tutee.data.readers.result import ReaderResult
+from tutee.data.sources.source import MaskSource
 from tutee.data.words import stem
 from tutee.system.errors import InputError
 
-_LOOK_AT = 8
+_SAMPLE_FILES = 8
+_MAX_SAMPLE_BYTES = 2**26
 
 
-def _is_labelme(stored: object) -> bool:
-    return isinstance(stored, dict) and isinstance(stored.get("shapes"), list)
+def _is_labelme(content: Any) -> bool:
+    return isinstance(content, dict) and isinstance(content.get("shapes"), list)
 
 
-def read(catalogue: Catalogue, masks: Reading) -> Reading | None:
-    """A file belongs to the picture of its own name beside it, and otherwise to the one that it names."""
-    files = [path for path in catalogue.source.documents if path.lower().endswith(".json")]
-    small = sorted(files[:: 1 + len(files) // _LOOK_AT], key=os.path.getsize)
-    if not any(_is_labelme(read_json(file)) for file in small if os.path.getsize(file) < 2**26):
+def _sample_has_labelme(files: Sequence[str]) -> bool:
+    """Look at a few of the files, the smallest first, since those of other layouts can be huge."""
+    sample = sorted(files[:: 1 + len(files) // _SAMPLE_FILES], key=os.path.getsize)
+    return any(_is_labelme(read_json(file)) for file in sample if os.path.getsize(file) < _MAX_SAMPLE_BYTES)
+
+
+def _has_outlines(content: dict[str, Any]) -> bool:
+    return any(isinstance(shape, dict) and shape.get("shape_type") != "rectangle" for shape in content["shapes"])
+
+
+class _PictureFinder:
+    """Finds the picture that a LabelMe file belongs to."""
+
+    def __init__(self, catalogue: Catalogue, found: ReaderResult) -> None:
+        pictures = catalogue.pictures & ~catalogue.among(found.mask_files)
+        self._by_path = {stem(catalogue.source.path(number)): number for number in numbers_of(pictures)}
+        self._matcher = Matcher(catalogue, pictures)
+
+    def picture_of(self, file: str, content: dict[str, Any]) -> int | None:
+        """Return the picture of the same name beside the file, or else anywhere, or else the one that it names."""
+        path = os.path.splitext(file)[0]
+        if path in self._by_path:
+            return self._by_path[path]
+        for name in filter(None, (os.path.basename(path), content.get("imagePath"))):
+            number = int(self._matcher.match_rows([str(name)], file)[0])
+            if number >= 0:
+                return number
         return None
-    pictures = catalogue.pictures & ~catalogue.marked(masks.mask_files)
-    beside = {stem(catalogue.source.path(number)): number for number in np.flatnonzero(pictures).tolist()}
-    matcher, reading, has_regions = Matcher(catalogue, pictures), Reading(), False
+
+
+def read(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None:
+    """Read LabelMe's shapes as masks. If all of them are rectangles, they are a detector's boxes."""
+    files = [path for path in catalogue.source.documents if path.lower().endswith(".json")]
+    if not _sample_has_labelme(files):
+        return None
+
+    finder = _PictureFinder(catalogue, found)
+    masks: dict[int, MaskSource] = {}
+    documents = set()
+    refusal = None
+    has_outlines = False
     for file in files:
-        if not _is_labelme(stored := read_json(file)):
+        content = read_json(file)
+        if not _is_labelme(content):
             continue
-        name = os.path.splitext(file)[0]
-        number = beside.get(name, -1)
         try:
-            for cell in filter(None, (os.path.basename(name), stored.get("imagePath"))):
-                number = number if number >= 0 else int(matcher.rows([str(cell)], file)[0])
+            picture = finder.picture_of(file, content)
         except InputError as error:
-            reading.refusal = str(error)
-        if number in reading.masks:
-            reading.refusal = (
-                f"{reading.masks[number].cell} and {file} both belong to {catalogue.source.path(number)}; remove one"
-            )
-        if number >= 0:
-            reading.masks[number] = LabelMeMask(file)
-            reading.documents.add(file)
-            has_regions |= any(isinstance(x, dict) and x.get("shape_type") != "rectangle" for x in stored["shapes"])
-    if not has_regions:  # Rectangles alone are a detector's boxes.
-        masks.boxes, masks.documents = {number: mask.cell for number, mask in reading.masks.items()}, reading.documents
-        return masks if masks.boxes else None
-    return reading
+            refusal = str(error)
+            continue
+        if picture is None:
+            continue
+        if picture in masks:
+            refusal = f"{masks[picture].cell} and {file} both belong to {catalogue.source.path(picture)}; remove one"
+        masks[picture] = LabelMeMask(file)
+        documents.add(file)
+        has_outlines |= _has_outlines(content)
+
+    if not masks:
+        return None
+    if has_outlines:
+        return ReaderResult(masks=masks, documents=documents, refusal=refusal)
+    return replace(found, boxes={picture: mask.cell for picture, mask in masks.items()}, documents=documents)

@@ -1,191 +1,156 @@
-"""Images beside masks: one mask for a picture, or one for each of its classes or objects."""
+"""Images beside masks: one mask file for a picture, or one for each of its classes or objects.
 
-import contextlib
-import itertools
+Other layouts have such files too, so they are found once, before any reader runs. That takes three steps:
+
+    mask_candidates   the images that may be masks
+    mask_pairing      the picture that each of them belongs to
+    mask_layers       what it means if a picture has several
+"""
+
 import logging
 import os
-import re
-import statistics
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tutee.config.limits import USUAL
 from tutee.data.catalogue.catalogue import Catalogue
-from tutee.data.masks.files import NAMES_FILE, Layer, LayeredMask, MaskFile, marked, read_names
-from tutee.data.readers.mask_pairing import Clash, Pair, pair_masks, without
-from tutee.data.readers.mask_suspects import Suspects, find_overlays, find_suspects
-from tutee.data.readers.reading import Reading
-from tutee.data.words import FILLERS, MASKS, Role, folded, stem, words
-from tutee.system.errors import UnreadableImage, some
+from tutee.data.catalogue.inventory import numbers_of
+from tutee.data.masks.files import NAMES_FILE, Layer, LayeredMask, MaskFile, read_names
+from tutee.data.readers.mask_candidates import Candidates, all_files, find_candidates, find_overlays
+from tutee.data.readers.mask_layers import PairsByPicture, class_names, find_conflict, without_other_renderings
+from tutee.data.readers.mask_pairing import AmbiguousMask, Pair, pair_masks
+from tutee.data.readers.result import ReaderResult
+from tutee.data.sources.source import MaskSource
+from tutee.data.words import Role, stem
+from tutee.system.errors import some
 
 logger = logging.getLogger(__name__)
 
-_LOOK_AT = 7
-_SAME_REGION = 0.6  # Intersection over union. Two people who outline one thing agree better than this.
-_PREFERRED = {"label", "manual", "gt", "truth", "semantic", "class", "ids"}
-_AVOIDED = {"instance", "instances", "object", "color", "colour", "nd", "second", "npy"}
-_NUMBERED_OBJECT = re.compile(r"(obj|object|inst|instance)?[-_. ]*\d*")
-ByPicture = Mapping[int, Sequence[Pair]]
+
+class _Confirmed(NamedTuple):
+    """The candidates that have turned out to be masks."""
+
+    files: np.ndarray
+    """For each image, whether it is one of them."""
+    pairs: list[Pair]
+    """Those that belong to a picture."""
 
 
-def _paired(catalogue: Catalogue, suspects: Sequence[Suspects], others: np.ndarray) -> tuple[np.ndarray, list[Pair]]:
-    """The masks, and their pairs. Suspects that mostly belong to no picture are pictures after all."""
-    masks = np.any([kind.files for kind in suspects], axis=0)
-    pairs = pair_masks(catalogue, catalogue.pictures & ~masks & ~others, masks & ~catalogue.excluded)
-    paired = catalogue.marked(pair.mask for pair in pairs) | catalogue.excluded
-    cleared = np.zeros_like(masks)
-    for kind in suspects:
-        if not kind.sure and 2 * (kind.files & paired).sum() <= kind.files.sum():
-            cleared |= kind.files & ~paired if kind.each_counts else kind.files
-    return masks & ~cleared, [pair for pair in pairs if not cleared[pair.mask]]
+def _confirm(catalogue: Catalogue, candidates: Sequence[Candidates], not_pictures: np.ndarray) -> _Confirmed:
+    """Pair the candidates with pictures. Those of a kind that mostly finds no picture are pictures after all."""
+    masks = all_files(candidates)
+    pairs = pair_masks(catalogue, catalogue.pictures & ~masks & ~not_pictures, masks & ~catalogue.excluded)
+    paired = catalogue.among(pair.mask for pair in pairs) | catalogue.excluded
 
-
-def _preference(catalogue: Catalogue, pair: Pair) -> int:
-    """Among renderings of one annotation: class numbers before colours, and an expert's before a field of view."""
-    batch = catalogue.batch(pair.mask)
-    naming = [name for name in batch.folder[-2:] if MASKS.intersection(words(name))]
-    said = {*words(batch.suffix), *(w for name in naming for w in words(name))}
-    if not _NUMBERED_OBJECT.fullmatch(without(pair.tail, MASKS).lower()) or not re.search(r"\d", pair.tail):
-        said |= set(words(pair.tail))
-    return len(said & _PREFERRED) - 2 * len(said & _AVOIDED)
-
-
-def _class_name(pair: Pair, numbers_count: bool) -> str:
-    """What tells a mask from the picture's others. A number alone counts objects or batches, unless it is a class's."""
-    folders = [without(name, MASKS | FILLERS) or name for name in pair.folders]
-    tail = without(pair.tail, MASKS).strip("-_. ")
-    if not numbers_count:
-        folders = [name if "class" in words(name) else re.sub(r"[-_. ]*\d+$", "", name) for name in folders]
-    if "class" not in words(tail):
-        tail = "" if _NUMBERED_OBJECT.fullmatch(tail.lower()) else re.sub(r"[-_. ]*\d+$", "", tail)
-    return "/".join(filter(None, (*folders, tail)))
-
-
-def _class_names(by_picture: ByPicture, known: Collection[str]) -> dict[int, str]:
-    """By mask; empty where the files do not tell classes apart."""
-    several = any(len({pair.folders for pair in pairs}) > 1 for pairs in by_picture.values())
-    paths = {pair.mask: _class_name(pair, several).split("/") for pairs in by_picture.values() for pair in pairs}
-    distinct = {tuple(path) for path in paths.values()}
-    named = {mask: [name for name in path if folded(name) in set(map(folded, known))] for mask, path in paths.items()}
-    if all(named.values()):
-        return {mask: names[-1] for mask, names in named.items()}
-    if len(distinct) < 2:
-        return {}
-    common = set.intersection(*map(set, distinct))
-    return {mask: "/".join(name for name in path if name not in common) or "object" for mask, path in paths.items()}
-
-
-def _sample(by_picture: ByPicture, least: int) -> list[Sequence[Pair]]:
-    enough = [pairs for pairs in by_picture.values() if len(pairs) >= least]
-    return enough[:: 1 + len(enough) // _LOOK_AT]
-
-
-def _regions(catalogue: Catalogue, pairs: Sequence[Pair]) -> list[np.ndarray | None]:
-    with contextlib.suppress(UnreadableImage):
-        return [marked(MaskFile(catalogue.source, pair.mask).read(USUAL)) for pair in pairs]
-    return []
-
-
-def _doubt(catalogue: Catalogue, by_picture: ByPicture) -> str | None:
-    """Several masks of a picture are its classes or its objects only if they are binary and mark different things."""
-    overlaps: list[tuple[float, Pair, Pair]] = []
-    remedy = "name the right ones with --masks FOLDER, or leave the others out with --exclude"
-    for pairs in _sample(by_picture, 2):
-        regions = _regions(catalogue, pairs := pairs[:_LOOK_AT])
-        shared = []
-        for (first, ours), (second, theirs) in itertools.combinations(zip(pairs, regions, strict=False), 2):
-            if ours is None or theirs is None:
-                return f"{_two_masks(catalogue, first, second)}, and they are not both binary; {remedy}"
-            if ours.shape == theirs.shape and (either := np.count_nonzero(np.logical_or(ours, theirs))):
-                shared.append((np.count_nonzero(np.logical_and(ours, theirs)) / either, first, second))
-        overlaps += [max(shared)] if shared else []
-    if overlaps and statistics.median(share for share, _, _ in overlaps) > _SAME_REGION:
-        return f"{_two_masks(catalogue, *max(overlaps)[1:])}, and they mark the same pixels; {remedy}"
-    return None
-
-
-def _are_classes(catalogue: Catalogue, by_picture: ByPicture) -> bool:
-    """Whether a picture's masks are classes, though one may be called "label" or "object"."""
-    names = {_class_name(pair, True) for pairs in _sample(by_picture, 2) for pair in pairs}
-    plain = [name for name in names if name and (MASKS | _PREFERRED | _AVOIDED | {"st"}).isdisjoint(words(name))]
-    return bool(plain) and _doubt(catalogue, by_picture) is None
-
-
-def _two_masks(catalogue: Catalogue, first: Pair, second: Pair) -> str:
-    picture, ours, theirs = map(catalogue.source.path, (first.picture, first.mask, second.mask))
-    return f"{picture} has two masks, {ours} and {theirs}"
-
-
-def _join(catalogue: Catalogue, by_picture: ByPicture, reading: Reading) -> None:
-    """Make one mask of each picture's files."""
-    reading.refusal = _doubt(catalogue, by_picture)
-    names = _class_names(by_picture, catalogue.known)
-    if names and any(region is None for pairs in _sample(by_picture, 1) for region in _regions(catalogue, pairs[:1])):
-        names = {}  # Masks of several classes each lie in these folders.
-    if names:
-        logger.info(f"Each class has its own masks: {some(sorted(set(names.values())), 8)}.")
-    name_files = {os.path.dirname(path): path for path in catalogue.source.documents if path.endswith(NAMES_FILE)}
-    named = {folder: read_names(path) for folder, path in name_files.items()}
-    for picture, pairs in by_picture.items():
-        if names or pairs[1:]:
-            layers = [Layer(names.get(pair.mask, ""), MaskFile(catalogue.source, pair.mask)) for pair in pairs]
-            reading.masks[picture] = LayeredMask(layers)
+    rejected = np.zeros_like(masks)
+    for kind in candidates:
+        if kind.is_certain or 2 * (kind.files & paired).sum() > kind.files.sum():
             continue
-        folder = os.path.dirname(catalogue.source.path(pairs[0].mask))
-        reading.masks[picture] = MaskFile(catalogue.source, pairs[0].mask, named.get(folder, ()))
-        if folder in named:
-            reading.documents.add(name_files[folder])
+        if kind.judged_singly:
+            rejected |= kind.files & ~paired
+        else:
+            rejected |= kind.files
+    return _Confirmed(masks & ~rejected, [pair for pair in pairs if not rejected[pair.mask]])
 
 
-def _one_folder_each(catalogue: Catalogue, pictures: Sequence[int]) -> bool:
-    folders = {(batch.root, batch.folder) for batch in map(catalogue.batch, pictures)}
-    return len(folders) == len(pictures) or len({stem(catalogue.file(number)) for number in pictures}) == 1
+class _Masks(NamedTuple):
+    """The mask of each picture, and the files of class names that were used for them."""
+
+    by_picture: dict[int, MaskSource]
+    names_files: set[str]
 
 
-def read(catalogue: Catalogue, named: bool) -> Reading:
-    """With `named`, only the files that `--masks` names are used."""
-    overlays, given = find_overlays(catalogue), catalogue.roles == Role.MASK
-    found = find_suspects(catalogue, catalogue.pictures & catalogue.unlisted() & ~overlays)
-    suspects = [*found, Suspects("--masks", given, sure=True)] if given.any() else found
-    reading = Reading()
-    if not suspects:
-        return reading
-    try:
-        unasked = np.zeros_like(given)
-        if named:
-            unasked = _paired(catalogue, found, overlays)[0] if found else unasked
-            suspects = suspects[-1:]
-        masks, pairs = _paired(catalogue, suspects, overlays | unasked)
-    except Clash as clash:
-        reading.lone_masks = set(np.flatnonzero(np.any([kind.files for kind in suspects], axis=0)).tolist())
-        reading.refusal = str(clash)
-        return reading
-    if not masks.any():
-        return reading
-    by_picture: defaultdict[int, list[Pair]] = defaultdict(list)
-    for pair in pairs:
-        by_picture[pair.picture].append(pair)
-    for own in () if _are_classes(catalogue, by_picture) else (own for own in by_picture.values() if own[1:]):
-        merits = [_preference(catalogue, pair) for pair in own]
-        own[:] = [pair for pair, merit in zip(own, merits, strict=True) if merit == max(merits)]
-    _join(catalogue, by_picture, reading)
-    reading.mask_files = {pair.mask for own in by_picture.values() for pair in own}
-    reading.lone_masks = set(np.flatnonzero(masks).tolist()) - {pair.mask for pair in pairs}
-    reading.left_out = {
-        "as further masks of pictures that have one; --masks chooses others": {p.mask for p in pairs}
-        - reading.mask_files,
-        "as masks that --masks does not name": set(np.flatnonzero(unasked).tolist()),
-        "as pictures with their masks drawn over them": set(np.flatnonzero(overlays).tolist()),
-    }
-    if pairs:
-        reading.folders_are_classes = len(by_picture) < 2 or not _one_folder_each(catalogue, list(by_picture))
-        picture, mask = (
-            catalogue.source.path(number) for number in (pairs[0].picture, by_picture[pairs[0].picture][0].mask)
-        )
+def _build_masks(catalogue: Catalogue, pairs_of: PairsByPicture) -> _Masks:
+    """Make one mask of each picture's files."""
+    source = catalogue.source
+    class_of = class_names(catalogue, pairs_of)
+    if class_of:
+        logger.info(f"Each class has its own masks: {some(sorted(set(class_of.values())), 8)}.")
+    names_file_in = {os.path.dirname(path): path for path in source.documents if path.endswith(NAMES_FILE)}
+    names_in = {folder: read_names(path) for folder, path in names_file_in.items()}
+
+    masks = _Masks(by_picture={}, names_files=set())
+    for picture, pairs in pairs_of.items():
+        if class_of or len(pairs) > 1:
+            layers = [Layer(class_of.get(pair.mask, ""), MaskFile(source, pair.mask)) for pair in pairs]
+            masks.by_picture[picture] = LayeredMask(layers)
+            continue
+        folder = os.path.dirname(source.path(pairs[0].mask))
+        masks.by_picture[picture] = MaskFile(source, pairs[0].mask, names_in.get(folder, ()))
+        if folder in names_file_in:
+            masks.names_files.add(names_file_in[folder])
+    return masks
+
+
+def _have_a_folder_each(catalogue: Catalogue, pictures: Collection[int]) -> bool:
+    """Return whether the folders tell the pictures apart, so that they are not classes."""
+    if len(pictures) < 2:
+        return False
+    folders = {(files.root, files.folder) for files in map(catalogue.file_set, pictures)}
+    if len(folders) == len(pictures):
+        return True
+    return len({stem(catalogue.file_name(number)) for number in pictures}) == 1
+
+
+def _result(catalogue: Catalogue, confirmed: _Confirmed, left_out: dict[str, set[int]]) -> ReaderResult:
+    all_pairs_of: defaultdict[int, list[Pair]] = defaultdict(list)
+    for pair in confirmed.pairs:
+        all_pairs_of[pair.picture].append(pair)
+    pairs_of = without_other_renderings(catalogue, all_pairs_of)
+    masks = _build_masks(catalogue, pairs_of)
+
+    paired = {pair.mask for pair in confirmed.pairs}
+    used = {pair.mask for pairs in pairs_of.values() for pair in pairs}
+    if used:
+        example = next(iter(pairs_of.values()))[0]
         logger.info(
-            f"{len(reading.mask_files):,} masks belong to {len(by_picture):,} pictures, as {mask} does to {picture}; "
-            "--masks none takes them for pictures."
+            f"{len(used):,} masks belong to {len(pairs_of):,} pictures, as {catalogue.source.path(example.mask)} does "
+            f"to {catalogue.source.path(example.picture)}; --masks none takes them for pictures."
         )
-    return reading
+    return ReaderResult(
+        masks=masks.by_picture,
+        mask_files=used,
+        lone_masks=set(numbers_of(confirmed.files)) - paired,
+        left_out={"as further masks of pictures that have one; --masks chooses others": paired - used} | left_out,
+        refusal=find_conflict(catalogue, pairs_of),
+        documents=masks.names_files,
+        folders_are_classes=not _have_a_folder_each(catalogue, pairs_of),
+        builds_on_mask_files=True,
+    )
+
+
+def find_mask_files(catalogue: Catalogue, only_named: bool) -> ReaderResult:
+    """Find the images that are masks, and pair them with their pictures.
+
+    With `only_named`, the files that `--masks` names are used, and any other masks are left out.
+    """
+    overlays = find_overlays(catalogue)
+    discovered = find_candidates(catalogue, catalogue.pictures & catalogue.unlisted() & ~overlays)
+    named = Candidates("--masks", catalogue.roles == Role.MASK, is_certain=True)
+    candidates = [*discovered, named] if named.files.any() else discovered
+    if not candidates:
+        return ReaderResult()
+
+    unnamed = np.zeros(len(catalogue), bool)
+    try:
+        if only_named and discovered:
+            unnamed = _confirm(catalogue, discovered, overlays).files
+            candidates = [named]
+        confirmed = _confirm(catalogue, candidates, overlays | unnamed)
+    except AmbiguousMask as error:
+        return ReaderResult(lone_masks=set(numbers_of(all_files(candidates))), refusal=str(error))
+    if not confirmed.files.any():
+        return ReaderResult()
+
+    left_out = {
+        "as masks that --masks does not name": set(numbers_of(unnamed)),
+        "as pictures with their masks drawn over them": set(numbers_of(overlays)),
+    }
+    return _result(catalogue, confirmed, left_out)
+
+
+def read(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None:
+    """Recognise the layout that has mask files and nothing else."""
+    return found if found.explained else None

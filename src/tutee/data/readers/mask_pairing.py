@@ -1,180 +1,275 @@
-"""The picture that each mask file belongs to: by its exact name first, and by a looser one only where that is sure."""
+"""Finding the picture that each mask file belongs to: by its exact name, and by a looser one only where that is safe."""
 
 import itertools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tutee.data.catalogue.catalogue import Catalogue
-from tutee.data.catalogue.inventory import shared_start
-from tutee.data.words import FILLERS, IMAGES, MASKS, SPLITS, Role, says_images, says_mask, stem, word_spans
+from tutee.data.catalogue.inventory import FileSet, common_folders, numbers_of, prefer
+from tutee.data.words import (
+    FILLER_WORDS,
+    IMAGE_WORDS,
+    MASK_WORDS,
+    SPLIT_WORDS,
+    Role,
+    says_images,
+    says_mask,
+    stem,
+    word_spans,
+)
 
 _SEPARATORS = "-_. "
-_PICTURE_ENDINGS = re.compile(r"(_leftImg8bit|(?<=\d)_0000|_training|_test)$")  # Cityscapes, nnU-Net and DRIVE.
-_FOLDER_WORDS = MASKS | IMAGES | FILLERS | SPLITS.keys()
-_LAST_SEGMENT = re.compile(r"(.*[^-_. ])[-_. ]([^-_. ]+)")
-_MOST_SEGMENTS = 3
+_PICTURE_SUFFIX = re.compile(r"(_leftImg8bit|(?<=\d)_0000|_training|_test)$")  # Cityscapes, nnU-Net and DRIVE.
+_GENERIC_WORDS = MASK_WORDS | IMAGE_WORDS | FILLER_WORDS | SPLIT_WORDS.keys()
+_FIRST_SEGMENT = re.compile(r"^[^-_. ]+[-_. ]")
+_BEFORE_LAST_SEGMENT = re.compile(r"(.*[^-_. ])[-_. ][^-_. ]+")
+_MAX_SEGMENTS_DROPPED = 3
+
+_Path = Sequence[str]
+_FolderKey = tuple[str, ...]
 
 
 class Pair(NamedTuple):
-    """A mask and its picture."""
+    """A mask and its picture, by their numbers in the catalogue."""
 
     mask: int
     picture: int
     folders: tuple[str, ...]
-    """The names among the mask's folders that no picture's folder has, such as its class."""
-    tail: str
+    """The mask's folders that have no counterpart among the pictures', such as the one for its class."""
+    suffix: str
     """What the mask's name has beyond its picture's."""
 
 
-class Clash(Exception):
+class AmbiguousMask(Exception):
     """A mask fits two pictures."""
 
 
-class _Place(NamedTuple):
-    """What a folder must share with its partner's."""
-
-    key: tuple[str, ...]
-    parts: frozenset[Role]
-    own: tuple[str, ...]
-
-
 def _cut(name: str, start: int, stop: int) -> str:
-    """Without a word and one separator, so that the sign in mask_-1 stays."""
-    if start and name[start - 1] in _SEPARATORS:
+    """Remove a stretch of a name with just one separator, so that the sign in mask_-1 stays."""
+    if start > 0 and name[start - 1] in _SEPARATORS:
         return name[: start - 1] + name[stop:]
-    if not start and name[stop : stop + 1] in _SEPARATORS:
+    if start == 0 and name[stop : stop + 1] in _SEPARATORS:
         return name[stop + 1 :]
     return name[:start] + name[stop:]
 
 
-def without(name: str, known: Collection[str]) -> str:
-    for start, stop, said in reversed(word_spans(name)):
-        if all(word in known for word in said):
-            name = _cut(name, start, stop)
+def without_words(name: str, unwanted: Collection[str]) -> str:
+    """Return a name without these words, and otherwise spelt as it was."""
+    for span in reversed(word_spans(name)):
+        if all(word in unwanted for word in span.words):
+            name = _cut(name, span.start, span.stop)
     return name
 
 
-def _folder_names(catalogue: Catalogue, batches: Collection[int]) -> dict[int, list[str]]:
-    """From where the roots part. A root that lies elsewhere adds its last two names."""
-    places = [os.path.abspath(root.source.location).split(os.sep) for root in catalogue.roots]
-    shared = len(shared_start(places))
-    roots = [place[shared:][-2:] for place in places]
-    return {n: [*roots[catalogue.batches[n].root], *catalogue.batches[n].folder] for n in batches}
+class _Location(NamedTuple):
+    """What the folders of a file say about its partner."""
+
+    key: _FolderKey
+    """The names that the partner's folders must have too, such as that of a city or a patient."""
+    parts: frozenset[Role]
+    """The parts of the data set that the folders mention."""
+    own_folders: tuple[str, ...]
+    """The other folders whose names mean something."""
 
 
-def _places(catalogue: Catalogue, pictures: Collection[int], masks: Collection[int]) -> dict[int, _Place]:
-    """By batch. A name must agree if both pictures and masks have it, or if it stands beside such a name."""
-    names = _folder_names(catalogue, {*pictures, *masks})
-    telling = {name: without(name, _FOLDER_WORDS).casefold() for path in names.values() for name in path}
-    of_pictures, of_masks = ({telling[name] for n in side for name in names[n]} for side in (pictures, masks))
+def _folder_paths(catalogue: Catalogue, file_sets: Iterable[FileSet]) -> dict[FileSet, _Path]:
+    """Return the folders of each file set. Roots in different places add up to two of their own last folders."""
+    roots = [os.path.abspath(root.source.location).split(os.sep) for root in catalogue.roots]
+    shared = len(common_folders(roots))
+    prefixes = [root[shared:][-2:] for root in roots]
+    return {files: [*prefixes[files.root], *files.folder] for files in file_sets}
+
+
+def _binding_names(picture_paths: Sequence[_Path], mask_paths: Sequence[_Path], essence: Mapping[str, str]) -> set[str]:
+    """Return the folder names that partners must share: those that both sides have, and the siblings of those."""
+    of_pictures = {essence[name] for path in picture_paths for name in path}
+    of_masks = {essence[name] for path in mask_paths for name in path}
     shared = (of_pictures & of_masks) - {""}
-    steps = {(tuple(path[:depth]), telling[name]) for path in names.values() for depth, name in enumerate(path)}
-    parents = {parent for parent, name in steps if name in shared}
-    binding = {name for parent, name in steps if parent in parents and name}
-    places = {}
-    for batch, path in names.items():
-        parts = frozenset(SPLITS[w] for name in path for _, _, said in word_spans(name) for w in said if w in SPLITS)
-        key = tuple(telling[name] for name in path if telling[name] in binding)
-        # Within a folder of masks, one that is called "label" is a class.
-        inner = [name for outer, name in itertools.pairwise(path) if says_mask(outer) and says_mask(name)]
-        own = tuple(name for name in path if (telling[name] or name in inner) and telling[name] not in binding)
-        places[batch] = _Place(key, parts, own)
-    return places
+
+    children: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
+    for path in (*picture_paths, *mask_paths):
+        for depth, name in enumerate(path):
+            children[tuple(path[:depth])].add(essence[name])
+
+    binding: set[str] = set()
+    for siblings in children.values():
+        if not siblings.isdisjoint(shared):
+            binding |= siblings
+    return binding - {""}
 
 
-def _known_names(name: str) -> Iterator[tuple[str, str]]:
-    """The names that a mask's picture may have, the nearest first, each with what was dropped."""
-    spans = [(start, stop) for start, stop, said in word_spans(name) if MASKS.issuperset(said)]
-    for start, stop in reversed(spans):
-        yield _cut(name, start, stop), name[start:stop]
-    if spans[1:]:
-        yield without(name, MASKS), " ".join(name[start:stop] for start, stop in spans)
-    for start, _ in reversed(spans):
-        yield _cut(name, start, len(name)), name[start:]
+def _location(path: _Path, binding: Collection[str], essence: Mapping[str, str]) -> _Location:
+    # Within a folder of masks, one that is called "label" is a class.
+    nested = [inner for outer, inner in itertools.pairwise(path) if says_mask(outer) and says_mask(inner)]
+    key = []
+    own_folders = []
+    parts: set[Role] = set()
+    for name in path:
+        if essence[name] in binding:
+            key.append(essence[name])
+        elif essence[name] or name in nested:
+            own_folders.append(name)
+        for span in word_spans(name):
+            parts.update(SPLIT_WORDS[word] for word in span.words if word in SPLIT_WORDS)
+    return _Location(tuple(key), frozenset(parts), tuple(own_folders))
 
 
-def _shortened(name: str) -> Iterator[tuple[str, str]]:
-    """Without an ending of its own, as CamVid's x_L has."""
-    start = name
-    for _ in range(_MOST_SEGMENTS):
-        if not (found := _LAST_SEGMENT.fullmatch(start)):
+def _locations(catalogue: Catalogue, pictures: np.ndarray, masks: np.ndarray) -> dict[FileSet, _Location]:
+    picture_paths = _folder_paths(catalogue, catalogue.file_sets_of(pictures))
+    mask_paths = _folder_paths(catalogue, catalogue.file_sets_of(masks))
+    paths = picture_paths | mask_paths
+
+    # The essence of a name is what is left without generic words, so berlin_images and berlin_masks have the same.
+    names = {name for path in paths.values() for name in path}
+    essence = {name: without_words(name, _GENERIC_WORDS).casefold() for name in names}
+    binding = _binding_names(list(picture_paths.values()), list(mask_paths.values()), essence)
+    return {files: _location(path, binding, essence) for files, path in paths.items()}
+
+
+class _Guess(NamedTuple):
+    """A name that a mask's picture may have."""
+
+    name: str
+    dropped: str = ""
+    """What was dropped from the mask's own name to get it."""
+
+
+def _guesses_by_mask_words(name: str) -> Iterator[_Guess]:
+    """Yield the name itself, and then the name without words such as "mask", dropping the least first."""
+    yield _Guess(name)
+    spans = [span for span in word_spans(name) if MASK_WORDS.issuperset(span.words)]
+    for span in reversed(spans):
+        yield _Guess(_cut(name, span.start, span.stop), name[span.start : span.stop])
+    if len(spans) > 1:
+        yield _Guess(without_words(name, MASK_WORDS), " ".join(name[span.start : span.stop] for span in spans))
+    for span in reversed(spans):
+        yield _Guess(_cut(name, span.start, len(name)), name[span.start :])
+
+
+def _guesses_by_shortening(name: str) -> Iterator[_Guess]:
+    """Yield the name without its last segments, as CamVid's x_L belongs to x."""
+    shortened = name
+    for _ in range(_MAX_SEGMENTS_DROPPED):
+        match = _BEFORE_LAST_SEGMENT.fullmatch(shortened)
+        if not match:
             return
-        start = found[1]
-        yield start, name[len(start) + 1 :]
+        shortened = match[1]
+        yield _Guess(shortened, name[len(shortened) + 1 :])
 
 
-class _Pairing:
-    """The pictures, by their place and their name."""
+class _PictureIndex:
+    """Looks up the pictures that masks may belong to, by their location and their name."""
 
     def __init__(self, catalogue: Catalogue, pictures: np.ndarray, masks: np.ndarray) -> None:
         self.catalogue = catalogue
-        self.places = _places(catalogue, *(set(catalogue.batch_of[side].tolist()) for side in (pictures, masks)))
-        self.exact: defaultdict[tuple[tuple[str, ...], str], list[int]] = defaultdict(list)
-        self.loose: defaultdict[tuple[tuple[str, ...], str], list[int]] = defaultdict(list)
-        self.by_place: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
-        for number in np.flatnonzero(pictures).tolist():
-            key, file = self.place(number).key, catalogue.file(number)
-            self.by_place[key].append(number)
-            for name in {file, stem(file)}:  # x.jpg.png belongs to x.jpg.
-                self.exact[key, name].append(number)
-            for name in {stem(file), without(_PICTURE_ENDINGS.sub("", stem(file)), IMAGES)}:
-                self.loose[key, name.casefold()].append(number)
+        self._locations = _locations(catalogue, pictures, masks)
+        self._by_location: defaultdict[_FolderKey, list[int]] = defaultdict(list)
+        self._by_exact_name: defaultdict[tuple[_FolderKey, str], list[int]] = defaultdict(list)
+        self._by_loose_name: defaultdict[tuple[_FolderKey, str], list[int]] = defaultdict(list)
+        for number in numbers_of(pictures):
+            self._add(number)
 
-    def place(self, number: int) -> _Place:
-        return self.places[self.catalogue.batch_of[number]]
+    def _add(self, picture: int) -> None:
+        key = self._location(picture).key
+        file = self.catalogue.file_name(picture)
+        name = stem(file)
+        self._by_location[key].append(picture)
+        for exact in {file, name}:  # x.jpg.png belongs to x.jpg.
+            self._by_exact_name[key, exact].append(picture)
+        for loose in {name, without_words(_PICTURE_SUFFIX.sub("", name), IMAGE_WORDS)}:
+            self._by_loose_name[key, loose.casefold()].append(picture)
 
-    def one_of(self, mask: int, pictures: list[int]) -> int | None:
-        catalogue, parts = self.catalogue, self.place(mask).parts
-        fitting = [n for n in pictures if not (parts and self.place(n).parts) or parts == self.place(n).parts]
-        if fitting[1:]:
-            fitting = [n for n in fitting if not catalogue.excluded[n]] or fitting[:1]
-            fitting = [n for n in fitting if catalogue.batch(n).folder == catalogue.batch(mask).folder] or fitting
-            fitting = [n for n in fitting if any(map(says_images, catalogue.batch(n).folder[-1:]))] or fitting
-        if fitting[1:]:
-            first, second = map(catalogue.source.path, fitting[:2])
-            raise Clash(
-                f"the mask {catalogue.source.path(mask)} fits both {first} and {second}; give each mask its picture's "
-                "name and folders, leave one picture out with --exclude, or give --masks none"
+    def _location(self, number: int) -> _Location:
+        return self._locations[self.catalogue.file_set(number)]
+
+    def _choose(self, mask: int, pictures: list[int]) -> int | None:
+        """Return the one of these pictures that the mask belongs to, or None if all are in another part."""
+        catalogue = self.catalogue
+        parts = self._location(mask).parts
+        if parts:
+            pictures = [number for number in pictures if self._location(number).parts in (parts, frozenset())]
+        if len(pictures) > 1:
+            folder = catalogue.file_set(mask).folder
+            pictures = catalogue.prefer_included(pictures)
+            pictures = prefer(pictures, lambda number: catalogue.file_set(number).folder == folder)
+            pictures = prefer(pictures, lambda number: says_images(catalogue.file_set(number).folder_name))
+        if len(pictures) > 1:
+            path = catalogue.source.path
+            raise AmbiguousMask(
+                f"the mask {path(mask)} fits both {path(pictures[0])} and {path(pictures[1])}; give each mask its "
+                "picture's name and folders, leave one picture out with --exclude, or give --masks none"
             )
-        return fitting[0] if fitting else None
+        return pictures[0] if pictures else None
 
-    def by_names(self, mask: int, names: Iterator[tuple[str, str]] | list[tuple[str, str]]) -> Pair | None:
-        place = self.place(mask)
-        for name, tail in names:
-            for pictures in (self.exact.get((place.key, name)), self.loose.get((place.key, name.casefold()))):
-                if pictures and (picture := self.one_of(mask, pictures)) is not None:
-                    return Pair(mask, picture, place.own, tail)
+    def pair_by_name(self, mask: int, guesses: Iterable[_Guess]) -> Pair | None:
+        """Pair a mask with the picture that has the first of these names."""
+        location = self._location(mask)
+        for guess in guesses:
+            exact = self._by_exact_name.get((location.key, guess.name))
+            loose = self._by_loose_name.get((location.key, guess.name.casefold()))
+            for pictures in filter(None, (exact, loose)):
+                picture = self._choose(mask, pictures)
+                if picture is not None:
+                    return Pair(mask, picture, location.own_folders, guess.dropped)
         return None
+
+    def pair_by_folder_name(self, mask: int) -> Pair | None:
+        """Pair a mask with the picture that its folder is named after."""
+        folder = self.catalogue.file_set(mask).folder_name
+        if not folder or says_mask(folder):
+            return None
+        pair = self.pair_by_name(mask, [_Guess(folder)])
+        if pair is None:
+            return None
+        return pair._replace(folders=pair.folders[:-1])
+
+    def pair_by_location(self, masks: Iterable[int]) -> list[Pair]:
+        """Pair masks of any name, provided that every picture has a folder to itself."""
+        if any(len(pictures) > 1 for pictures in self._by_location.values()):
+            return []
+        pairs = []
+        for mask in masks:
+            location = self._location(mask)
+            picture = self._choose(mask, self._by_location.get(location.key, []))
+            if picture is not None:
+                pairs.append(Pair(mask, picture, location.own_folders, ""))
+        return pairs
+
+
+def _without_orphans(pairs: Sequence[Pair]) -> list[Pair]:
+    """Drop the pairs whose names were shortened too far. Among many x_L, a lone x_2_L has lost its picture x_2."""
+    uses = Counter(pair.suffix for pair in pairs)
+    return [pair for pair in pairs if uses[pair.suffix] > 1 or uses[_FIRST_SEGMENT.sub("", pair.suffix)] <= 1]
 
 
 def pair_masks(catalogue: Catalogue, pictures: np.ndarray, masks: np.ndarray) -> list[Pair]:
-    """Raises `Clash` rather than guess."""
-    pairing, pairs = _Pairing(catalogue, pictures, masks), list[Pair]()
-    names = {mask: stem(catalogue.file(mask)) for mask in np.flatnonzero(masks).tolist()}
-    left = []
+    """Return a pair for each of the `masks` that belongs to one of the `pictures`. Raises `AmbiguousMask`."""
+    index = _PictureIndex(catalogue, pictures, masks)
+    names = {mask: stem(catalogue.file_name(mask)) for mask in numbers_of(masks)}
+
+    pairs = []
+    unpaired = []
     for mask, name in names.items():
-        found = pairing.by_names(mask, [(name, "")]) or pairing.by_names(mask, _known_names(name))
-        if found:
-            pairs.append(found)
+        pair = index.pair_by_name(mask, _guesses_by_mask_words(name))
+        if pair:
+            pairs.append(pair)
         else:
-            left.append(mask)
-    # Where a folder's masks have their pictures' names, one that has not has lost its picture.
-    exact, shortened = {catalogue.batch_of[pair.mask] for pair in pairs}, list[Pair]()
-    for mask in left:
-        folder = catalogue.batch(mask).folder[-1:]
-        if folder and not says_mask(folder[0]) and (found := pairing.by_names(mask, [(folder[0], "")])):
-            pairs.append(found._replace(folders=found.folders[:-1]))  # A folder that is named after the picture.
-        elif catalogue.batch_of[mask] not in exact and (found := pairing.by_names(mask, _shortened(names[mask]))):
-            shortened.append(found)
-    tails = Counter(pair.tail for pair in shortened)  # Beside many x_L, a lone x_2_L has lost its picture too.
-    pairs += [p for p in shortened if tails[p.tail] > 1 or tails[re.sub(r"^[^-_. ]+[-_. ]", "", p.tail)] <= 1]
-    if pairs or any(len(own) > 1 for own in pairing.by_place.values()):
-        return pairs
-    # A folder for each picture, whose masks may be called anything.
-    pictures_of = {mask: pairing.one_of(mask, pairing.by_place.get(pairing.place(mask).key, [])) for mask in names}
-    return [Pair(mask, n, pairing.place(mask).own, "") for mask, n in pictures_of.items() if n is not None]
+            unpaired.append(mask)
+
+    # Where some masks of a folder have their pictures' names, the others have lost their pictures.
+    named_alike = {catalogue.file_set(pair.mask) for pair in pairs}
+    shortened = []
+    for mask in unpaired:
+        pair = index.pair_by_folder_name(mask)
+        if pair:
+            pairs.append(pair)
+        elif catalogue.file_set(mask) not in named_alike:
+            shortened.append(index.pair_by_name(mask, _guesses_by_shortening(names[mask])))
+
+    pairs += _without_orphans(list(filter(None, shortened)))
+    return pairs or index.pair_by_location(names)

@@ -1,18 +1,25 @@
 """MVTec AD: train/good, test/KIND, and the masks of the defects in ground_truth/KIND."""
 
-import numpy as np
+from dataclasses import replace
 
 from tutee.data.catalogue.catalogue import Catalogue
-from tutee.data.readers.reading import Reading
+from tutee.data.catalogue.inventory import FileSet, numbers_of
+from tutee.data.readers.result import ReaderResult
 
 
-def read(catalogue: Catalogue, masks: Reading) -> Reading | None:
-    """One object's labels are the kinds of defect. With several objects, those are the classes."""
-    folders = {batch.folder for batch in catalogue.batches if not catalogue.roots[batch.root].listed}
-    tops = {folder[:-2] for folder in folders if folder[-2:] == ("train", "good")}
-    if not any(folder[-2:-1] == ("ground_truth",) and folder[:-2] in tops for folder in folders):
+def _is_kind_of_defect(files: FileSet) -> bool:
+    return files.folder[-2:-1] in (("train",), ("test",))
+
+
+def read(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None:
+    """Label one object's pictures by their kind of defect. With several objects, those are the classes."""
+    folders = {files.folder for files in catalogue.file_sets if not catalogue.is_listed(files)}
+    objects = {folder[:-2] for folder in folders if folder[-2:] == ("train", "good")}
+    with_ground_truth = {folder[:-2] for folder in folders if folder[-2:-1] == ("ground_truth",)}
+    if objects.isdisjoint(with_ground_truth):
         return None
-    if len(tops) == 1:
-        by_kind = catalogue.pictures & catalogue.within(lambda batch: batch.folder[-2:-1] in (("train",), ("test",)))
-        masks.labels = {number: catalogue.batch(number).folder[-1] for number in np.flatnonzero(by_kind).tolist()}
-    return masks
+    if len(objects) > 1:
+        return found
+
+    pictures = catalogue.pictures & catalogue.where(_is_kind_of_defect)
+    return replace(found, labels={number: catalogue.file_set(number).folder[-1] for number in numbers_of(pictures)})

@@ -1,30 +1,36 @@
-"""The layouts in which every image is a picture. Their sources and folders say all that there is."""
+"""The layouts in which every image is a picture. Their sources and their folders already say all there is to know."""
 
 from tutee.data.catalogue.catalogue import Catalogue
-from tutee.data.readers.reading import Reading
+from tutee.data.readers.result import ReaderResult
 from tutee.data.sources.archives import Archive
 from tutee.data.sources.derived import Joined
 from tutee.data.sources.parquet import Parquet
 from tutee.data.sources.source import Source
 
 
-def _is_shard(source: Source) -> bool:
+def _has_shards(source: Source) -> bool:
     if isinstance(source, Joined):
-        return any(map(_is_shard, source.parts))
-    return isinstance(source, Parquet) or (isinstance(source, Archive) and not source.location.lower().endswith(".zip"))
+        return any(map(_has_shards, source.parts))
+    if isinstance(source, Archive):
+        return not source.location.lower().endswith(".zip")
+    return isinstance(source, Parquet)
 
 
-def read_table(catalogue: Catalogue, masks: Reading) -> Reading | None:
-    """A list of images, or a Dataset."""
+def read_table(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None:
+    """Recognise a list of images, or a Dataset."""
     first = catalogue.roots[0]
-    return Reading() if first.listed and not _is_shard(first.source) else None
+    if first.listed and not _has_shards(first.source):
+        return ReaderResult()
+    return None
 
 
-def read_shards(catalogue: Catalogue, masks: Reading) -> Reading | None:
-    """Tar and Parquet files."""
-    return Reading() if _is_shard(catalogue.roots[0].source) else None
+def read_shards(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None:
+    """Recognise tar and Parquet files."""
+    if _has_shards(catalogue.roots[0].source):
+        return ReaderResult()
+    return None
 
 
-def read_class_folders(catalogue: Catalogue, masks: Reading) -> Reading | None:
-    """Folders of pictures, flat or nested."""
-    return Reading()
+def read_class_folders(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None:
+    """Accept any folders of pictures, flat or nested."""
+    return ReaderResult()

@@ -3,54 +3,71 @@
 import logging
 import os
 from collections import defaultdict
-
-import numpy as np
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from tutee.data.catalogue.catalogue import Catalogue
-from tutee.data.readers.reading import Reading
+from tutee.data.catalogue.inventory import numbers_of
+from tutee.data.readers.result import ReaderResult
 from tutee.data.words import Role, stem
 from tutee.system.text import read_text
 
 logger = logging.getLogger(__name__)
 
-_PICTURES = "JPEGImages"
-# A later list overrules an earlier one, as trainval holds val too.
+# A later list overrules an earlier one, as trainval also holds the images of val.
 _LISTS = {"trainval": Role.TRAIN, "train": Role.TRAIN, "test": Role.TEST, "val": Role.VAL}
 
 
-def _listed(file: str) -> list[str]:
-    return [stem(line.strip()) for line in read_text(file).content.splitlines() if line.strip()]
-
-
-def _parts(top: str, pictures: dict[str, int], documents: set[str], reading: Reading) -> None:
-    """Where there are masks, their own lists decide."""
-    for task in ("", "Main", "Segmentation") if reading.masks else ("", "Segmentation", "Main"):
+def _split_lists(top: str, documents: Collection[str], has_masks: bool) -> dict[str, Role]:
+    """Return the lists in ImageSets with the part of each. The lists for the data's own task come last, and decide."""
+    tasks = ("", "Main", "Segmentation") if has_masks else ("", "Segmentation", "Main")
+    lists = {}
+    for task in tasks:
         for name, role in _LISTS.items():
-            if (file := os.path.join(top, "ImageSets", task, f"{name}.txt")) not in documents:
-                continue
-            listed = _listed(file)
-            reading.documents.add(file)
-            reading.parts |= {pictures[name]: role for name in listed if name in pictures}
-            if missing := [name for name in listed if name not in pictures]:
-                logger.info(f"{len(missing):,} rows of {file} name no image; the first is '{missing[0]}'.")
+            file = os.path.join(top, "ImageSets", task, f"{name}.txt")
+            if file in documents:
+                lists[file] = role
+    return lists
 
 
-def read(catalogue: Catalogue, masks: Reading) -> Reading | None:
-    inside = catalogue.pictures & catalogue.within(lambda batch: batch.folder[-1:] == (_PICTURES,))
-    by_top: defaultdict[str, dict[str, int]] = defaultdict(dict)
-    for number in np.flatnonzero(inside).tolist():
-        batch = catalogue.batch(number)
-        by_top[catalogue.place(batch.root, batch.folder[:-1])][stem(catalogue.file(number))] = number
-    reading, documents = masks, set(catalogue.source.documents) if by_top else set()
-    reading.documents, reading.parts, reading.boxes = set(), {}, {}
-    for top, pictures in by_top.items():
-        _parts(top, pictures, documents, reading)
-        files = {number: os.path.join(top, "Annotations", f"{name}.xml") for name, number in pictures.items()}
-        reading.boxes |= {number: file for number, file in files.items() if file in documents}
-    reading.documents |= set(reading.boxes.values())
-    if not (by_top and reading.explained):
+def _listed_pictures(file: str, pictures: Mapping[str, int]) -> list[int]:
+    names = [stem(line.strip()) for line in read_text(file).content.splitlines() if line.strip()]
+    missing = [name for name in names if name not in pictures]
+    if missing:
+        logger.info(f"{len(missing):,} rows of {file} name no image; the first is '{missing[0]}'.")
+    return [pictures[name] for name in names if name in pictures]
+
+
+def _box_files(top: str, pictures: Mapping[str, int], documents: Collection[str]) -> dict[int, str]:
+    files = {number: os.path.join(top, "Annotations", f"{name}.xml") for name, number in pictures.items()}
+    return {number: file for number, file in files.items() if file in documents}
+
+
+def read(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None:
+    """Read the parts from ImageSets and the boxes from Annotations. The masks are ordinary mask files."""
+    numbers = numbers_of(catalogue.pictures & catalogue.where(lambda files: files.folder[-1:] == ("JPEGImages",)))
+    if not numbers:
         return None
-    if reading.parts and (unlisted := int(inside.sum()) - len(reading.parts)):
-        logger.info(f"{unlisted:,} images are in no list of ImageSets, and train.")
-    reading.folders_are_classes = False
-    return reading
+    # Several years, such as VOC2007 and VOC2012, may lie side by side.
+    pictures_by_top: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for number in numbers:
+        files = catalogue.file_set(number)
+        top = catalogue.folder_path(files.root, files.folder[:-1])
+        pictures_by_top[top][stem(catalogue.file_name(number))] = number
+
+    documents = set(catalogue.source.documents)
+    lists = set()
+    parts: dict[int, Role] = {}
+    boxes: dict[int, str] = {}
+    for top, pictures in pictures_by_top.items():
+        for file, role in _split_lists(top, documents, has_masks=bool(found.masks)).items():
+            lists.add(file)
+            parts |= dict.fromkeys(_listed_pictures(file, pictures), role)
+        boxes |= _box_files(top, pictures, documents)
+
+    result = replace(found, documents=lists.union(boxes.values()), parts=parts, boxes=boxes, folders_are_classes=False)
+    if not result.explained:
+        return None
+    if 0 < len(parts) < len(numbers):
+        logger.info(f"{len(numbers) - len(parts):,} images are in no list of ImageSets, and train.")
+    return result

@@ -1,66 +1,92 @@
 """YOLO: images/ beside labels/, which has a text file of boxes for each picture, and perhaps data.yaml."""
 
-import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import yaml
 
 from tutee.data.catalogue.catalogue import Catalogue
-from tutee.data.readers.reading import Reading
+from tutee.data.catalogue.inventory import numbers_of
+from tutee.data.readers.result import ReaderResult
 from tutee.data.words import Role
 from tutee.system.errors import InputError
 from tutee.system.text import read_text
 
-_PARTS = {"test": Role.TEST, "val": Role.VAL, "train": Role.TRAIN}
+# A later key overrules an earlier one, so a folder that is given for both training and validation trains.
+_SPLIT_KEYS = {"test": Role.TEST, "val": Role.VAL, "train": Role.TRAIN}
 
 
 def _box_file(picture: str) -> str | None:
-    """The last folder that is called images gives way to labels."""
-    above, found, below = picture.rpartition(f"{os.sep}images{os.sep}")
-    return os.path.join(above, "labels", os.path.splitext(below)[0] + ".txt") if found else None
+    """Return where a picture's boxes would be: at its own path, with the last "images" replaced by "labels"."""
+    above, images, below = picture.rpartition(f"{os.sep}images{os.sep}")
+    if not images:
+        return None
+    return os.path.join(above, "labels", os.path.splitext(below)[0] + ".txt")
 
 
-def _places(top: str, entry: object) -> Iterator[str]:
-    """The folders and images that an entry of data.yaml names. Roboflow writes ../ before its own folders."""
-    for name in entry if isinstance(entry, list) else [entry]:
-        place = os.path.abspath(os.path.join(top, str(name).removeprefix("../")))
-        if not (place.endswith(".txt") and os.path.isfile(place)):
-            yield place
-            continue
-        for line in filter(None, map(str.strip, read_text(place).content.splitlines())):
-            yield os.path.abspath(os.path.join(os.path.dirname(place), line))
+def _paths_in(entry: Any, top: str) -> Iterator[str]:
+    """Yield the folders and images that an entry of data.yaml names, itself or through a text file."""
+    names = entry if isinstance(entry, list) else [entry]
+    for name in names:
+        # Roboflow writes ../ before folders that lie beside the file.
+        path = os.path.abspath(os.path.join(top, str(name).removeprefix("../")))
+        if path.endswith(".txt") and os.path.isfile(path):
+            lines = filter(None, map(str.strip, read_text(path).content.splitlines()))
+            yield from (os.path.abspath(os.path.join(os.path.dirname(path), line)) for line in lines)
+        else:
+            yield path
 
 
-def _roles(description: str) -> dict[str, Role]:
-    """By folder or by image. Where one is given for training and for validation, it trains."""
-    with contextlib.suppress(yaml.YAMLError, InputError):
-        stored = yaml.safe_load(read_text(description).content)
-        if isinstance(stored, dict) and stored.get("train"):
-            order = [(stored[key], role) for key, role in _PARTS.items() if stored.get(key)]
-            own = os.path.dirname(description)
-            tops = own, os.path.join(own, str(stored.get("path") or "."))
-            return {place: role for entry, role in order for top in tops for place in _places(top, entry)}
-    return {}
+def _roles_by_path(file: str) -> dict[str, Role]:
+    description = yaml.safe_load(read_text(file).content)
+    if not isinstance(description, dict) or not description.get("train"):
+        return {}
+    folder = os.path.dirname(file)
+    tops = (folder, os.path.join(folder, str(description.get("path") or ".")))
+
+    roles: dict[str, Role] = {}
+    for key, role in _SPLIT_KEYS.items():
+        if description.get(key):
+            for top in tops:
+                roles |= dict.fromkeys(_paths_in(description[key], top), role)
+    return roles
 
 
-def read(catalogue: Catalogue, masks: Reading) -> Reading | None:
+def _parts_in(file: str, paths: Mapping[int, str]) -> dict[int, Role]:
+    """Return the part that a YAML file gives each picture. Any file other than a data.yaml gives none."""
+    try:
+        roles = _roles_by_path(file)
+    except (yaml.YAMLError, InputError):
+        return {}
+    parts = {}
+    for number, path in paths.items():
+        role = roles.get(path, roles.get(os.path.dirname(path)))
+        if role is not None:
+            parts[number] = role
+    return parts
+
+
+def read(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None:
+    """Read each picture's file of boxes, and the parts from the first YAML file that names training pictures."""
     texts = {os.path.abspath(path): path for path in catalogue.source.documents if path.endswith(".txt")}
     if not any(f"{os.sep}labels{os.sep}" in path for path in texts):
         return None
-    paths = {n: os.path.abspath(catalogue.source.path(n)) for n in np.flatnonzero(catalogue.pictures).tolist()}
-    boxes = {number: texts[file] for number, path in paths.items() if (file := _box_file(path) or "") in texts}
+
+    paths = {number: os.path.abspath(catalogue.source.path(number)) for number in numbers_of(catalogue.pictures)}
+    boxes = {}
+    for number, path in paths.items():
+        box_file = _box_file(path)
+        if box_file in texts:
+            boxes[number] = texts[box_file]
     if not boxes:
         return None
-    reading = masks
-    reading.boxes, reading.documents, reading.parts = boxes, set(boxes.values()), {}
-    reading.folders_are_classes = False
-    for description in (path for path in catalogue.source.documents if path.endswith((".yaml", ".yml"))):
-        roles = _roles(description)
-        found = {number: roles.get(path, roles.get(os.path.dirname(path))) for number, path in paths.items()}
-        if Role.TRAIN in found.values():
-            reading.parts = {number: role for number, role in found.items() if role is not None}
-            reading.documents.add(description)
-            break
-    return reading
+
+    result = replace(found, boxes=boxes, documents=set(boxes.values()), folders_are_classes=False)
+    for file in catalogue.source.documents:
+        if file.endswith((".yaml", ".yml")):
+            parts = _parts_in(file, paths)
+            if Role.TRAIN in parts.values():
+                return replace(result, parts=parts, documents=result.documents | {file})
+    return result

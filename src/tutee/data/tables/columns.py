@@ -1,213 +1,233 @@
-"""Which column of a table is what, from its first rows."""
+"""Finding a table's header, and what each column is for, from its first rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tutee.data.images.formats import IMAGE_SUFFIXES
-from tutee.data.tables.headings import (
-    KEY_WORDS,
-    PATHS,
-    SHARE,
-    Wanted,
-    heading,
-    label_column,
-    label_columns,
-    named_column,
-    says_key,
-)
-from tutee.data.words import Role, says_mask, split_of, words
-from tutee.system.errors import InputError
+from tutee.data.tables.cells import Row, cell_of
+from tutee.data.tables.headings import KEY_WORDS, SHARE, Wanted, heading, label_column, label_columns
+from tutee.data.words import Role, parse_split, says_mask, says_only_split, words
 
-TRUE, FALSE = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no"}
-_SPLITS = ("split", "set", "subset", "partition", "phase", "usage", "dataset", "data_set", "fold")
-_ROW_NUMBERS = ("", "unnamed:_0", "index")
-Rows = Sequence[Sequence[str]]
-Finds = Callable[[str], bool]
-"""Whether a cell names an image."""
+YES = frozenset({"1", "1.0", "true", "yes"})
+NO = frozenset({"0", "0.0", "false", "no"})
+_SPLIT_HEADINGS = ("split", "set", "subset", "partition", "phase", "usage", "dataset", "data_set", "fold")
 
-
-class NamesNothing(InputError):
-    """No column of a table names an image."""
-
-
-def cell_of(row: Sequence[str], column: int | None) -> str:
-    return row[column] if column is not None and column < len(row) else ""
+NamesImage = Callable[[str], bool]
+"""Says whether a cell names an image that exists."""
 
 
 def is_file_name(cell: str) -> bool:
-    return cell.lower().endswith(IMAGE_SUFFIXES) or cell.partition("?")[0].lower().endswith(IMAGE_SUFFIXES)
-
-
-def _names_pictures(cells: Sequence[str]) -> bool:
-    """Whether a column, with its heading, is mostly the names of files that are not masks."""
-    names = list(filter(is_file_name, cells))
-    return 2 * len(names) >= len(cells) and not says_mask(cells[0]) and not all(map(says_mask, names))
-
-
-def image_column(heads: Mapping[str | None, Rows], finds: Finds, wanted: Wanted, file: str) -> tuple[str | None, int]:
-    """The delimiter and the column that name the images. Row numbers and classes may pass for IDs."""
-    cells = {
-        (delimiter, column): [cell_of(row, column) for row in rows]
-        for delimiter, rows in heads.items()
-        for column in range(max(map(len, rows), default=0))
-    }
-    if wanted.image:
-        headed = {choice: c for choice, c in cells.items() if heading(wanted.image) in map(heading, c[:20])}
-        cells = headed or {(d, n): c for (d, n), c in cells.items() if n == named_column((), wanted.image, file)}
-    hits = {choice: [cell for cell in column if cell and finds(cell)] for choice, column in cells.items()}
-    if any(found and d not in (None, " ") and len(heads[d][-1]) > 1 for (d, _), found in hits.items()):
-        hits = {choice: found for choice, found in hits.items() if choice[0] not in (None, " ")}
-    by_name = {choice: found for choice, found in hits.items() if found and _names_pictures(cells[choice])}
-    hits = by_name or hits
-    if not (most := max((len(set(found)) for found in hits.values()), default=0)):
-        raise NamesNothing(f"{file} names no image that exists (such as in '{' '.join(heads[','][-1])[:80]}')")
-
-    def merit(choice: tuple[str | None, int]) -> tuple[int, ...]:
-        found = hits[choice]
-        above = cells[choice][: cells[choice].index(found[0])]
-        usual = any(heading(cell) in PATHS for cell in above)
-        if not wanted.masks:
-            return len(found), usual
-        headed_as_masks = any(map(says_mask, above[-1:]))
-        keyed = max((says_key(cell, wanted.group) for cell in above), default=0)
-        pictures = not all(map(says_mask, found))
-        return not headed_as_masks, keyed, not found[0].isdigit(), pictures, len(set(found)), usual
-
-    best, *others = sorted((c for c, found in hits.items() if 2 * len(set(found)) >= most), key=merit, reverse=True)
-    if hits[best][0].isdigit():
-        rivals = [c for c in others if c[0] == best[0] and merit(c) == merit(best) and hits[c] != hits[best]]
-        if rivals and cells[best][0] != hits[best][0]:
-            raise InputError(
-                f"columns {best[1] + 1} and {rivals[0][1] + 1} of {file} could both be the images' numbers; "
-                "name the right one with --set data.image_column=NAME"
-            )
-        _check_numbers(best, cells, wanted, file)
-    return best
-
-
-def _check_numbers(
-    chosen: tuple[str | None, int], cells: Mapping[tuple[str | None, int], Sequence[str]], wanted: Wanted, file: str
-) -> None:
-    """Numbers that happen to fit the images are not their names where another column was meant to be."""
-    title, numbers = cells[chosen][0], [int(cell[:18]) for cell in cells[chosen] if cell.isdecimal()]
-    if not numbers or max(numbers) - min(numbers) > 3 * len(numbers):  # Only a counter fits by chance.
-        return
-    for other, column in cells.items():
-        surer = says_key(column[0], wanted.group) > (
-            1 if heading(title) in _ROW_NUMBERS else max(2, says_key(title, None))
-        )
-        keyed = surer and len(set(column)) == len(column)
-        if other != chosen and other[0] == chosen[0] and (_names_pictures(column) or keyed):
-            raise NamesNothing(
-                f"{file} names no image that exists (such as '{column[-1][:80]}' in its column '{column[0][:80]}'); if "
-                f"column {chosen[1] + 1} has the images' numbers, say so with --set data.image_column={chosen[1] + 1}"
-            )
+    """Return whether a cell ends in an image's extension, apart from the query of a web address."""
+    name = cell.lower()
+    return name.endswith(IMAGE_SUFFIXES) or name.partition("?")[0].endswith(IMAGE_SUFFIXES)
 
 
 @dataclass
 class Columns:
-    """The use of each column, by its place."""
+    """The use of each column of a table. Columns and rows are counted from 0."""
 
     image: int
-    start: int = 0
+    first_row: int = 0
     """The first row below the header."""
-    header: Sequence[str] = ()
+    header: Row = ()
     label: int | None = None
-    flags: list[int] = field(default_factory=list)
-    """In place of `label`: a column of 0 and 1 for each class."""
-    others: dict[str, int] = field(default_factory=dict)
-    """Any of "split", "group", "mask", "boxes" and the share."""
-    parts: dict[str, str] = field(default_factory=dict)
-    """The part that a cell stands for, where the split's column only says yes or no."""
+    one_hot: list[int] = field(default_factory=list)
+    """A column of 0 and 1 for each class, in place of `label`. A row may have several ones."""
+    extras: dict[str, int] = field(default_factory=dict)
+    """The columns for "split", "group", "mask", "boxes" and the held-out share, as far as there are any."""
+    split_names: dict[str, str] = field(default_factory=dict)
+    """The part that each cell stands for, where the split's column only says yes or no."""
     unused: list[int] = field(default_factory=list)
 
     def title(self, column: int) -> str:
+        """Return what a message calls a column."""
         return cell_of(self.header, column) or f"column {column + 1}"
 
-
-def _header(rows: Rows, image: int, finds: Finds) -> tuple[Columns, Rows]:
-    """With the rows from the first image on."""
-    names = [cell_of(row, image) for row in rows]
-    first = next(n for n, cell in enumerate(names) if is_file_name(cell) or (cell and finds(cell)))
-    # Titles and notes have one cell. A header has one for each column, and rows below it may name no image.
-    wide = [n for n in range(first) if sum(map(bool, rows[n])) > 1 or any(rows[n][1:])]
-    known = [n for n in wide if label_columns(rows[n]) or KEY_WORDS & set(words(names[n]))]
-    known = known or [n for n in wide if not any(map(str.isdigit, names[n]))][-1:]
-    if not known:
-        return Columns(image, min(wide, default=first)), rows[first:]
-    place = max(known, key=lambda n: sum(map(bool, rows[n])))
-    return Columns(image, place + 1, rows[place]), rows[first:]
+    def heading(self, column: int | None) -> str:
+        """Return a column's heading in its standard spelling. It is empty in a table without a header."""
+        return heading(cell_of(self.header, column))
 
 
-def _find_split(columns: Columns, values: Mapping[int, Sequence[str]], wanted: Wanted) -> None:
-    """By its heading or by its values."""
-    for column, cells in values.items():
-        title, said = heading(cell_of(columns.header, column)), [split_of(cell) for cell in set(cells)]
-        by_values = all(found and not found[1] for found in said) and len(set(said)) > 1
-        if (title in _SPLITS and any(said)) or (by_values and title != heading(wanted.label or "label")):
-            columns.others["split"] = column
+class _Body:
+    """The sampled rows from the first image on."""
+
+    def __init__(self, rows: Sequence[Row], image: int) -> None:
+        self.rows = rows
+        filled = {column for row in rows for column, cell in enumerate(row) if cell}
+        self.values = {column: list(filter(None, self.cells(column))) for column in sorted(filled - {image})}
+        """The cells that are not empty, for each column that has any, except the images' own."""
+
+    def cells(self, column: int) -> list[str]:
+        return [cell_of(row, column) for row in self.rows]
+
+    def is_yes_or_no(self, column: int) -> bool:
+        return set(map(str.lower, self.values[column])) <= YES | NO
+
+    def has_repeats(self, column: int) -> bool:
+        return len(set(self.values[column])) < len(self.values[column])
+
+
+def _first_image_row(rows: Sequence[Row], image: int, names_image: NamesImage) -> int:
+    cells = (cell_of(row, image) for row in rows)
+    return next(number for number, cell in enumerate(cells) if cell and (is_file_name(cell) or names_image(cell)))
+
+
+def _find_header(above: Sequence[Row], image: int) -> Columns:
+    """Find the header among the rows above the first image. They may also be titles, or rows of missing images."""
+    # A title or a note fills only the first cell.
+    wide = [number for number, row in enumerate(above) if any(row[1:])]
+
+    def has_known_heading(row: Row) -> bool:
+        return bool(label_columns(row) or KEY_WORDS.intersection(words(cell_of(row, image))))
+
+    headers = [number for number in wide if has_known_heading(above[number])]
+    if not headers:  # The name of a missing image is likely to contain a digit, and a heading is not.
+        without_digits = [number for number in wide if not any(map(str.isdigit, cell_of(above[number], image)))]
+        headers = without_digits[-1:]
+    if not headers:
+        return Columns(image, first_row=min(wide, default=len(above)))
+
+    fullest = max(headers, key=lambda number: sum(map(bool, above[number])))
+    return Columns(image, first_row=fullest + 1, header=above[fullest])
+
+
+def _extras_by_heading(header: Row, wanted: Wanted) -> dict[str, int]:
+    headings = list(map(heading, header))
+    title_of: dict[str, str] = {}
+    # Only tutee's own table is trusted here. In another one, "group" may be a treatment.
+    if {"path", "split", "group"} <= set(headings):
+        title_of = {use: use for use in ("split", "group", "mask", "boxes")}
+    title_of[SHARE] = SHARE
+    if wanted.group:
+        title_of["group"] = heading(wanted.group)
+    return {use: headings.index(title) for use, title in title_of.items() if title in headings}
+
+
+def _file_columns(columns: Columns, body: _Body, names_image: NamesImage) -> list[int]:
+    """Return the further columns that name image files."""
+    found = []
+    for column, cells in body.values.items():
+        if column not in columns.extras.values() and all(map(is_file_name, cells)) and any(map(names_image, cells)):
+            found.append(column)
+    return found
+
+
+def _find_masks(columns: Columns, body: _Body, file_columns: Sequence[int]) -> None:
+    for column in file_columns:
+        if not columns.header or says_mask(cell_of(columns.header, column)) or says_mask(body.values[column][0]):
+            columns.extras.setdefault("mask", column)
             return
-        if (flag := title.startswith("is_") and split_of(title)) and set(map(str.lower, cells)) <= TRUE | FALSE:
-            other = "test" if flag[0] == Role.TRAIN else "train"
-            columns.others["split"] = column
-            columns.parts = dict.fromkeys(TRUE, flag[0].name) | dict.fromkeys(FALSE, other)
+
+
+def _holds_splits(title: str, cells: Sequence[str], wanted: Wanted) -> bool:
+    """Return whether a column is headed as the split and names a part, or else holds nothing but several parts."""
+    distinct = set(cells)
+    splits = set(map(parse_split, distinct))
+    if title in _SPLIT_HEADINGS and any(splits):
+        return True
+    is_label = title == heading(wanted.label or "label")
+    return not is_label and len(splits) > 1 and all(map(says_only_split, distinct))
+
+
+def _find_split(columns: Columns, body: _Body, wanted: Wanted) -> None:
+    for column, cells in body.values.items():
+        title = columns.heading(column)
+        if _holds_splits(title, cells, wanted):
+            columns.extras["split"] = column
+            return
+
+        flagged = parse_split(title)
+        if flagged and title.startswith("is_") and body.is_yes_or_no(column):  # As fastai's is_valid.
+            opposite = "test" if flagged.role == Role.TRAIN else "train"
+            columns.extras["split"] = column
+            columns.split_names = dict.fromkeys(YES, flagged.role.name) | dict.fromkeys(NO, opposite)
             return
 
 
-def _with_names(columns: Columns, label: int, free: Sequence[int], body: Rows) -> int:
-    """Of a class's number and its name, each in a column, the name."""
-    if all(cell_of(row, label).isdecimal() for row in body if cell_of(row, label)):
-        for column in free:
-            said, pairs = set(words(columns.title(column))), {(cell_of(r, label), cell_of(r, column)) for r in body}
-            one_to_one = len(pairs) == len({n for n, _ in pairs}) == len({name for _, name in pairs})
-            named = label_columns([columns.title(column)]) or ("name" in said and len(pairs) < len(body))
-            if named and one_to_one and not any(name.isdecimal() for _, name in pairs):
-                return column
+def _one_hot_columns(columns: Columns, body: _Body, free: Sequence[int]) -> list[int]:
+    """Return the columns of yes and no if they are the classes, and not remarks such as "verified"."""
+    flags = [column for column in free if cell_of(columns.header, column) and body.is_yes_or_no(column)]
+    if len(flags) < 2:
+        return []
+    one_in_each_row = all(sum(cell_of(row, column).lower() in YES for column in flags) == 1 for row in body.rows)
+
+    if columns.label is None:
+        may_have_other_labels = any(body.has_repeats(column) for column in free if column not in flags)
+        are_classes = one_in_each_row or not may_have_other_labels
+    elif columns.label in flags:  # A class may itself be called "target" or "wrong label".
+        has_several_words = len(words(columns.title(columns.label))) > 1
+        are_classes = has_several_words or (one_in_each_row and len(flags) > 2)
+    else:
+        are_classes = False
+    return flags if are_classes else []
+
+
+def _names_the_numbers(title: str, names: Sequence[str], numbers: Sequence[str]) -> bool:
+    """Return whether a column with this heading gives each class number a name of its own."""
+    pairs = set(zip(numbers, names, strict=True))
+    is_one_to_one = len(pairs) == len(set(numbers)) == len(set(names))
+    if not is_one_to_one or any(map(str.isdecimal, names)):
+        return False
+    # A "name" that never repeats is more likely the image's own.
+    return bool(label_columns([title])) or ("name" in words(title) and len(pairs) < len(names))
+
+
+def _prefer_class_names(columns: Columns, label: int, body: _Body, free: Sequence[int]) -> int:
+    """Return the column of class names if the labels are numbers and one stands beside them, and else `label`."""
+    numbers = body.cells(label)
+    if not all(cell.isdecimal() for cell in numbers if cell):
+        return label
+    for column in free:
+        if _names_the_numbers(columns.title(column), body.cells(column), numbers):
+            return column
     return label
 
 
-def find_columns(rows: Rows, image: int, finds: Finds, wanted: Wanted, file: str, for_labels: bool) -> Columns:
-    """`for_labels` says that the file was given for its labels, so that its only other column is surely those."""
-    columns, body = _header(rows, image, finds)
-    header, spelt = columns.header, [heading(cell) for cell in columns.header]
-    filled = sorted({c for row in body for c, cell in enumerate(row) if cell and c != image})
-    values = {column: [cell for row in body if (cell := cell_of(row, column))] for column in filled}
-    # tutee's own table. In another, "group" may be a treatment, so it is read only when the user names it.
-    is_catalogue = {"path", "split", "group"} <= set(spelt)
-    by_heading = {name: name for name in ("split", "group", "mask", "boxes")} if is_catalogue else {}
-    by_heading[SHARE] = SHARE
-    by_heading |= {"group": heading(wanted.group)} if wanted.group else {}
-    columns.others = {use: spelt.index(title) for use, title in by_heading.items() if title in spelt}
-    unnamed = [c for c in filled if c not in columns.others.values()]
-    files = [c for c in unnamed if all(map(is_file_name, values[c])) and any(map(finds, values[c]))]
-    if masks := [c for c in files if not header or says_mask(cell_of(header, c)) or says_mask(values[c][0])]:
-        columns.others.setdefault("mask", masks[0])
-    if not wanted.masks:
-        columns.others.pop("mask", None)
-    if "split" not in columns.others:
-        _find_split(columns, values, wanted)
-
-    free = [c for c in filled if c not in (*files, *columns.others.values())]
-    offered = ["" if c in (image, *files) else cell for c, cell in enumerate(header)]
-    columns.label = label_column(offered, wanted.label, file)
-    flags = [c for c in free if cell_of(header, c) and set(map(str.lower, values[c])) <= TRUE | FALSE]
-    if not wanted.label and _flags_are_classes(columns, flags, {c: values[c] for c in free if c not in flags}, body):
-        columns.label, columns.flags = None, flags
-    elif columns.label is None and len(free) == 1 and (for_labels or not header):
+def _guess_labels(columns: Columns, body: _Body, free: Sequence[int], for_labels: bool) -> None:
+    """Correct the choice that the headings gave, by what the `free` columns hold."""
+    columns.one_hot = _one_hot_columns(columns, body, free)
+    if columns.one_hot:
+        columns.label = None
+    elif columns.label is not None:
+        columns.label = _prefer_class_names(columns, columns.label, body, free)
+    elif len(free) == 1 and (for_labels or not columns.header):
         columns.label = free[0]
-    elif columns.label is not None and not wanted.label:
-        columns.label = _with_names(columns, columns.label, free, body)
-    used = {image, columns.label, *columns.flags, *columns.others.values()}
-    columns.unused = [c for c in sorted({*filled, *(c for c, cell in enumerate(header) if cell)}) if c not in used]
+
+
+def _unused_columns(columns: Columns, body: _Body) -> list[int]:
+    headed = {column for column, cell in enumerate(columns.header) if cell}
+    used = {columns.image, columns.label, *columns.one_hot, *columns.extras.values()}
+    return [column for column in sorted(headed | body.values.keys()) if column not in used]
+
+
+def find_columns(
+    rows: Sequence[Row], image: int, names_image: NamesImage, wanted: Wanted, file: str, for_labels: bool
+) -> Columns:
+    """Return the use of each column, given a table's first rows and the column that names its images.
+
+    `for_labels` says that the user gave the file for its labels, so that a single other column surely holds them.
+    """
+    first = _first_image_row(rows, image, names_image)
+    columns = _find_header(rows[:first], image)
+    body = _Body(rows[first:], image)
+
+    columns.extras = _extras_by_heading(columns.header, wanted)
+    file_columns = _file_columns(columns, body, names_image)
+    if wanted.masks:
+        _find_masks(columns, body, file_columns)
+    else:
+        columns.extras.pop("mask", None)
+    if "split" not in columns.extras:
+        _find_split(columns, body, wanted)
+
+    # A column of files may be headed "label", and is then a column of masks.
+    files = {image, *file_columns}
+    header = ["" if column in files else cell for column, cell in enumerate(columns.header)]
+    columns.label = label_column(header, wanted.label, file)
+    if not wanted.label:
+        taken = files.union(columns.extras.values())
+        free = [column for column in body.values if column not in taken]
+        _guess_labels(columns, body, free, for_labels)
+
+    columns.unused = _unused_columns(columns, body)
     return columns
-
-
-def _flags_are_classes(columns: Columns, flags: Sequence[int], others: Mapping[int, Sequence[str]], body: Rows) -> bool:
-    """Columns of yes and no may also be remarks beside the labels, such as "verified"."""
-    if len(flags) < 2:
-        return False
-    one_each = all(sum(cell_of(row, column).lower() in TRUE for column in flags) == 1 for row in body)
-    if columns.label is not None:  # A class may be called "target" or "wrong label".
-        several_words = len(words(columns.title(columns.label))) > 1
-        return columns.label in flags and (several_words or (one_each and len(flags) > 2))
-    return one_each or not any(len(set(cells)) < len(cells) for cells in others.values())

@@ -1,53 +1,70 @@
-"""What a column of labels holds: one class for each image, several labels, or a measurement."""
+"""Telling what a column of labels holds: one class for each image, several tags, or a measurement."""
 
 import ast
-import contextlib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from tutee.config.settings import LabelType
 from tutee.data.words import words
 
-MISSING = {"NA", "N/A", "n/a", "NaN", "nan", "null", "NULL"}
-"""What programs write for an absent value. Each is also somebody's class."""
-ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?"}
+MISSING_VALUES = {"NA", "N/A", "n/a", "NaN", "nan", "null", "NULL"}
+"""What programs write for a missing value. Each of them is also somebody's class."""
+SPREADSHEET_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?"}
 COLUMN_OF: dict[LabelType, str] = {"class": "label", "tags": "tags", "number": "number"}
-"""Where the catalogue keeps each type."""
-BETWEEN_TAGS = ";"
+"""The catalogue's column for each type of label."""
+TAG_SEPARATOR = ";"
+"""The catalogue joins an image's tags with this."""
+
+_SEPARATORS = "|;, "  # In order of preference.
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?( ?%)?", re.IGNORECASE)
-_CLASS_WORDS = {"label", "labels", "class", "category", "id", "diagnosis", "species", "grade", "level", "type"}
-_MEASURES = re.compile(
+_INTEGER = re.compile(r"[-+]?\d+")
+_CLASS_WORDS = {"class", "category", "id", "diagnosis", "species", "grade", "level", "type"}
+_LABEL_WORDS = {"label", "labels"}
+_PLURAL_WORDS = {"labels", "tags", "classes", "categories"}
+_MEASUREMENT_WORD = re.compile(
     r"age|count|weight|mass|height|width|length|size|area|volume|depth|thickness|distance|angle|price|score|"
     r"temperature|yield|concentration|percent|percentage|number|days|months|years|mm|cm|kg"
 )
 
 
-def one_spelling(label: str) -> str:
-    """A column with gaps is saved as 1.0 and 2.0, pasted text brings other spaces and accents, and '=a is text."""
-    label = re.sub(r"^'(?=[-=+@])", "", label)
-    return re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFC", label).replace("\xa0", " "))
+def normalise_label(label: str) -> str:
+    """Undo what saving a table does to a label."""
+    label = re.sub(r"^'(?=[-=+@])", "", label)  # The quote keeps a spreadsheet from seeing a formula.
+    label = unicodedata.normalize("NFC", label).replace("\xa0", " ")  # Pasted text has other accents and spaces.
+    return re.sub(r"^(-?\d+)\.0$", r"\1", label)  # A column of integers with gaps is saved as floats.
 
 
-def absent_words(cells: Collection[str], has_gaps: bool, quoted: Callable[[str], bool]) -> set[str]:
-    """Those of the distinct `cells` that mean "no label". NA is a class in quotes, and among codes such as EU."""
-    doubtful = {cell for cell in MISSING.intersection(cells) if not quoted(cell)}
-    others = [cell for cell in cells if cell not in MISSING]
-    among_codes = others and all(re.fullmatch(r"[A-Z]{2,4}", cell) for cell in others)
-    if among_codes and (has_gaps or not any(map(quoted, others))):  # R quotes all text, and so never its own NA.
-        doubtful.discard("NA")
-    return doubtful | ERRORS.intersection(cells)
+def missing_labels(cells: Collection[str], has_gaps: bool, is_quoted: Callable[[str], bool]) -> set[str]:
+    """Return those of a column's distinct cells that mean "no label".
+
+    "NA" is a class if it is in quotes, or if it stands among codes such as "EU". `has_gaps` says whether some cells
+    of the column are empty.
+    """
+    missing = {cell for cell in MISSING_VALUES.intersection(cells) if not is_quoted(cell)}
+    others = [cell for cell in cells if cell not in MISSING_VALUES]
+    among_codes = bool(others) and all(re.fullmatch(r"[A-Z]{2,4}", cell) for cell in others)
+    # R quotes all text and leaves no gaps, so there a bare NA is a missing value even among codes.
+    if among_codes and (has_gaps or not any(map(is_quoted, others))):
+        missing.discard("NA")
+    return missing | SPREADSHEET_ERRORS.intersection(cells)
 
 
-def _listed(cell: str) -> list[str] | None:
-    """A list as JSON or Python writes it, or as Label Studio does: {"choices": [...]}."""
-    if cell[0] + cell[-1] in ("[]", "{}", "()"):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            stored = ast.literal_eval(cell)
-            stored = stored.get("choices") if isinstance(stored, dict) else stored
-            if isinstance(stored, list | tuple | set) and all(isinstance(item, str | int) for item in stored):
-                return [str(item) for item in stored]
+def _parse_list(cell: str) -> list[str] | None:
+    """Parse a list as JSON or Python writes it, or Label Studio's {"choices": [...]}. Other cells give None."""
+    if cell[0] + cell[-1] not in ("[]", "{}", "()"):
+        return None
+    try:
+        parsed = ast.literal_eval(cell)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+
+    if isinstance(parsed, dict):
+        parsed = parsed.get("choices")
+    if isinstance(parsed, list | tuple | set) and all(isinstance(item, str | int) for item in parsed):
+        return [str(item) for item in parsed]
     return None
 
 
@@ -55,57 +72,99 @@ def _split(cell: str, separator: str) -> list[str]:
     return [part.strip() for part in cell.split(separator) if part.strip()]
 
 
-def _combines(cells: Collection[str], separator: str, plural: bool) -> bool:
-    """Whether cells are combinations of labels, and not names of several words such as "hot dog"."""
-    parts = [_split(cell, separator) for cell in cells]
-    several = [part for part in parts if len(part) > 1]
-    if not several:
-        return False
-    alone = {part[0] for part in parts if len(part) == 1}
-    uses = Counter(label for part in parts for label in set(part))
-    if any(alone.issuperset(part) for part in several) or len({frozenset(part) for part in several}) < len(several):
+def _are_recombined(split_cells: Sequence[list[str]], combined: Sequence[list[str]]) -> bool:
+    """Return whether the parts of some cell all occur alone too, or also occur in another order."""
+    alone = {parts[0] for parts in split_cells if len(parts) == 1}
+    if any(alone.issuperset(parts) for parts in combined):
         return True
-    sharing = sum(any(uses[label] > 1 for label in part) for part in several)
+    return len(set(map(frozenset, combined))) < len(combined)
+
+
+def _separates_tags(separator: str, cells: Collection[str], has_plural_heading: bool) -> bool:
+    """Return whether a separator joins tags in these cells, and not the words of a name such as "hot dog"."""
+    split_cells = [_split(cell, separator) for cell in cells]
+    combined = [parts for parts in split_cells if len(parts) > 1]
+    if not combined:
+        return False
+    if _are_recombined(split_cells, combined):
+        return True
+
+    uses = Counter(part for parts in split_cells for part in set(parts))
+    sharing_a_part = sum(any(uses[part] > 1 for part in parts) for parts in combined)
     if separator in "|;":
-        return bool(sharing) or plural
+        return sharing_a_part > 0 or has_plural_heading
     if separator == ",":
-        return 5 * sharing >= len(several) and len({len(part) for part in parts}) > 1
+        lengths = set(map(len, split_cells))
+        return 5 * sharing_a_part >= len(combined) and len(lengths) > 1
+
     # A word of a name keeps its place, as "ace" and "clubs" do. A tag comes first whenever those before it are absent.
-    moves = {part[0] for part in parts} & {label for part in several for label in part[1:]}
-    return bool(moves) and len(parts) > len(uses)
+    leading = {parts[0] for parts in split_cells}
+    changes_place = any(leading.intersection(parts[1:]) for parts in combined)
+    return changes_place and len(split_cells) > len(uses)
 
 
-def _measures(counts: Mapping[str, int], title: str) -> bool:
+def _find_separator(cells: Collection[str], title: str, are_tags: bool) -> str | None:
+    """Return what separates the tags within a cell. If the cells surely `are_tags`, any separator in them will do."""
+    has_plural_heading = not _PLURAL_WORDS.isdisjoint(words(title))
+    for separator in _SEPARATORS:
+        if _separates_tags(separator, cells, has_plural_heading):
+            return separator
+    if are_tags:
+        for separator in _SEPARATORS:
+            if any(separator in cell for cell in cells):
+                return separator
+    return None
+
+
+def _are_measurements(counts: Mapping[str, int], title: str) -> bool:
+    """Return whether the cells are measurements. Integers may as well be numbered classes."""
     if not all(map(_NUMBER.fullmatch, counts)):
         return False
-    said = set(words(title))
-    if not all(re.fullmatch(r"[-+]?\d+", cell) for cell in counts):
+    if not all(map(_INTEGER.fullmatch, counts)):
         return True
-    if said & _CLASS_WORDS - {"label", "labels"} or len(counts) <= 2:
+
+    title_words = set(words(title))
+    if title_words & _CLASS_WORDS or len(counts) <= 2:
         return False
-    if any(map(_MEASURES.fullmatch, said)):
+    if any(map(_MEASUREMENT_WORD.fullmatch, title_words)):
         return True
+
     values = sorted(map(int, counts))
-    numbered = values[-1] - values[0] < 2 * len(values)
-    mostly_unique = 2 * len(values) > sum(counts.values())
-    return not numbered and len(values) >= 8 and (mostly_unique or not said & _CLASS_WORDS)
+    are_nearly_consecutive = values[-1] - values[0] < 2 * len(values)
+    if are_nearly_consecutive or len(values) < 8:
+        return False
+    are_mostly_unique = 2 * len(values) > sum(counts.values())
+    return are_mostly_unique or not title_words & _LABEL_WORDS
 
 
-def read_labels(counts: Mapping[str, int], title: str, stated: LabelType | None) -> tuple[LabelType, dict[str, str]]:
-    """The type of a column with these cells, and each cell in the catalogue's spelling. An empty one has no label."""
-    lists = {cell: found for cell in counts if (found := _listed(cell)) is not None}
-    spelt = {cell: BETWEEN_TAGS.join(lists[cell]) if cell in lists else cell for cell in counts}
+class ParsedLabels(NamedTuple):
+    """What a column of labels holds."""
+
+    type: LabelType
+    spelling: dict[str, str]
+    """Each distinct cell as the catalogue writes it. An empty text means that there is no label."""
+
+
+def parse_labels(counts: Mapping[str, int], title: str, stated: LabelType | None) -> ParsedLabels:
+    """Parse a column, given how often each cell occurs, its heading, and the type if the user has stated it."""
+    lists: dict[str, list[str]] = {}
+    for cell in counts:
+        items = _parse_list(cell)
+        if items is not None:
+            lists[cell] = items
+
+    spelling = {cell: TAG_SEPARATOR.join(lists.get(cell, [cell])) for cell in counts}
     if stated in ("class", "number"):
-        return stated, spelt
-    if not (stated or lists) and _measures(counts, title):
-        return "number", spelt
-    plural = bool({"labels", "tags", "classes", "categories"} & set(words(title)))
+        return ParsedLabels(stated, spelling)
+    if not stated and not lists and _are_measurements(counts, title):
+        return ParsedLabels("number", spelling)
+
     plain = [cell for cell in counts if cell not in lists]
-    tagged = stated == "tags" or title == "tags"
-    separator = next((mark for mark in "|;, " if _combines(plain, mark, plural)), None)
-    if tagged and not separator:
-        separator = next((mark for mark in "|;, " if any(mark in cell for cell in plain)), None)
-    if not (tagged or separator or any(len(found) > 1 for found in lists.values())):
-        return "class", spelt
-    each = {cell: _split(cell, separator or BETWEEN_TAGS) for cell in plain} | lists
-    return "tags", {cell: BETWEEN_TAGS.join(sorted(set(labels))) for cell, labels in each.items()}
+    are_tags = stated == "tags" or title == "tags"
+    separator = _find_separator(plain, title, are_tags)
+    has_longer_list = any(len(items) > 1 for items in lists.values())
+    if not (are_tags or separator or has_longer_list):
+        return ParsedLabels("class", spelling)
+
+    tags = {cell: _split(cell, separator or TAG_SEPARATOR) for cell in plain} | lists
+    return ParsedLabels("tags", {cell: TAG_SEPARATOR.join(sorted(set(names))) for cell, names in tags.items()})

@@ -1,34 +1,24 @@
-"""What a table states of each image that it names."""
+"""Reading what a table states about each image that it names."""
 
 import csv
 import itertools
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tutee.data.sources.index import Column
-from tutee.data.tables.cells import Cells, Delimited, cells_of
-from tutee.data.tables.columns import (
-    FALSE,
-    TRUE,
-    Columns,
-    Finds,
-    NamesNothing,
-    cell_of,
-    find_columns,
-    image_column,
-    is_file_name,
-)
-from tutee.data.tables.headings import PREDICTION, Wanted, heading
+from tutee.data.tables.cells import DelimitedCells, Row, cell_of, read_cells
+from tutee.data.tables.columns import NO, YES, NamesImage, find_columns, is_file_name
+from tutee.data.tables.headings import PREDICTION, Wanted
+from tutee.data.tables.image_column import NamesNoImage, find_image_column
 from tutee.data.tables.label_cells import (
-    BETWEEN_TAGS,
     COLUMN_OF,
-    ERRORS,
-    MISSING,
-    absent_words,
-    one_spelling,
-    read_labels,
+    MISSING_VALUES,
+    SPREADSHEET_ERRORS,
+    TAG_SEPARATOR,
+    missing_labels,
+    normalise_label,
+    parse_labels,
 )
 from tutee.system.errors import InputError, some
 
@@ -37,133 +27,201 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Table:
-    """A row for each cell that should name an image."""
+    """A table's rows. Each should name an image, though that image may not exist."""
 
     file: str
     images: list[str]
+    """The cell that names each row's image."""
     columns: dict[str, Column]
-    """Under the catalogue's names."""
+    """The other cells, under the catalogue's names for its columns."""
     label_choices: list[str] = field(default_factory=list)
-    """The columns that might hold labels, if none was recognised."""
+    """The headings of the columns that might hold labels, if none was recognised."""
     notices: list[str] = field(default_factory=list)  # BRIDGE: they are logged.
 
 
-class _Reader:
-    """The first `look` rows decide the delimiter and the columns."""
+def _counts(column: Column) -> dict[str, int]:
+    return dict(zip(column.names, column.counts().tolist(), strict=True))
 
-    def __init__(self, file: str, finds: Finds, wanted: Wanted, look: int, for_labels: bool) -> None:
-        self.file, self.finds, self.wanted = file, finds, wanted
-        self.cells: Cells = cells_of(file)
-        heads = {d: list(itertools.islice(self.cells.rows(d), look)) for d in self.cells.delimiters}
-        if not heads[","]:
+
+def _are_folder_names(labels: Column, images: Sequence[str]) -> bool:
+    """Return whether every label is also a folder in the path of its image."""
+    return all(label is None or f"/{label}/" in f"/{image}" for image, label in zip(images, labels, strict=True))
+
+
+class _TableReader:
+    """Decides on the delimiter and the columns from a table's first rows, and then reads all of them."""
+
+    def __init__(self, file: str, names_image: NamesImage, wanted: Wanted, sample_rows: int, for_labels: bool) -> None:
+        self.file = file
+        self.names_image = names_image
+        self.wanted = wanted
+        self.cells = read_cells(file)
+
+        samples = {each: list(itertools.islice(self.cells.rows(each), sample_rows)) for each in self.cells.delimiters}
+        if not samples[","]:
             raise InputError(f"{file} is empty")
         try:
-            self.delimiter, image = image_column(heads, finds, wanted, file)
-        except NamesNothing as error:
-            raise NamesNothing("; ".join(filter(None, (str(error), self.cells.guess)))) from None
-        self.columns: Columns = find_columns(heads[self.delimiter], image, finds, wanted, file, for_labels)
-        if self.cells.guess:
-            logger.info(f"{self.cells.guess}.")
-
-    def _check_quotes(self, row: list[str], is_entry: bool) -> None:
-        """A cell may have several lines, but not one that is another image's row."""
-        image = self.columns.image
-        for column, cell in enumerate(row):
-            if "\n" not in cell or (column == image and self.finds(cell)):
-                continue
-            first, *later = (line.split(self.delimiter) for line in cell.split("\n"))
-            lines = [[""] * column + first, *(line for line in later if line[1:])]
-            names = filter(None, (cell_of(line, image).strip(' "') for line in lines))
-            swallows = any(is_file_name(name) or self.finds(name) for name in names)
-            if swallows or (is_entry and column in (image, self.columns.label)):
-                named = cell_of(row, image).partition("\n")[0] or first[0]
-                raise csv.Error(f"a quote is not closed in the row of '{named}' (line {self.cells.line})")
-
-    def _rows(self) -> Iterator[list[str]]:
-        for number, row in enumerate(self.cells.rows(self.delimiter)):
-            if isinstance(self.cells, Delimited):
-                self._check_quotes(row, number >= self.columns.start)
-            if number >= self.columns.start:
-                yield row
-
-    def _flagged(self, row: Sequence[str]) -> str:
-        """The headings of the columns that say yes."""
-        said = {self.columns.title(column): cell_of(row, column).lower() for column in self.columns.flags}
-        if strange := [title for title, cell in said.items() if cell and cell not in TRUE | FALSE]:
-            raise InputError(
-                f"{self.file} has a column of 0 and 1 for each class, but '{said[strange[0]]}' under '{strange[0]}'; "
-                "correct it, or choose one column with --set data.label_column=NAME"
-            )
-        return BETWEEN_TAGS.join(sorted(title for title, cell in said.items() if cell in TRUE))
-
-    def _labels(self, cells: Column, images: Sequence[str]) -> dict[str, Column]:
-        counts = Counter(dict(zip(cells.names, cells.counts().tolist(), strict=True)))
-        if self.columns.flags:
-            if none := int((cells.codes < 0).sum()):
-                logger.info(f"{none:,} rows of {self.file} have no 1 under any class, and so no label.")
-            return {"tags" if any(BETWEEN_TAGS in name for name in counts) else "label": cells}
-        title = heading(cell_of(self.columns.header, self.columns.label))
-        stated = self.wanted.label_type
-        in_folders = all(name is None or f"/{name}/" in f"/{image}" for image, name in zip(images, cells, strict=True))
-        if title == PREDICTION or in_folders:  # Those were classes before they were cells.
-            return {COLUMN_OF[stated or "class"]: cells.renamed(one_spelling)}
-        absent = absent_words(counts, bool((cells.codes < 0).any()), self.cells.quotes)
-        if absent:
-            logger.info(
-                f"{sum(counts[word] for word in absent):,} rows of {self.file} say {some(sorted(absent))}, which is "
-                "taken for no label. If that is a class, put it in quotes or rename it."
-            )
-        cells = cells.renamed(lambda name: None if name in absent else one_spelling(name))
-        kind, spelt = read_labels(dict(zip(cells.names, cells.counts().tolist(), strict=True)), title, stated)
-        return {COLUMN_OF[kind]: cells.renamed(lambda name: spelt[name] or None)}
-
-    def _other(self, use: str, cells: Column) -> Column:
-        def spelt(name: str) -> str | None:
-            if name in ERRORS or (name in MISSING and not self.cells.quotes(name)):
-                return None
-            return self.columns.parts.get(name.lower(), name) if use == "split" else name
-
-        return cells.renamed(spelt)
-
-    def _say_columns(self) -> None:
-        columns = self.columns
-        uses: dict[str, Sequence[int | None]] = {"images": [columns.image], "labels": columns.flags or [columns.label]}
-        uses |= {"parts": [columns.others.get("split")], "groups": [columns.others.get("group")]}
-        titles = {use: [f"'{columns.title(c)}'" for c in places if c is not None] for use, places in uses.items()}
-        taken = ", ".join(f"{some(found)} for the {use}" for use, found in titles.items() if found)
-        if columns.unused:
-            unused = some((f"'{columns.title(column)}'" for column in columns.unused), 12)
-            logger.info(f"The columns of {self.file} are taken as: {taken}. Not used: {unused}.")
-        elif columns.flags or columns.others:
-            logger.info(f"The columns of {self.file} are taken as: {taken}.")
-        for title in map(columns.title, columns.unused):
-            if heading(title) in ("split", "partition"):
-                logger.info(f"The column '{title}' of {self.file} is not used: write train, val or test in it.")
+            image = find_image_column(samples, names_image, wanted, file)
+        except NamesNoImage as error:
+            if self.cells.encoding_notice:  # A wrong guess may be why no name fits.
+                raise NamesNoImage(f"{error}; {self.cells.encoding_notice}") from None
+            raise
+        self.delimiter = image.delimiter
+        self.columns = find_columns(samples[image.delimiter], image.column, names_image, wanted, file, for_labels)
 
     def read(self) -> Table:
-        columns, images = self.columns, list[str]()
-        texts: dict[str, list[str | None]] = {use: [] for use in ("label", *columns.others)}
-        once: dict[str, str] = {}
+        columns = self.columns
+        if self.cells.encoding_notice:
+            logger.info(f"{self.cells.encoding_notice}.")
+
+        images: list[str] = []
+        labels: list[str | None] = []
+        extras: dict[str, list[str | None]] = {use: [] for use in columns.extras}
+        # Equal cells share one string, which saves much memory in a long table. An empty cell becomes None.
+        shared: dict[str, str | None] = {"": None}
         for row in self._rows():
             images.append(cell_of(row, columns.image))
-            for use, cells in texts.items():
-                if use == "label" and columns.flags:
-                    cell = self._flagged(row)
-                else:
-                    cell = cell_of(row, columns.others.get(use, columns.label))
-                cells.append(once.setdefault(cell, cell) or None)
-        stated = {use: self._other(use, Column.of(texts[use])) for use in columns.others}
-        labelled = columns.label is not None or bool(columns.flags)
-        if labelled:
-            stated |= self._labels(Column.of(texts["label"]), images)
-        self._say_columns()
-        choices = [] if labelled else [columns.title(column) for column in columns.unused]
-        return Table(self.file, images, stated, choices)
+            label = self._label_cell(row)
+            labels.append(shared.setdefault(label, label))
+            for use, column in columns.extras.items():
+                cell = cell_of(row, column)
+                extras[use].append(shared.setdefault(cell, cell))
+
+        table = Table(self.file, images, {use: self._extra_column(use, cells) for use, cells in extras.items()})
+        if columns.one_hot:
+            self._add_one_hot_labels(table, Column.of(labels))
+        elif columns.label is not None:
+            self._add_labels(table, Column.of(labels))
+        else:
+            table.label_choices = [columns.title(column) for column in columns.unused]
+        self._log_columns()
+        return table
+
+    def _rows(self) -> Iterator[Row]:
+        """Yield the rows below the header."""
+        text = self.cells if isinstance(self.cells, DelimitedCells) else None
+        for number, row in enumerate(self.cells.rows(self.delimiter)):
+            is_entry = number >= self.columns.first_row
+            if text is not None:
+                self._check_quotes(row, is_entry, text.line)
+            if is_entry:
+                yield row
+
+    def _check_quotes(self, row: Row, is_entry: bool, line: int) -> None:
+        """Refuse a row in which an open quote has swallowed later rows. Only a note may really have several lines."""
+        image = self.columns.image
+        for column, cell in enumerate(row):
+            if "\n" not in cell or (column == image and self.names_image(cell)):
+                continue
+            must_be_one_line = is_entry and column in (image, self.columns.label)
+            if must_be_one_line or self._contains_rows(cell, column):
+                name = cell_of(row, image).partition("\n")[0]
+                if not name:
+                    name = cell.partition("\n")[0].split(self.delimiter)[0]
+                raise csv.Error(f"a quote is not closed in the row of '{name}' (line {line})")
+
+    def _contains_rows(self, cell: str, column: int) -> bool:
+        """Return whether a line of this cell, if it were read as a row, would name an image."""
+        first, *later = (line.split(self.delimiter) for line in cell.split("\n"))
+        rows = [[""] * column + first]
+        rows += [row for row in later if len(row) > 1]
+        names = (cell_of(row, self.columns.image).strip(' "') for row in rows)
+        return any(is_file_name(name) or self.names_image(name) for name in names if name)
+
+    def _label_cell(self, row: Row) -> str:
+        """Return a row's label. With a column for each class, it is the headings of those that say yes."""
+        if not self.columns.one_hot:
+            return cell_of(row, self.columns.label)
+
+        cells = {self.columns.title(column): cell_of(row, column).lower() for column in self.columns.one_hot}
+        for title, cell in cells.items():
+            if cell and cell not in YES and cell not in NO:
+                raise InputError(
+                    f"{self.file} has a column of 0 and 1 for each class, but '{cell}' under '{title}'; "
+                    "correct it, or choose one column with --set data.label_column=NAME"
+                )
+        return TAG_SEPARATOR.join(sorted(title for title, cell in cells.items() if cell in YES))
+
+    def _extra_column(self, use: str, cells: Iterable[str | None]) -> Column:
+        def cleaned(cell: str) -> str | None:
+            if cell in SPREADSHEET_ERRORS:
+                return None
+            if cell in MISSING_VALUES and not self.cells.is_quoted(cell):
+                return None
+            if use == "split":
+                return self.columns.split_names.get(cell.lower(), cell)
+            return cell
+
+        return Column.of(cells).renamed(cleaned)
+
+    def _add_one_hot_labels(self, table: Table, labels: Column) -> None:
+        unlabelled = int((labels.codes < 0).sum())
+        if unlabelled:
+            logger.info(f"{unlabelled:,} rows of {self.file} have no 1 under any class, and so no label.")
+        if any(TAG_SEPARATOR in name for name in labels.names):
+            table.columns["tags"] = labels
+        else:
+            table.columns["label"] = labels
+
+    def _add_labels(self, table: Table, labels: Column) -> None:
+        title = self.columns.heading(self.columns.label)
+        stated = self.wanted.label_type
+        # Predictions and folder names are known to be classes, however much they look like numbers or tags.
+        if title == PREDICTION or _are_folder_names(labels, table.images):
+            table.columns[COLUMN_OF[stated or "class"]] = labels.renamed(normalise_label)
+            return
+
+        labels = self._without_missing(labels).renamed(normalise_label)
+        parsed = parse_labels(_counts(labels), title, stated)
+        table.columns[COLUMN_OF[parsed.type]] = labels.renamed(lambda cell: parsed.spelling[cell] or None)
+
+    def _without_missing(self, labels: Column) -> Column:
+        counts = _counts(labels)
+        has_gaps = bool((labels.codes < 0).any())
+        missing = missing_labels(counts, has_gaps, self.cells.is_quoted)
+        if not missing:
+            return labels
+        logger.info(
+            f"{sum(counts[cell] for cell in missing):,} rows of {self.file} say {some(sorted(missing))}, which is "
+            "taken for no label. If that is a class, put it in quotes or rename it."
+        )
+        return labels.renamed(lambda cell: None if cell in missing else cell)
+
+    def _titles(self, columns: Iterable[int | None]) -> list[str]:
+        return [f"'{self.columns.title(column)}'" for column in columns if column is not None]
+
+    def _log_columns(self) -> None:
+        """Say what each column is taken for, unless there are only images and labels."""
+        columns = self.columns
+        titles = {
+            "images": self._titles([columns.image]),
+            "labels": self._titles([columns.label, *columns.one_hot]),
+            "parts": self._titles([columns.extras.get("split")]),
+            "groups": self._titles([columns.extras.get("group")]),
+        }
+        uses = ", ".join(f"{some(found)} for the {use}" for use, found in titles.items() if found)
+        sentence = f"The columns of {self.file} are taken as: {uses}."
+        if columns.unused:
+            logger.info(f"{sentence} Not used: {some(self._titles(columns.unused), 12)}.")
+        elif columns.one_hot or columns.extras:
+            logger.info(sentence)
+
+        for column in columns.unused:
+            if columns.heading(column) in ("split", "partition"):
+                title = columns.title(column)
+                logger.info(f"The column '{title}' of {self.file} is not used: write train, val or test in it.")
 
 
-def read_table(file: str, finds: Finds, wanted: Wanted, look: int, for_labels: bool = False) -> Table:
-    """`finds` says whether a cell names an image. It is asked about the first `look` rows."""
+def read_table(file: str, names_image: NamesImage, wanted: Wanted, sample_rows: int, for_labels: bool = False) -> Table:
+    """Read a table, and log what its columns are taken for. Raises `NamesNoImage` if no column names an image.
+
+    Args:
+        names_image: Says whether a cell names an image that exists.
+        wanted: What the user has said about the columns.
+        sample_rows: How many rows are examined to choose the delimiter and the columns.
+        for_labels: Whether the user gave the file for its labels, so that a single other column surely holds them.
+    """
     try:
-        return _Reader(file, finds, wanted, look, for_labels).read()
+        return _TableReader(file, names_image, wanted, sample_rows, for_labels).read()
     except csv.Error as error:
         raise InputError(f"cannot read {file} as a table: {error}") from None

@@ -1,0 +1,170 @@
+"""Finding the pictures' labels: in tables, in the names of the files, or in their folders."""
+
+import logging
+import re
+
+import numpy as np
+
+from tutee.config.settings import Layout
+from tutee.data.catalogue.catalogue import TARGETS, Catalogue
+from tutee.data.catalogue.class_names import merge_spellings, name_numbered_classes
+from tutee.data.catalogue.folder_labels import DEEPEST_FOLDERS, TOP_FOLDERS, labels_from_folders
+from tutee.data.catalogue.inventory import numbers_of
+from tutee.data.catalogue.label_tables import metadata_files, read_tables, wanted_columns
+from tutee.data.catalogue.parts import split_by_column
+from tutee.data.sources.index import Column
+from tutee.data.tables.class_names import read_class_names
+from tutee.data.words import Role, folded, stem
+from tutee.system.errors import InputError, some
+
+logger = logging.getLogger(__name__)
+
+LABEL_KEYWORDS = (("names",), ("none",), (TOP_FOLDERS,), (DEEPEST_FOLDERS,))
+"""The values that `--labels` takes in place of tables."""
+# What may stand beside the class in a file's name, from the pattern that drops the least to those that drop the most.
+_BESIDE_THE_CLASS = (r"[-_. ()]*\d+\)?$", r"[-_. ()]*\d.*$", r"^\d+[-_. ]*", r"[-_. ].*$", r"^.*[-_. ]")
+_OTHER_TARGETS = {
+    "tags": "several labels for an image, and tutee cannot fit those yet",
+    "number": "measurements, and tutee cannot fit those yet",
+}
+
+
+def _label_by_file_names(catalogue: Catalogue) -> None:
+    """Take the class from what is left of a name such as rolled-in_scale_20.jpg without its number."""
+    pictures = catalogue.pictures & (catalogue.roles != Role.UNLABELLED)
+    stems = {number: stem(catalogue.file_name(number)) for number in numbers_of(pictures)}
+    for pattern in map(re.compile, _BESIDE_THE_CLASS):
+        labels = Column.of(pattern.sub("", stems.get(number, "")) or None for number in range(len(catalogue)))
+        if 2 <= len(labels.names) <= len(stems) / 2:
+            catalogue.columns["label"] = labels
+            return
+    raise InputError(
+        f"--labels names finds no classes in names such as {some(stems.values(), 2)}; it takes names like "
+        "scratch_20.jpg. Give a table with --labels FILE"
+    )
+
+
+def _label_by_folders(catalogue: Catalogue, asked: str | None) -> None:
+    """Take the classes from the folders. Labels that the data states come first, unless folders were `asked` for."""
+    found = labels_from_folders(catalogue, asked, catalogue.known_classes)
+    stated = catalogue.column("label")
+    if asked:
+        catalogue.columns["label"] = found.labels.over(stated)
+    else:
+        catalogue.columns["label"] = stated.over(found.labels)
+
+    if catalogue.known_classes:  # Those have settled which folders are the classes.
+        return
+    if found.ambiguity:
+        catalogue.no_classes = found.ambiguity
+    elif found.notice:
+        logger.info(found.notice)
+
+
+def _complete_training_labels(catalogue: Catalogue, named: np.ndarray) -> None:
+    """Keep the folders' labels if the tables name only pictures without one, as the table from `check` does."""
+    is_training = catalogue.roles == Role.TRAIN
+    unnamed = is_training & ~named
+    if not unnamed.any():
+        return
+    found = labels_from_folders(catalogue)
+    relabelled = is_training & named & (found.labels.codes >= 0)
+    if not found.ambiguity and not relabelled.any():
+        catalogue.columns["label"] = catalogue.column("label").over(found.labels.without(~unnamed))
+
+
+def _complete_held_out_labels(catalogue: Catalogue, named: np.ndarray) -> None:
+    """Label the held-out pictures that no table names by their folders, if those are named after the classes."""
+    unnamed = catalogue.pictures & ~catalogue.training & ~named
+    if not unnamed.any():
+        return
+    stated = catalogue.column("label")
+    by_folder = labels_from_folders(catalogue, known=stated.names).labels.without(~unnamed)
+    if by_folder.names and set(map(folded, by_folder.names)).isdisjoint(map(folded, stated.names)):
+        logger.info(
+            f"The held-out folders {some(by_folder.names)} are none of the table's classes ({some(stated.names)}), so "
+            "their images have no labels."
+        )
+    else:
+        catalogue.columns["label"] = stated.over(by_folder)
+
+
+def _complete_from_folders(catalogue: Catalogue, named: np.ndarray) -> None:
+    """Let folders label the pictures that the tables have not `named`, where that does not contradict the tables."""
+    if catalogue.column("label").names:
+        _complete_training_labels(catalogue, named)
+        _complete_held_out_labels(catalogue, named)
+
+
+def _read_metadata(catalogue: Catalogue, layout: Layout) -> np.ndarray | None:
+    """Read the data's own metadata files. Return the pictures that they name, or None if there are no labels."""
+    files = metadata_files(catalogue)
+    if not files:
+        return None
+    try:
+        named = read_tables(catalogue, files, wanted_columns(layout), for_labels=False)
+    except InputError as error:  # The user has not asked for these files, so they stop only what needs classes.
+        catalogue.no_classes = str(error)
+        return None
+    return named if catalogue.column("label").names else None
+
+
+def _explain_other_targets(catalogue: Catalogue) -> None:
+    """Say why tags, measurements and boxes give no classes. Single labels among tags or numbers are no classes either."""
+    for name, description in _OTHER_TARGETS.items():
+        column = catalogue.column(name)
+        if not column.names:
+            continue
+        catalogue.columns[name] = column.over(catalogue.column("label"))
+        catalogue.columns.pop("label", None)
+        example = max(column.names[:1000], key=len)
+        catalogue.no_classes = (
+            f"the labels, such as '{example}', are {description}; if each is one class, give "
+            "--set data.label_type=class"
+        )
+
+    has_only_boxes = catalogue.column("boxes").names and not catalogue.column("label").names and not catalogue.masks
+    if has_only_boxes and not catalogue.no_classes:
+        catalogue.no_classes = "the images have boxes, and tutee cannot fit a detector yet"
+
+
+def _label_by_keyword(catalogue: Catalogue, keyword: str) -> None:
+    if keyword == "none":
+        for name in TARGETS:
+            catalogue.columns.pop(name, None)
+    elif keyword == "names":
+        _label_by_file_names(catalogue)
+    else:
+        _label_by_folders(catalogue, asked=keyword)
+
+
+def read_labels(catalogue: Catalogue, layout: Layout, folders_are_classes: bool, strict: bool) -> None:
+    """Fill the catalogue's targets as `--labels` says. Tables may also move pictures into other parts.
+
+    Args:
+        folders_are_classes: Whether the layout allows the names of folders to serve as labels.
+        strict: Whether a table is refused if it states a part that is unknown.
+    """
+    keyword = layout.labels[0] if layout.labels in LABEL_KEYWORDS else None
+    files = () if keyword else layout.labels
+    name_tables = {table.file: table for table in map(read_class_names, files) if table}
+    label_tables = [file for file in files if file not in name_tables]
+
+    named = None
+    if label_tables:
+        named = read_tables(catalogue, label_tables, wanted_columns(layout), for_labels=True)
+    elif not keyword:
+        named = _read_metadata(catalogue, layout)
+    if layout.splits:
+        split_by_column(catalogue, strict)
+
+    if keyword:
+        _label_by_keyword(catalogue, keyword)
+    elif named is not None:
+        _complete_from_folders(catalogue, named)
+    elif folders_are_classes and not catalogue.no_classes:
+        _label_by_folders(catalogue, asked=None)
+
+    _explain_other_targets(catalogue)
+    name_numbered_classes(catalogue, layout, list(name_tables.values()))
+    merge_spellings(catalogue)
