@@ -14,9 +14,7 @@ import pytest
 from PIL import Image
 
 import tutee
-from tutee.config.settings import Reading
-from tutee.data.catalogue.split import open_split
-from tutee.request import Request
+from tests.data.catalogue.support import opened
 
 ROUNDS = int(os.environ.get("TUTEE_TEST_ROUNDS", 120))
 STEMS = ("img_{n}", "{n}", "{n:04}", "scan {n} é", "tile_{signed}_0", "case{half}_seg{odd}", "a.{n}.b", "{half}_{odd}")
@@ -187,7 +185,8 @@ def zipped(draw, root, rows):
 
 def table_of(data, options):
     """By the number in each picture's pixels: its part, its label and its mask."""
-    split, found = open_split(Reading.of(Request.of(data, **options).given["data"]), workers=0), []
+    split = opened(data, **options)
+    found = []
     for part, source in (("train", split.train), ("val", split.val)):
         for n in range(len(source or ())):
             mask = (source.read_mask(n).values != 0).tolist() if source.mask(n) else None

@@ -110,7 +110,7 @@ def _read_metadata(catalogue: Catalogue, layout: Layout) -> np.ndarray | None:
 
 
 def _explain_other_targets(catalogue: Catalogue) -> None:
-    """Say why tags, measurements and boxes give no classes. Single labels among tags or numbers are no classes either."""
+    """Say why tags, measurements and boxes give no classes. Nor do the single labels among tags or measurements."""
     for name, description in _OTHER_TARGETS.items():
         column = catalogue.column(name)
         if not column.names:

@@ -24,7 +24,9 @@ def _group_by_pattern(catalogue: Catalogue, expression: str, strict: bool) -> No
     try:
         pattern = re.compile(expression)
     except (re.error, OverflowError, RecursionError) as error:
-        raise InputError(f"data.group = '{expression}' is neither a column nor a regular expression ({error})") from None
+        raise InputError(
+            f"data.group = '{expression}' is neither a column nor a regular expression ({error})"
+        ) from None
     capture = 1 if pattern.groups else 0
     matches = (pattern.search(catalogue.name(number)) for number in range(len(catalogue)))
     groups = Column.of(match[capture] if match else None for match in matches)

@@ -14,7 +14,6 @@ from PIL import Image, ImageDraw
 from tutee.config.limits import Limits
 from tutee.data.images.decode import decode
 from tutee.data.images.masks import BACKGROUND, Mask
-from tutee.data.images.picture import Pixels
 from tutee.data.masks.files import LABELME_BACKGROUND, Region, largest_first, paint
 from tutee.system.errors import InputError, UnreadableImage, first_line
 from tutee.system.text import read_text
@@ -183,7 +182,9 @@ def _parse_coco(file: str, content: Any) -> dict[str, CocoImage]:
     images = {}
     for image in content["images"]:
         image_id = str(image["id"])
-        images[image_id] = CocoImage(file, image_id, str(image["file_name"]), image.get("height"), image.get("width"), [])
+        images[image_id] = CocoImage(
+            file, image_id, str(image["file_name"]), image.get("height"), image.get("width"), []
+        )
     if len(images) < len(content["images"]):
         raise ValueError("two images have one id")
 

@@ -166,7 +166,7 @@ def _nearest_painted(value: int, painted: Sequence[int]) -> int:
     distances = colour_distances(painted, value)
     if distances.min() > COMPRESSION_ERROR:
         return value
-    return painted[distances.argmin()]
+    return painted[int(distances.argmin())]
 
 
 def _ignored_by_user(statistics: _Statistics, found: Sequence[int], blended: bool, layout: Layout) -> list[int]:

@@ -4,9 +4,9 @@ To add a layout, write a file in this folder with one function, and give it a li
 
     def read(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None
 
-`catalogue` lists the image files, and `catalogue.source.documents` the other files, such as annotations. `found` has the
-mask files that lie among the images, already paired with their pictures. The function returns None if the files are
-not laid out its way. Otherwise it returns `dataclasses.replace(found, ...)` with what the layout adds, or a new
+`catalogue` lists the image files, and `catalogue.source.documents` the other files, such as annotations. `found` has
+the mask files that lie among the images, already paired with their pictures. The function returns None if the files
+are not laid out its way. Otherwise it returns `dataclasses.replace(found, ...)` with what the layout adds, or a new
 `ReaderResult` if the layout has no use for mask files. It changes neither argument. `mvtec.py` is a short example.
 
 Every reader is tried, and the one that explains the most files wins. A reader logs its notices as usual, and the user

@@ -1,4 +1,4 @@
-"""Finding the picture that each mask file belongs to: by its exact name, and by a looser one only where that is safe."""
+"""Finding the picture that each mask file belongs to: by its exact name, or by a looser one where that is safe."""
 
 import itertools
 import os

@@ -36,7 +36,6 @@ class Table:
     """The other cells, under the catalogue's names for its columns."""
     label_choices: list[str] = field(default_factory=list)
     """The headings of the columns that might hold labels, if none was recognised."""
-    notices: list[str] = field(default_factory=list)  # BRIDGE: they are logged.
 
 
 def _counts(column: Column) -> dict[str, int]:

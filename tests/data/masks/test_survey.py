@@ -1,25 +1,20 @@
-"""Masks as people have them, and the windows and views that are cut from them."""
+"""Finding the classes of masks as people have them."""
 
 import io
 import itertools
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageFilter
 
 import tutee
 from tests.support import open_source, write_scenes
 from tutee.config.limits import USUAL
-from tutee.config.settings import Layout, Reading, Views
-from tutee.data.augment.draws import ViewGroup
-from tutee.data.augment.views import MASK, ViewMaker
+from tutee.config.settings import Layout, Reading
 from tutee.data.catalogue.split import open_images
 from tutee.data.images.masks import decode_mask
-from tutee.data.images.pixels import PixelFormat
 from tutee.data.masks.survey import survey_masks
 from tutee.data.sources.memory import as_tiff
-from tutee.data.windows import Windows
 
 COLOURS = np.array([[0, 0, 0], [128, 0, 0], [224, 224, 192]], np.uint8)
 
@@ -114,36 +109,6 @@ def test_a_tile_has_its_part_of_the_mask(tmp_path):
     tiles = open_images(Reading.of({"train": [str(write_scenes(tmp_path, 3))], "tile": (16, 16)})).source
     assert tiles.path(3).endswith("#8,16")
     assert np.array_equal(tiles.read_mask(3).values, np.array(Image.open(tmp_path / "masks/0_0.png"))[8:, 16:])
-
-
-@pytest.mark.parametrize("path", ["plain", "host", "device"])
-def test_a_views_mask_follows_its_pixels_and_is_never_mixed(tmp_path, path):
-    source, masks = surveyed(tmp_path, lambda classes: Image.fromarray(classes * 100))
-    views = Views(size=(40, 56), vertical_flip=0.5, quarter_turns=True, jitter=0, grey=0, blur=0)
-    maker = ViewMaker(source, [ViewGroup("image", ("first",))], views, PixelFormat(), 0, path, masks=masks.code)
-    for epoch in range(3):
-        found = maker.make(np.arange(6), epoch).views(slice(None), torch.float32)
-        by_colour = torch.tensor([1, 2, 0])[found["image"].argmax(1)]
-        assert set(found[MASK].unique().tolist()) <= {0, 1, 2}
-        assert (by_colour == found[MASK]).float().mean((1, 2)).min() > 0.97
-
-
-def test_windows_cover_each_pixel_once_and_overlap():
-    random = np.random.default_rng(0)
-    for shape, span in random.integers(1, 60, (100, 2, 2)).tolist():
-        owners, boxes = np.zeros(shape), Windows(size=8, span=span).boxes(shape)
-        for box in boxes:
-            owners[box.seen][box.inner] += 1
-            assert all(side <= 1.25 * most for side, most in zip(box.shape, span, strict=True))
-        assert (owners == 1).all()
-    first, second, *_ = Windows(size=8, span=40).boxes((40, 100))
-    assert first.seen[1].stop - second.seen[1].start >= 10
-
-
-def test_small_images_are_enlarged_whole_and_large_ones_keep_their_scale():
-    small, large = Windows.choose((180, 240), 14), Windows.choose((1024, 2048), 14)
-    assert (small.size, len(small.boxes((180, 240)))) == ((322, 434), 1)
-    assert large.size == large.span == (364, 364)
 
 
 def lined(values, lines):

@@ -8,19 +8,15 @@ import pytest
 from PIL import Image
 
 import tutee
+from tests.data.catalogue.support import (
+    CASES,
+    opened,
+)
 from tests.pictures import picture, save
-from tests.support import FIXTURES, teacher_folder
-from tutee.config.settings import Reading
-from tutee.data.catalogue.split import open_split
+from tests.support import teacher_folder
 from tutee.data.masks.survey import survey_masks
 from tutee.evaluation import dense_head
-from tutee.request import Request
-
-CASES = FIXTURES / "failing"
-
-
-def opened(data, **options):
-    return open_split(Reading.of(Request.of(data, **options).given["data"]), workers=0)
+from tutee.system.messages import recorded
 
 
 def read(data, **options):
@@ -43,7 +39,7 @@ def box(top, left, side=5, value=255):
     return mask
 
 
-def write(root, pictures, masks):
+def write_with_masks(root, pictures, masks):
     random = np.random.default_rng(0)
     for name in pictures:
         save(root / name, picture(random, 16, grain=30))
@@ -95,8 +91,10 @@ def test_a_test_picture_never_gets_a_training_mask():
 
 
 def test_instance_numbers_are_one_class_unless_the_user_says_otherwise():
-    survey, found = read(data := CASES / "m_instance_numbers/data")
-    assert (survey.code.names, "instances" in " ".join(survey.notices)) == (["0", "1"], True)
+    data = CASES / "m_instance_numbers/data"
+    with recorded() as messages:
+        survey, found = read(data)
+    assert (survey.code.names, "instances" in " ".join(messages.texts)) == (["0", "1"], True)
     for path, classes in found.items():
         assert np.array_equal(classes == "1", pixels(path.replace("img.jpg", "masks.png")) > 0)
     assert len(read(data, settings={"data.mask_values": "classes"})[0].code.names) == 12
@@ -141,7 +139,7 @@ def write_coco(root, name="annotations.json"):
             {"image_id": 9 - n, "category_id": (5, 1, 1)[n], "segmentation": shape} for n, shape in enumerate(shapes)
         ],
     }
-    (write(root, [f"images/{n}.jpg" for n in range(4)], {}) / name).write_text(json.dumps(stored))
+    (write_with_masks(root, [f"images/{n}.jpg" for n in range(4)], {}) / name).write_text(json.dumps(stored))
     return root
 
 
@@ -152,7 +150,7 @@ def test_cocos_polygons_and_run_lengths(tmp_path):
 
 
 def test_two_readers_that_disagree_are_a_refusal_that_layout_settles(tmp_path):
-    write(write_coco(tmp_path), [], {f"masks/{n}.png": box(n, n) for n in range(4)})
+    write_with_masks(write_coco(tmp_path), [], {f"masks/{n}.png": box(n, n) for n in range(4)})
     with pytest.raises(tutee.InputError, match=r"--layout (coco|masks)"):
         opened(tmp_path)
     assert read(tmp_path, layout="masks")[0].code.names == ["0", "255"]
@@ -182,7 +180,7 @@ def test_two_readers_that_disagree_are_a_refusal_that_layout_settles(tmp_path):
     ],
 )
 def test_each_mask_belongs_to_its_own_picture_and_no_other(tmp_path, pairs):
-    write(tmp_path, filter(None, pairs), {name: box(3, 3) for name in pairs.values() if name})
+    write_with_masks(tmp_path, filter(None, pairs), {name: box(3, 3) for name in pairs.values() if name})
     found = {entry.path: entry.mask for entry in opened(tmp_path).entries()}
     assert found == {
         str(tmp_path / name): str(tmp_path / mask) if mask else None for name, mask in pairs.items() if name
@@ -199,7 +197,7 @@ def test_each_mask_belongs_to_its_own_picture_and_no_other(tmp_path, pairs):
 )
 def test_names_that_clash_are_refused(tmp_path, pictures, masks, words):
     with pytest.raises(tutee.InputError, match=words):
-        opened(write(tmp_path, pictures, masks))
+        opened(write_with_masks(tmp_path, pictures, masks))
 
 
 @pytest.mark.parametrize(
@@ -217,7 +215,7 @@ def test_names_that_clash_are_refused(tmp_path, pictures, masks, words):
 )
 def test_several_files_for_one_picture_and_their_table(tmp_path, first, second, names):
     masks = {form.format(n): mask for n in ("p", "q", "r") for form, mask in ((first, box(1, 1)), (second, box(9, 9)))}
-    data = write(tmp_path / "data", [f"{'images/' * ('/' in first)}{n}.jpg" for n in "pqr"], masks)
+    data = write_with_masks(tmp_path / "data", [f"{'images/' * ('/' in first)}{n}.jpg" for n in "pqr"], masks)
     tutee.check(data, table=tmp_path / "t.csv", workers=0)
     for found in (read(data)[1], read(tmp_path / "t.csv")[1]):
         assert [(classes[1, 1], classes[9, 9]) for classes in found.values()] == [names] * 3
