@@ -74,6 +74,18 @@ def _roles_of_siblings(has_subfolders: Mapping[str, bool], beside_images: bool) 
     }
 
 
+def _parts_among(
+    subfolders: Mapping[str, Sequence[FileSet]], depth: int, outer: Role | None, beside_images: bool
+) -> dict[str, Role]:
+    """Return the roles of those subfolders of one folder that are parts. `outer` is that folder's own role."""
+    has_subfolders = {name: any(len(each.folder) > depth + 1 for each in inner) for name, inner in subfolders.items()}
+    parts = _roles_of_siblings(has_subfolders, beside_images)
+    if outer is not None and len(subfolders) > 1 and _HELD_OUT.isdisjoint(parts.values()):
+        # Within a part, a folder called "train" among others is a class.
+        return {name: role for name, role in parts.items() if role == Role.UNLABELLED}
+    return parts
+
+
 def _roles_below(file_sets: Sequence[FileSet], depth: int, outer: Role | None) -> dict[FileSet, Role]:
     """Give each file set in one folder the role of the outermost part that it lies in. `outer` is the folder's own."""
     loose = []
@@ -86,12 +98,7 @@ def _roles_below(file_sets: Sequence[FileSet], depth: int, outer: Role | None) -
     if not subfolders:
         return dict.fromkeys(loose, outer or Role.TRAIN)
 
-    has_subfolders = {name: any(len(each.folder) > depth + 1 for each in inner) for name, inner in subfolders.items()}
-    parts = _roles_of_siblings(has_subfolders, beside_images=bool(loose))
-    if outer is not None and len(subfolders) > 1 and _HELD_OUT.isdisjoint(parts.values()):
-        # Within a part, a folder called "train" among others is a class.
-        parts = {name: role for name, role in parts.items() if role == Role.UNLABELLED}
-
+    parts = _parts_among(subfolders, depth, outer, beside_images=bool(loose))
     loose_role = outer or Role.TRAIN
     if Role.TRAIN in parts.values() and len(set(parts.values())) > 1:  # They lie beside a split, and in no part of it.
         loose_role = Role.LEFT_OUT

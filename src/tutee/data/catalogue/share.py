@@ -61,7 +61,7 @@ def _strata(pool: Rows, counted: np.ndarray) -> np.ndarray:
 
 
 def _draw(pool: Rows, grouping: Grouping, share: float, sides: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """Hold out the share, and return which images of the pool that are."""
+    """Move the share to val, and return for each image of the pool whether it is held out."""
     # The order depends only on the images' names, so neither a seed nor moving the data changes it.
     hashes = np.fromiter((zlib.crc32(os.fsencode(name)) for name in pool.index.names()), np.uint32)
     groups = grouping().first[pool.numbers]
