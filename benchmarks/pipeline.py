@@ -22,9 +22,9 @@ from tutee.parallel.choose import make_plan
 from tutee.parallel.launch import launch
 from tutee.parallel.pipeline.schedule import make_schedule
 from tutee.parallel.world import joined
-from tutee.request import Request
 from tutee.system.allocator import keeping_freed_memory
 from tutee.training.build import build_run, make_loader
+from tutee.training.request import TrainingRequest
 from tutee.training.step import TrainStep
 from tutee.training.trial import perturb, resolve_trial
 
@@ -53,7 +53,9 @@ def peak_tensor_mb(step):
 def compare(world, options, rounds):
     steps, forecasts, memory = {}, {}, {}
     for name, case in CASES.items():
-        request = Request.of(backbone="vit_tiny_patch16_224", image_size=SIZE, batch_size=BATCH, **options, **case)
+        request = TrainingRequest.of(
+            backbone="vit_tiny_patch16_224", image_size=SIZE, batch_size=BATCH, **options, **case
+        )
         built = build_run(resolve_trial(request))
         perturb(built.method)
         train_step, layout = TrainStep(make_plan(built.method, world, built.layout)), built.layout

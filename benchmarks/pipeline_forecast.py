@@ -12,8 +12,8 @@ from tutee.nets.backbones.architecture import Architecture
 from tutee.parallel.layout import Layout
 from tutee.parallel.pipeline.partition import partition_stages
 from tutee.parallel.pipeline.schedule import Workload, make_schedule
-from tutee.request import Request
 from tutee.training.networks import build_method
+from tutee.training.request import TrainingRequest
 from tutee.training.trial import resolve_trial
 
 
@@ -32,7 +32,7 @@ def equal_stages():
 
 def real_networks(title, ranks, **options):
     """Layer-wise model parallelism runs one stage at a time, so it takes as long as one device."""
-    method = build_method(resolve_trial(Request.of(image_size=224, **options)))
+    method = build_method(resolve_trial(TrainingRequest.of(image_size=224, **options)))
     partition = partition_stages(method, ranks)
     for count in (2 * ranks, 4 * ranks):
         cells = []

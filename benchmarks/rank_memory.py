@@ -16,16 +16,16 @@ import torch
 from tutee.parallel.choose import make_plan
 from tutee.parallel.launch import launch
 from tutee.parallel.world import joined
-from tutee.request import Request
 from tutee.runs import checkpoints
 from tutee.training.build import build_run
 from tutee.training.memory import peak_resident_mb
+from tutee.training.request import TrainingRequest
 from tutee.training.step import TrainStep
 from tutee.training.trial import resolve_trial
 
 
 def peaks(folder, backbone, plan):
-    request = Request.of(method="dino", backbone=backbone, image_size=32, batch_size=8, device="cpu", plan=plan)
+    request = TrainingRequest.of(method="dino", backbone=backbone, image_size=32, batch_size=8, device="cpu", plan=plan)
     found = {"imports": peak_resident_mb()}
     built = build_run(resolve_trial(request), in_parts=True)
     with joined(built.device) as world:

@@ -31,9 +31,9 @@ import tutee
 from benchmarks.peers import cases, measure
 from tutee.data.preprocess import Preprocessing
 from tutee.model_io.timm_folder import write_timm_folder
-from tutee.request import Request
 from tutee.system.devices import cores
 from tutee.training.inputs import open_inputs
+from tutee.training.request import TrainingRequest
 from tutee.training.resolve import resolve
 
 
@@ -284,7 +284,7 @@ def _batches(given, settings, workers):
 
 def _setup(given, method, **length):
     """tutee's settings for this data and length."""
-    request = Request.of(f"{given.cifar10}/train", method=method, **length)
+    request = TrainingRequest.of(f"{given.cifar10}/train", method=method, **length)
     return resolve(request, open_inputs(request))
 
 

@@ -19,9 +19,9 @@ from tutee.data.images.pixels import PixelFormat
 from tutee.methods import recipe
 from tutee.parallel.choose import make_plan
 from tutee.parallel.world import joined
-from tutee.request import Request
 from tutee.system.allocator import keeping_freed_memory
 from tutee.training.build import build_run, make_loader
+from tutee.training.request import TrainingRequest
 from tutee.training.step import TrainStep
 from tutee.training.trial import perturb, resolve_trial
 
@@ -50,7 +50,7 @@ def views(given, folder, path):
 def stepper(given, name, fast=True):
     """One step from the middle of a run, on views that are already on the device."""
     size = cases.batch_size(name, given.device)
-    request = Request.of(
+    request = TrainingRequest.of(
         recipe=name, batch_size=size, fast=fast, workers=0, settings=cases.SMALLER.get(name), **_runtime(given)
     )
     built = build_run(resolve_trial(request))

@@ -4,9 +4,9 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tutee.api_answers import _fit as _fit
 from tutee.api_answers import check as check
@@ -17,13 +17,14 @@ from tutee.api_answers import fit as fit
 from tutee.api_answers import predict as predict
 from tutee.arguments import checking_arguments
 from tutee.data.workers import without_opencv_threads
-from tutee.request import Request
 from tutee.runs.loggers import Callback
 from tutee.system.devices import restoring_torch
 from tutee.system.errors import InputError
 
+if TYPE_CHECKING:
+    from tutee.training.request import TrainingRequest
+
 PathLike = str | os.PathLike[str]
-Paths = PathLike | Sequence[PathLike] | None
 
 
 @contextlib.contextmanager
@@ -58,7 +59,17 @@ def pretrain(
     Returns:
         The content of summary.json.
     """
-    return _train(time.time(), data, out, dry_run, quiet, callback, options | {"settings": settings}, adapting=False)
+    return _train(
+        time.time(),
+        data,
+        out,
+        adapting=False,
+        dry_run=dry_run,
+        quiet=quiet,
+        callback=callback,
+        settings=settings,
+        **options,
+    )
 
 
 @checking_arguments
@@ -77,7 +88,17 @@ def adapt(
     It takes the arguments of `pretrain`, such as `init` and `time="30m"`, and chooses the input size, the batch, the
     augmentation and the blocks that train from the data and the measured speed.
     """
-    return _train(time.time(), data, out, dry_run, quiet, callback, options | {"settings": settings}, adapting=True)
+    return _train(
+        time.time(),
+        data,
+        out,
+        adapting=True,
+        dry_run=dry_run,
+        quiet=quiet,
+        callback=callback,
+        settings=settings,
+        **options,
+    )
 
 
 @_as_a_guest()
@@ -85,34 +106,42 @@ def _train(
     began: float,
     data: Any,
     out: PathLike | None,
+    /,
+    *,
     dry_run: bool,
-    quiet: bool,
-    callback: Callable[[dict[str, float]], Any] | None,
-    options: Mapping[str, Any],
-    adapting: bool,
+    quiet: bool = False,
+    callback: Callable[[dict[str, float]], Any] | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """`began` is when the command started, which for the command line is before it imported torch."""
-    request = replace(Request.of(data, adapting=adapting, **options), began=began)
+    from tutee.commands.pretrain import pretrain
+    from tutee.training.request import Display
+
     if callback and not callable(callback):
         raise InputError("callback must be a function that takes a row of metrics")
-    if not out and not dry_run:
-        raise InputError("give the run's folder with --out")
-    from tutee.commands import pretrain as command
-    from tutee.runs.folder import RunFolder
+    request = replace(
+        _training_request(data, options),
+        out=Path(out).expanduser() if out else None,
+        dry_run=dry_run,
+        display=Display(quiet=quiet),
+        loggers=[Callback(callback)] if callback else [],
+        began=began,
+    )
+    result = pretrain(request)
+    if dry_run or result.summary is None:
+        return result.settings.table()
+    return result.summary.model_dump(mode="json")
 
-    _join_slurm_tasks(request)
 
-    folder, loggers = Path(out).expanduser() if out else None, [Callback(callback)] if callback else []
-    if adapting:
-        request = request.for_adapting(resuming=folder is not None and RunFolder(folder).started)
-    return command.pretrain(request, folder, quiet, dry_run, loggers)
-
-
-def _join_slurm_tasks(request: Request) -> None:
+def _training_request(data: Any, options: Mapping[str, Any]) -> "TrainingRequest":
+    """Check the options. Under srun, the tasks become the ranks of one job, unless each is to use one device."""
     from tutee.parallel.cluster import adopt_slurm_tasks
+    from tutee.training.request import TrainingRequest
 
-    if request.asked("runtime.devices") != 1:
+    request = TrainingRequest.of(data, **options)
+    if request.given.runtime.devices != 1:
         adopt_slurm_tasks()
+    return request
 
 
 @checking_arguments
@@ -141,11 +170,37 @@ def align(
     Returns:
         "aligned", "first_divergence" (a tensor's name, or None) and "rows".
     """
-    from tutee.commands.align import run as command
+    from tutee.commands.align.run import AlignOptions, Recorded, align
 
-    folders = (Path(folder) if folder else None for folder in (record, against))
-    patterns = [only] if isinstance(only, str) else only
-    _join_slurm_tasks(request := Request.of(data, **options))
-    if options.get("batch_size") is None and "train.batch_size" not in (options.get("settings") or {}):
-        request.given.get("train", {}).pop("batch_size", None)  # A recipe's would take the reference hours.
-    return command.align(request, steps, next(folders), next(folders), patterns, tolerances)
+    request = _training_request(data, options)
+    names_a_batch = options.get("batch_size") is not None or "train.batch_size" in (options.get("settings") or {})
+    if not names_a_batch:  # That of a recipe or a file would take the reference hours.
+        request = replace(request, given=request.given.without("train", "batch_size"))
+    result = align(
+        request,
+        AlignOptions(
+            steps=steps,
+            record=Path(record) if record else None,
+            against=Path(against) if against else None,
+            only=[only] if isinstance(only, str) else only,
+            tolerances=tolerances or {},
+        ),
+    )
+    if result is None:
+        return {}
+    if isinstance(result, Recorded):
+        return {"record": str(result.folder)}
+    return {"aligned": result.first_divergence is None, "first_divergence": result.first_divergence, **asdict(result)}
+
+
+def _bench(data: Any, *, steps: int | None, trace: Path | None, **options: Any) -> dict[str, Any]:
+    """Return what `tutee bench --json` prints. It is empty on all ranks but the first."""
+    from tutee.commands.bench import bench
+
+    benchmark = bench(_training_request(data, options), steps, trace)
+    if benchmark is None:
+        return {}
+    result = {**asdict(benchmark.speeds), "setup": benchmark.setup}
+    if benchmark.trace:
+        result["trace"] = os.fspath(benchmark.trace)
+    return result | {"limit": benchmark.limit, "advice": benchmark.advice}

@@ -11,12 +11,13 @@ from torch import nn
 import tutee
 from tests.support import METHODS, RESNET, flags, tiny
 from tutee.cli.main import run
-from tutee.commands.align import run as alignment
 from tutee.commands.align.record import Record
+from tutee.commands.align.replay import check_record
+from tutee.commands.align.run import record_steps
 from tutee.parallel.loss_accumulator import LossAccumulator
 from tutee.parallel.plan import Plan
-from tutee.request import Request
 from tutee.training import optimizers
+from tutee.training.request import TrainingRequest
 
 WIDE = {"backbone.args": {"embed_dim": 192, "depth": 3, "num_heads": 3}, "runtime.micro_batch_size": 4}
 
@@ -128,10 +129,10 @@ FAULTS = {
 
 
 def find(fault, folder):
-    request, record = Request.of(settings=tiny("dino", WIDE)), Record(folder)
+    request, record = TrainingRequest.of(settings=tiny("dino", WIDE)), Record(folder)
     with FAULTS[fault]():
-        wrote = alignment.record_steps(request, record, 1)
-    return wrote and alignment.verdict(alignment.check_record(request, record, {}))["first_divergence"]
+        wrote = record_steps(request, record, 1)
+    return wrote and check_record(request, record, {}).first_divergence
 
 
 @pytest.mark.parametrize(

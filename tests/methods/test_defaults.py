@@ -10,8 +10,8 @@ from tutee.config.tables import flatten, merge, validate
 from tutee.methods import METHODS, recipes
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for, has_batch_norm
-from tutee.request import Request
 from tutee.training.inputs import open_inputs
+from tutee.training.request import TrainingRequest
 from tutee.training.resolve import resolve
 
 IMAGENET = 1_281_167
@@ -55,7 +55,7 @@ def test_defaults_meet_the_published_recipe_at_imagenet_scale(name):
 
 @pytest.mark.parametrize("name", recipes())
 def test_every_recipe_resolves(images, name):
-    request = Request.of(images, recipe=name, batch_size=4)
+    request = TrainingRequest.of(images, recipe=name, batch_size=4)
     assert resolve(request, open_inputs(request)).settings.views.size == (224, 224)
 
 

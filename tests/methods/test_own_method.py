@@ -12,10 +12,10 @@ from tutee.cli.main import run as command_line
 from tutee.methods import Loss, Panel, Sum, Validation, Verdict, ViewGroup
 from tutee.nets.stage import Context
 from tutee.parallel.world import joined
-from tutee.request import Request
 from tutee.runs.loggers import read_metrics
 from tutee.training.build import step_inputs
 from tutee.training.inputs import open_inputs
+from tutee.training.request import TrainingRequest
 from tutee.training.resolve import resolve
 
 SETTINGS = VIT | {
@@ -90,7 +90,7 @@ class Coupled(Selected):
 
 
 def resolved_with(method, images, settings):
-    request = Request.of(images, method=method, settings=SETTINGS | settings)
+    request = TrainingRequest.of(images, method=method, settings=SETTINGS | settings)
     return resolve(request, open_inputs(request))
 
 

@@ -16,8 +16,7 @@ import tutee
 from tests.support import assert_same, command, final_state, flags, pretrain, tiny
 from tutee.nets.layers.pooling import pool_by_products
 from tutee.parallel import cluster, sync_norm
-from tutee.runs.terminal import Terminal
-from tutee.system import devices, files
+from tutee.system import devices, files, terminal
 
 
 def task(rank, size, per_node, node=0, local=None, hosts="127.0.0.1"):
@@ -127,7 +126,8 @@ def test_embedding_checks_the_shared_memory(run, images, monkeypatch):
 
 def test_a_console_without_a_names_letters(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
-    Terminal().say("é猫")
+    with terminal.showing():
+        terminal.say("é猫")
     assert sys.stdout.buffer.getvalue().strip() == b"\xe9\\u732b"
 
 

@@ -27,10 +27,10 @@ from tutee.parallel import replicated
 from tutee.parallel.layout import Layout
 from tutee.parallel.replicated import Fsdp
 from tutee.parallel.world import World
-from tutee.request import Request
 from tutee.runs import checkpoints
 from tutee.training.build import make_loader
 from tutee.training.networks import build_in_parts, build_method
+from tutee.training.request import TrainingRequest
 from tutee.training.trial import resolve_trial
 
 
@@ -107,7 +107,7 @@ def test_a_giant_vits_step_has_the_right_shapes_on_256_ranks(monkeypatch):
 
     giant = {"backbone.args": {"embed_dim": 1536, "depth": 40, "num_heads": 24, "mlp_ratio": 2 * 4096 / 1536}}
     options = {"batch_size": 512, "device": "cpu", "precision": "bf16", "settings": giant}
-    resolved = resolve_trial(Request.of(recipe="dinov2-long", **options))
+    resolved = resolve_trial(TrainingRequest.of(recipe="dinov2-long", **options))
     dist.init_process_group("fake", rank=5, world_size=256, store=FakeStore())
     try:
         mesh = replicated.init_device_mesh("cpu", (256,))  # It needs real values.

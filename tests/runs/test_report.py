@@ -8,7 +8,6 @@ from tutee.cli.main import run as command_line
 from tutee.runs.assessment import Assessment
 from tutee.runs.summary import Summary
 from tutee.runs.verdict import verdict
-from tutee.training import reporter as reporter
 
 REPORTING = {"monitor.report": True}
 NAME = "<img src=x onerror=alert(1)>\"'&{{7}}"
@@ -57,8 +56,8 @@ def test_in_a_browser(reported):
 
 
 def test_a_failing_report_does_not_fail_the_run(images, tmp_path, monkeypatch, capsys):
-    for name in ("make_gallery", "write_report"):
-        monkeypatch.setattr(reporter, name, lambda *_: 1 / 0)
+    for name in ("evaluation.make_gallery", "report.write_report"):
+        monkeypatch.setattr(f"tutee.training.monitors.{name}", lambda *_: 1 / 0)
     assert pretrain(images, tmp_path / "run", tiny("byol", REPORTING), quiet=False)["status"] == "finished"
     assert "could not be refreshed: ZeroDivisionError" in capsys.readouterr().out
 

@@ -1,6 +1,7 @@
 """Starting from trained weights does them no harm, and never hands back something worse."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,7 +24,6 @@ from tests.support import (
     train_step_for,
     under,
 )
-from tutee.data.survey import Survey
 from tutee.evaluation import trunk
 from tutee.methods.simclr import Simclr
 from tutee.model_io.locate import open_pretrained
@@ -139,7 +139,7 @@ def test_later_evaluations_run_the_last_blocks_only_and_score_what_timm_gives(ru
 def test_settings_that_the_first_release_stored_train_and_keep_what_they_did(run, images, tmp_path):
     pretrain(images, tmp_path, SHORT | {"train.steps": 1}, init=run)
     added = ("select", "trained_blocks", "freeze_statistics", "head_steps", "head_lr_factor", "layer_decay")
-    lines = (tmp_path / "config.toml").read_text().splitlines()
+    lines = (tmp_path / "config.toml").read_text().replace("format = 2", "format = 1").splitlines()
     (tmp_path / "old.toml").write_text("\n".join(line for line in lines if not line.startswith(added)))
     old = pretrain(None, None, None, config=tmp_path / "old.toml", dry_run=True)
     assert (old["monitor"]["select"], old["backbone"]["trained_blocks"]) == (False, "all")
@@ -186,7 +186,7 @@ def test_adapt_takes_any_family_and_any_bands(tmp_path, family, bands):
 
 
 def test_a_larger_budget_buys_a_larger_size():
-    init, survey = open_pretrained(teacher_folder("vit")), Survey(sizes=[(16, 16)])
+    init, survey = open_pretrained(teacher_folder("vit")), SimpleNamespace(typical_size=(16, 16))
     object.__setattr__(init, "preprocessing", init.preprocessing.showing_all((64, 64)))
     sizes = [adapting.choose_size(init, survey, gflop)[0] for gflop in (None, 1.0, 250.0, 1e6)]
     assert sizes[0] == sizes[1] == 32 < sizes[2] < sizes[3] == 64
@@ -198,7 +198,7 @@ def test_a_larger_budget_buys_a_larger_size():
 def test_images_are_turned_only_in_ways_that_leave_them_like_the_data(kind, flips, turns):
     noise = np.random.default_rng(0).uniform(0, 100, (200, 16, 16, 1))
     added = {"noise": 0, "sky": np.linspace(50, 0, 16)[:, None, None], "stripes": 80 * (np.arange(16) % 2)[:, None]}
-    views = adapting.choose_augmentation(Survey(thumbnails=dict(enumerate(noise + added[kind]))))
+    views = adapting.choose_augmentation(SimpleNamespace(thumbnails=dict(enumerate(noise + added[kind]))))
     assert (views["vertical_flip"], views["quarter_turns"]) == (flips, turns)
 
 
@@ -214,7 +214,8 @@ def test_a_new_run_shows_the_whole_image_as_timm_does(tmp_path):
     torch.testing.assert_close(tutee.load(tmp_path / "run").preprocess(data / "0.png"), seen)
     assert seen[:, :, 0].min() > seen[:, :, 8].max() + 1
     config = tmp_path / "run/config.toml"
-    config.write_text(config.read_text().replace('fit = "squash"', ""))  # As the first release wrote it.
+    as_the_first_release_wrote_it = config.read_text().replace('fit = "squash"', "").replace("format = 2", "format = 1")
+    config.write_text(as_the_first_release_wrote_it)
     assert pretrain(None, None, None, config=config, dry_run=True)["views"]["fit"] == "crop"
 
 

@@ -11,7 +11,7 @@ from tutee.runs.assessment import Assessment
 from tutee.runs.loggers import read_metrics
 from tutee.runs.summary import Summary
 from tutee.runs.verdict import verdict
-from tutee.training import health as watching
+from tutee.training.monitors import health as watching
 
 QUICK = RESNET | {"views.local_crops": 0, "train.steps": 120, "monitor.log_every": 5, "monitor.stop_on_collapse": True}
 DINO = QUICK | {"method.head_batch_norm": True, "optimizer.lr": 0.3}

@@ -24,6 +24,10 @@ from tutee.cli.options import (
 from tutee.system.errors import InputError, Stopped, TrainingError, first_line, is_exhaustion, printable
 from tutee.system.streams import Unfailing
 
+# The exit statuses.
+_FAILED = 1
+_BAD_INPUT = 2
+
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
@@ -53,8 +57,6 @@ Architecture = Annotated[
     typer.Option(help="The timm architecture of a checkpoint file, if its shapes do not settle it.", metavar="NAME"),
 ]
 Device = Annotated[str | None, typer.Option(help="auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME")]
-
-
 Devices = Annotated[int | None, typer.Option(help="How many of this machine's GPUs share the images.", metavar="N")]
 Precision = Annotated[str | None, typer.Option(help="fp32 (default), auto, tf32, bf16 or fp16.", metavar="NAME")]
 
@@ -84,12 +86,13 @@ def demo(
 
 
 def _train(data: list[str] | None, out: Path | None, dry_run: bool, options: dict[str, Any], adapting: bool) -> None:
-    began = time.time()
-    if "torch" not in sys.modules and os.environ.get("RANK", "0") == "0" and sys.stdout:
+    began = time.time()  # A time budget includes the import of torch.
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    if is_first_rank and sys.stdout and "torch" not in sys.modules:
         Unfailing(sys.stdout).write("Loading PyTorch...\n")
     from tutee import api
 
-    api._train(began, data or None, out, dry_run, False, None, options, adapting)
+    api._train(began, data or None, out, adapting=adapting, dry_run=dry_run, **options)
 
 
 @app.command()
@@ -138,8 +141,17 @@ def check(
     """Read every image, and report counts, sizes and values, and unreadable, blank and duplicate images."""
     from tutee import api
 
-    options |= {"model": model, "report": report, "table": table, "image_size": image_size, "device": device}
-    _show(api.check(data or None, val=val or None, **options), json, display.contents)
+    result = api.check(
+        data or None,
+        val=val or None,
+        model=model,
+        report=report,
+        table=table,
+        image_size=image_size,
+        device=device,
+        **options,
+    )
+    _show(result, json, display.contents)
 
 
 @app.command()
@@ -160,7 +172,8 @@ def fit(
     began = time.time()
     from tutee import api
 
-    _show(api._fit(began, model, data or None, out, task, finetune, False, options), json, display.fitted)
+    result = api._fit(began, model, data or None, out, task, finetune, False, options)
+    _show(result, json, display.fitted)
 
 
 @app.command()
@@ -180,8 +193,10 @@ def predict(
     """Write each image's class and confidence, or its mask."""
     from tutee import api
 
-    options |= {"ignore": ignore or None, "device": device, "devices": devices, "precision": precision}
-    _show(api.predict(folder, data or None, out, **options), json, display.predicted)
+    result = api.predict(
+        folder, data or None, out, ignore=ignore or None, device=device, devices=devices, precision=precision, **options
+    )
+    _show(result, json, display.predicted)
 
 
 def _tuning(text: str) -> Any:
@@ -233,17 +248,27 @@ def evaluate(
     """Score a fitted model on labelled images, or probe the features of one model or several."""
     from tutee import api
 
-    options |= {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
-    options |= {
-        "seed": seed,
-        "device": device,
-        "devices": devices,
-        "precision": precision,
-        "backbone": backbone,
-        "ignore": ignore or None,
-    }
-    options |= {"image_size": image_size, "report": report} | ({"probe": probe} if probe else {})
-    _show(api.evaluate(models, train or None, val or None, baselines=baselines, **options), json, display.evaluation)
+    result = api.evaluate(
+        models,
+        train or None,
+        val or None,
+        ignore=ignore or None,
+        probe=probe or None,
+        baselines=baselines,
+        backbone=backbone,
+        image_size=image_size,
+        report=report,
+        epochs=epochs,
+        lr=lr,
+        batch_size=batch_size,
+        layer_decay=layer_decay,
+        seed=seed,
+        device=device,
+        devices=devices,
+        precision=precision,
+        **options,
+    )
+    _show(result, json, display.evaluation)
 
 
 @app.command()
@@ -267,15 +292,19 @@ def embed(
     """Write each image's path and feature vector to a file."""
     from tutee import api
 
-    options |= {
-        "backbone": backbone,
-        "image_size": image_size,
-        "device": device,
-        "devices": devices,
-        "precision": precision,
-        "patches": patches,
-    }
-    _show(api.embed(model, data or None, out, **options), json, display.embedding)
+    result = api.embed(
+        model,
+        data or None,
+        out,
+        patches=patches,
+        backbone=backbone,
+        image_size=image_size,
+        device=device,
+        devices=devices,
+        precision=precision,
+        **options,
+    )
+    _show(result, json, display.embedding)
 
 
 @app.command()
@@ -290,7 +319,8 @@ def export(
     """Write a model for timm, transformers or ONNX, and check it by loading it back."""
     from tutee import api
 
-    _show(api.export(model, out, format=kind, backbone=backbone, overwrite=overwrite), json, display.exported)
+    result = api.export(model, out, format=kind, backbone=backbone, overwrite=overwrite)
+    _show(result, json, display.exported)
 
 
 @app.command()
@@ -302,15 +332,15 @@ def report(
     from tutee.runs.fitted import FittedRun
     from tutee.runs.folder import RunFolder
     from tutee.runs.report.page import write_report
+    from tutee.system import terminal
 
     run = RunFolder(folder)
-    if not FittedRun(folder).read():
-        write_report(run, overwrite)
-    elif not run.report.is_file():  # A fitted run's is written once, with its pictures.
-        raise InputError(f"{run.report} is missing; the same `tutee fit` writes another")
-    for notice in run.notices:
-        print(f"Warning: {printable(notice)}")
-    print(f"Open {printable(str(run.report))}")
+    with terminal.showing(), terminal.printing_messages():
+        if not FittedRun(folder).read():
+            write_report(run, overwrite)
+        elif not run.report.is_file():  # A fitted run's is written once, with its pictures.
+            raise InputError(f"{run.report} is missing; the same `tutee fit` writes another")
+        terminal.say(f"Open {run.report}")
 
 
 @app.command()
@@ -339,18 +369,19 @@ def align(
     tolerances = parse_assignments(tolerance or ())
     if names and record:
         raise InputError("give --list or --record, not both")
-    options["steps"] = 1 if names and not against else options["steps"]
+    if names and not against:  # Every step has the same names.
+        options["steps"] = 1
     result = api.align(data or None, record=record, against=against, only=only or (), tolerances=tolerances, **options)
     if names:
-        _show(
-            {"names": [row["name"] for row in result.get("rows", ())]},
-            json,
-            lambda found: print(*found["names"], sep="\n"),
-        )
+        _show({"names": [row["name"] for row in result.get("rows", ())]}, json, _print_names)
         return
     _show(result, json, display.alignment)
-    if not result.get("aligned", True):
+    if result.get("first_divergence"):
         raise typer.Exit(1)
+
+
+def _print_names(result: dict[str, Any]) -> None:
+    print(*result["names"], sep="\n")
 
 
 @app.command()
@@ -364,19 +395,20 @@ def bench(
 ) -> None:
     """Time the input path, the step, and both, and say which is the limit. --steps is how many to time."""
     from tutee import api
-    from tutee.commands.bench import bench
-    from tutee.request import Request
 
-    steps = options.pop("steps")
-    api._join_slurm_tasks(request := Request.of(data or None, **options))
-    _show(bench(request, steps, trace), json, display.timings)
+    result = api._bench(data or None, trace=trace, **options)
+    _show(result, json, display.timings)
 
 
 def _show(result: dict[str, Any], json: bool, for_people: Callable[[dict[str, Any]], None]) -> None:
     from tutee.system.files import strict_json
 
-    if result:  # Only the first rank has one.
-        print(strict_json(result)) if json else for_people(result)
+    if not result:  # Only the first rank has one.
+        return
+    if json:
+        print(strict_json(result))
+    else:
+        for_people(result)
 
 
 def run(arguments: list[str]) -> int:
@@ -385,21 +417,27 @@ def run(arguments: list[str]) -> int:
         return app(arguments, prog_name="tutee", standalone_mode=False) or 0
     except Stopped as stopped:
         print(stopped, file=sys.stderr)
-        return 1
-    except (InputError, TrainingError) as error:
-        message, status = str(error), 2 if isinstance(error, InputError) else 1
-    except OSError as error:
-        message, status = str(error), 1
+        return _FAILED
+    except InputError as error:
+        _print_error(str(error))
+        return _BAD_INPUT
+    except (TrainingError, OSError) as error:
+        _print_error(str(error))
+        return _FAILED
     except Exception as error:
         if is_exhaustion(error):
-            message, status = f"out of memory; try a smaller size, batch or model ({first_line(error)})", 1
-        elif hasattr(error, "format_message"):  # typer's usage errors, whose classes it does not export.
-            message, status = error.format_message(), 2
-        else:
-            raise
+            _print_error(f"out of memory; try a smaller size, batch or model ({first_line(error)})")
+            return _FAILED
+        if hasattr(error, "format_message"):  # typer's usage errors, whose classes it does not export.
+            _print_error(error.format_message())
+            return _BAD_INPUT
+        raise
+
+
+def _print_error(message: str) -> None:
     rank = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
-    print(f"{rank}error: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
-    return status
+    one_line = " ".join(message.splitlines())
+    print(f"{rank}error: {printable(one_line)}", file=sys.stderr)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The options that describe a training set-up, shared by every command that takes one."""
+"""The options that several commands share."""
 
 import copy
 import functools
@@ -9,11 +9,15 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+# The panels of the help.
 _DATA = "Reading the data"
-_WHAT, _HOW_LONG, _WHERE = "What to train", "How long", "Where and how (never changes the recipe)"
+_WHAT = "What to train"
+_HOW_LONG = "How long"
+_WHERE = "Where and how (never changes the recipe)"
 
 
 def _option(kind: Any, text: str, panel: str, *flags: str, metavar: str | None = None) -> Any:
+    """Return the annotation of an option that is None unless it is given."""
     return Annotated[
         kind | None, typer.Option(*flags, help=text, rich_help_panel=panel, metavar=metavar, show_default=False)
     ]
@@ -25,7 +29,7 @@ HeldOut = Annotated[
         help="Held-out images, or the share to hold out, such as 0.2.", rich_help_panel=_DATA, metavar="DATA|SHARE"
     ),
 ]
-_LAYOUT = {
+_LAYOUT_OPTIONS = {
     "layout": _option(
         str,
         "class-folders, table, masks, mvtec, voc, yolo, coco, labelme or shards. Default: the one that fits.",
@@ -50,10 +54,10 @@ Overwrite = Annotated[
     bool,
     typer.Option("--overwrite", help="Replace an edited or foreign output, or a run that cannot resume."),
 ]
-_OPTIONS = {
+_TRAINING_OPTIONS = {
     "overwrite": Overwrite,
     "val": HeldOut,
-    **_LAYOUT,
+    **_LAYOUT_OPTIONS,
     "ignore": Ignored,
     "method": _option(
         str,
@@ -100,64 +104,88 @@ _OPTIONS = {
     "fast": _option(bool, "--no-fast runs the plain twin of every fast path.", _WHERE, "--fast/--no-fast"),
 }
 
-
-_TUNING = "time epochs steps batch_size lr checkpoint_every micro_batch_size devices plan stages schedule compile"
+_FITTING_OPTIONS = {
+    "overwrite": Overwrite,
+    "val": HeldOut,
+    **_LAYOUT_OPTIONS,
+    "ignore": Ignored,
+    "backbone": _option(str, "The timm architecture of a checkpoint file.", _WHAT, metavar="NAME"),
+    "image_size": _option(
+        str, "The network's input: 224, or height x width. Default: sized to the data.", _WHAT, metavar="SIZE"
+    ),
+    **{name: _TRAINING_OPTIONS[name] for name in ("seed", "settings", "device", "precision", "workers")},
+}
+# The options of training that `fit` takes with --finetune.
+_FINE_TUNING = (
+    "time",
+    "epochs",
+    "steps",
+    "batch_size",
+    "lr",
+    "checkpoint_every",
+    "micro_batch_size",
+    "devices",
+    "plan",
+    "stages",
+    "schedule",
+    "compile",
+)
+_DATA_OPTIONS = {
+    **_LAYOUT_OPTIONS,
+    "workers": _option(int, "Reading processes.", _DATA),
+    "settings": _option(list[str], "A data setting; may be repeated.", _DATA, "--set", metavar="data.KEY=VALUE"),
+    "overwrite": Overwrite,
+}
 
 Command = Callable[..., None]
 
 
-def _with(shared: dict[str, Any], command: Command) -> Command:
-    """Give `command` shared options, which it receives together as its `options` argument."""
+def with_training_options(command: Command) -> Command:
+    """Give a command the options that describe a training set-up."""
+    return _with_options(_TRAINING_OPTIONS, command)
+
+
+def with_fitting_options(command: Command) -> Command:
+    """Give a command the options of a head on a frozen backbone, and then those of fine-tuning."""
+    fine_tuning = {name: _in_panel(_TRAINING_OPTIONS[name], "With --finetune") for name in _FINE_TUNING}
+    return _with_options(_FITTING_OPTIONS | fine_tuning, command)
+
+
+def with_data_options(command: Command) -> Command:
+    """Give a command the options for reading images."""
+    return _with_options(_DATA_OPTIONS, command)
+
+
+def _in_panel(annotation: Any, panel: str) -> Any:
+    """Return the same option under another heading of the help."""
+    kind, option = get_args(annotation)
+    moved = copy.copy(option)
+    moved.rich_help_panel = panel
+    return Annotated[kind, moved]
+
+
+def _with_options(shared: dict[str, Any], command: Command) -> Command:
+    """Give `command` the `shared` options, which it receives together as its `options` argument."""
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
         from tutee.config.tables import parse_assignments
 
-        options = {name: None if (value := arguments.pop(name)) == [] else value for name in shared}
+        options = {}
+        for name in shared:
+            value = arguments.pop(name)
+            options[name] = None if value == [] else value  # An empty list means that the option was not given.
         options["settings"] = parse_assignments(options["settings"] or ())
         command(options=options, **arguments)
 
-    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
-    parameters += [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=False if name == "overwrite" else None, annotation=annotation
+    # typer reads a command's options from its signature.
+    own = inspect.signature(command).parameters
+    parameters = [parameter for name, parameter in own.items() if name != "options"]
+    for name, annotation in shared.items():
+        default = False if annotation is Overwrite else None
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
         )
-        for name, annotation in shared.items()
-    ]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
-
-
-def with_training_options(command: Command) -> Command:
-    return _with(_OPTIONS, command)
-
-
-def with_fitting_options(command: Command) -> Command:
-    """Those that a head on a frozen backbone takes, and then those of fine-tuning."""
-    reading = {name: _OPTIONS[name] for name in ("overwrite", "val", *_LAYOUT, "ignore")}
-    both = {
-        "backbone": _option(str, "The timm architecture of a checkpoint file.", _WHAT, metavar="NAME"),
-        "image_size": _option(
-            str, "The network's input: 224, or height x width. Default: sized to the data.", _WHAT, metavar="SIZE"
-        ),
-        **{name: _OPTIONS[name] for name in ("seed", "settings", "device", "precision", "workers")},
-    }
-    tuning = {
-        name: Annotated[get_args(_OPTIONS[name])[0], _in_panel(get_args(_OPTIONS[name])[1], "With --finetune")]
-        for name in _TUNING.split()
-    }
-    return _with(reading | both | tuning, command)
-
-
-def _in_panel(option: Any, panel: str) -> Any:
-    moved = copy.copy(option)
-    moved.rich_help_panel = panel
-    return moved
-
-
-def with_data_options(command: Command) -> Command:
-    """For a command that only reads images."""
-    settings = _option(list[str], "A data setting; may be repeated.", _DATA, "--set", metavar="data.KEY=VALUE")
-    workers = _option(int, "Reading processes.", _DATA)
-    return _with(_LAYOUT | {"workers": workers, "settings": settings, "overwrite": Overwrite}, command)

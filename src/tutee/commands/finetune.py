@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tutee.commands.pretrain import pretrain
 from tutee.config.limits import LIMITS
 from tutee.config.tables import Table, flatten, merge
 from tutee.data.sources.source import Source
@@ -18,17 +17,20 @@ from tutee.methods.base import Method
 from tutee.model_io.kept_copy import keep_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
-from tutee.request import Request
 from tutee.runs.folder import RunFolder
-from tutee.system import terminal
+from tutee.system import messages, terminal
 from tutee.system.devices import choose_device
 from tutee.system.files import wait_until_visible
 from tutee.system.tensor_files import load_checked
 from tutee.training.adapting import choose_augmentation
-from tutee.training.estimate import matrix_speed
+from tutee.training.allowance import matrix_speed
+from tutee.training.given import Given
+from tutee.training.request import Display, TrainingRequest
+from tutee.training.stages import train
 
 # The images are already split and labelled, so of the user's `data` settings only these still apply.
 _READING_SETTINGS = ("bands", "range", *LIMITS, "max_unreadable")
+_AS_HANDED_OVER = {"data": {"splits": False, "masks": ("none",)}}
 _CROP_AREA = (0.5, 1.0)
 _SAFETY_FACTOR = 1.2
 _WRITING_SECONDS = 4.0
@@ -85,17 +87,22 @@ def _train(run: FineTuning, init: str, folder: Path, saving: Table) -> Tuned:
     own: Table = {"method": {"name": run.method.name}, "backbone": {"init": init}}
     if run.survey:
         own["views"] = choose_augmentation(run.survey) | {"area": _CROP_AREA}
-    given = _applicable(run.given)
-    settings = merge(own, saving, run.defaults, given, {"data": {"splits": False, "masks": ("none",)}})
-    request = Request(
-        settings,
-        spelt_out=frozenset(flatten(given)),
+    users = _applicable(run.given)
+    given = Given.of(merge(own, saving, run.defaults, users, _AS_HANDED_OVER))
+    request = TrainingRequest(
+        given=given,
+        spelt_out=frozenset(flatten(users)),
         own_method=run.method,
         train=run.images,
+        out=folder,
         overwrite=run.overwrite,
-        began=run.began - _reserved_seconds(run, settings),
+        # The caller has described the data, and prints its own result on stdout.
+        display=Display(quiet=terminal.is_quiet(), stderr=True, data_notices=False),
+        began=run.began,
+        reserved_seconds=_reserved_seconds(run, given),
     )
-    pretrain(request, folder, terminal.is_quiet(), inner=True)
+    with messages.held_back():  # The training prints its own messages, and keeps them in its own summary.
+        train(request)
     return _read_result(RunFolder(folder))
 
 
@@ -104,13 +111,13 @@ def _applicable(given: Table) -> Table:
     return given | {"data": data}
 
 
-def _reserved_seconds(run: FineTuning, settings: Table) -> float:
-    """The part of a time budget that the caller needs for its forward passes, and for writing its result."""
-    if not settings.get("train", {}).get("time"):
+def _reserved_seconds(run: FineTuning, given: Given) -> float:
+    """Return the part of a time budget that the caller needs for its forward passes, and for writing its result."""
+    if not given.time:
         return 0.0
-    size = settings.get("views", {}).get("size") or run.start.preprocessing.size
-    device = choose_device(settings.get("runtime", {}).get("device") or "auto")
-    gflop = run.images_after * cost_of(run.start.architecture, tuple(size), run.start.channels).gflop
+    size = given.size or run.start.preprocessing.size
+    device = choose_device(given.runtime.device)
+    gflop = run.images_after * cost_of(run.start.architecture, size, run.start.channels).gflop
     return _SAFETY_FACTOR * gflop / matrix_speed(device) + _WRITING_SECONDS
 
 

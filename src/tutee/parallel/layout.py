@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tutee.config.settings import Runtime
 from tutee.methods.base import Method
 from tutee.parallel.pipeline.partition import Partition, partition_stages
 from tutee.parallel.pipeline.schedule import ScheduleName, Workload, make_schedule
@@ -28,6 +29,11 @@ class Layout:
     @property
     def replicas(self) -> int:
         return self.devices // self.depth
+
+    @property
+    def needs_launch(self) -> bool:
+        """Whether this process has yet to start the ranks."""
+        return self.devices > 1 and not launched()
 
     def lags(self, step: int) -> bool:
         """Whether this step learns from the teacher of the step before."""
@@ -75,8 +81,8 @@ class Layout:
         return lines
 
 
-def plan_layout(method: Method[Any], device: torch.device) -> Layout:
-    settings, runtime = method.settings, method.settings.runtime
+def arrange_ranks(runtime: Runtime, device: torch.device) -> Layout:
+    """Return the part of a layout that needs no network: its plan, its ranks and the depth of a pipeline."""
     devices, local = launched() or (runtime.devices or 1,) * 2
     if runtime.devices not in (None, devices, local):
         raise InputError(f"--devices is {runtime.devices}, but the launcher started {devices} ranks; leave it out")
@@ -95,12 +101,20 @@ def plan_layout(method: Method[Any], device: torch.device) -> Layout:
     layout = Layout(plan, devices, (runtime.stages or devices) if plan == "pipeline" else 1)
     if plan == "pipeline" and (layout.depth < 2 or devices % layout.depth):
         raise InputError(f"--stages {layout.depth} must be at least 2 and divide the {devices} devices")
+    return layout
+
+
+def plan_layout(method: Method[Any], device: torch.device) -> Layout:
+    """Return the whole layout, with a pipeline's schedule and its cuts through the method's networks."""
+    settings = method.settings
+    runtime = settings.runtime
+    layout = arrange_ranks(runtime, device)
     for name, size in (("batch", settings.train.batch_size), ("micro-batch", settings.micro_batch_size)):
         if size % layout.replicas:
             raise InputError(
                 f"the {name} size {size} cannot be split evenly over {layout.replicas} data-parallel ranks"
             )
-    if plan != "pipeline":
+    if layout.plan != "pipeline":
         return layout
     exact_ahead = method.teacher is not None and not method.has_ema_teacher
     schedule = runtime.schedule or ("tspipe" if exact_ahead else "1f1b")

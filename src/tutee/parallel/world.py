@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,13 +20,21 @@ PATIENCE = timedelta(hours=2)
 _HOST_PATIENCE = timedelta(days=2)  # Here ranks wait for the first one's own work. A dead rank is noticed at once.
 
 
-def launched() -> tuple[int, int] | None:
-    """The number of ranks in all and on this machine, if a launcher started this process."""
+class RankCount(NamedTuple):
+    """How many ranks a job has."""
+
+    total: int
+    local: int
+    """On this machine."""
+
+
+def launched() -> RankCount | None:
+    """Return the number of ranks, if a launcher started this process."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
     size = int(os.environ["WORLD_SIZE"])
     # Only torchrun says how many ranks are on this machine.
-    return size, int(os.environ.get("LOCAL_WORLD_SIZE", min(size, torch.cuda.device_count() or size)))
+    return RankCount(size, int(os.environ.get("LOCAL_WORLD_SIZE", min(size, torch.cuda.device_count() or size))))
 
 
 def has_its_own_gpu() -> bool:

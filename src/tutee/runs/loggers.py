@@ -33,32 +33,36 @@ class Logger:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The rows of a metrics.jsonl, without those that a kill cut short or that are damaged."""
+    """Return the rows of a metrics.jsonl, without those that a kill cut short or that are damaged."""
+    if not path.is_file():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
+    for line in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            if isinstance((row := json.loads(line))["step"], int | float):
+            row = json.loads(line)
+            if isinstance(row["step"], int | float):
                 rows.append(row)
     return rows
 
 
 class JsonLines(Logger):
-    """Appends each row to metrics.jsonl."""
+    """Appends each row to metrics.jsonl. A second row of the same step replaces the first."""
 
     def __init__(self, path: Path, step: int) -> None:
-        """Steps after `step` are about to be done again, so their rows go."""
-        kept = (strict_json(row) + "\n" for row in read_metrics(path) if row["step"] <= step)
+        """The steps after `step` are about to be done again, so their rows are removed."""
+        kept = [strict_json(row) + "\n" for row in read_metrics(path) if row["step"] <= step]
         write_bytes(path, "".join(kept).encode())
         self.path = path
-        self._last: tuple[float, int] | None = None
-        """The last row's step, and where it starts."""
+        self._last_step: float | None = None
+        self._last_offset = 0
 
     def metrics(self, row: Metrics) -> None:
         with self.path.open("ab") as file:
-            if self._last and self._last[0] == row["step"]:
-                file.truncate(self._last[1])
+            if row["step"] == self._last_step:
+                file.truncate(self._last_offset)
             else:
-                self._last = row["step"], file.tell()
+                self._last_step = row["step"]
+                self._last_offset = file.tell()
             file.write(f"{strict_json(dict(row))}\n".encode())
 
 
@@ -83,7 +87,7 @@ class TensorBoard(Logger):
 
 
 class PictureFiles(Logger):
-    """The newest picture of each name, as a PNG."""
+    """Keeps the newest picture of each name as a PNG file."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -97,13 +101,17 @@ class PictureFiles(Logger):
 
 
 class WeightsAndBiases(Logger):
-    """A resume continues the same run there. Curves go by our own "step", as theirs cannot go back."""
+    """Logs to Weights & Biases, where a resume continues the same run.
+
+    Curves go by the metric "step", because the service's own step cannot go back to a checkpoint.
+    """
 
     def __init__(self, folder: Path, settings: Settings, identity: str) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Its telemetry was not asked for.
         import wandb
 
-        self._image, self._exit_code = wandb.Image, 0
+        self._image = wandb.Image
+        self._exit_code = 0
         entity, _, project = str(settings.monitor.wandb).rpartition("/")
         try:
             self.run = wandb.init(

@@ -7,21 +7,30 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.utils import make_grid
 
-_SMALLEST = 96
+_SMALLEST_CELL = 96
 
 
 def as_rgb(images: Tensor) -> Tensor:
-    """(N, C, H, W) with any number of bands as RGB: the first three, or the first as grey."""
-    return (images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)).float().clamp(0, 1)
+    """Return (N, C, H, W) images with any number of bands as RGB: the first three, or the first as grey."""
+    if images.shape[1] < 3:
+        images = images[:, :1].expand(-1, 3, -1, -1)
+    return images[:, :3].float().clamp(0, 1)
 
 
 def contact_sheet(rows: Sequence[Tensor], most: int = 8) -> Tensor:
-    """(3, H, W): each (N, C, h, w) tensor is one row, centred in cells of the largest size."""
+    """Return a (3, H, W) picture with a row for each (N, C, h, w) tensor, in cells of the largest size."""
     rows = [as_rgb(row[:most].detach().cpu()) for row in rows]
-    height, width = (max(row.shape[axis] for row in rows) for axis in (2, 3))
-    cells = []
-    for row in rows:
-        down, across = height - row.shape[2], width - row.shape[3]
-        cells.append(F.pad(row, (across // 2, across - across // 2, down // 2, down - down // 2), value=1.0))
-    zoomed = F.interpolate(torch.cat(cells), scale_factor=max(1, _SMALLEST // max(height, width)))
+    height = max(row.shape[2] for row in rows)
+    width = max(row.shape[3] for row in rows)
+    cells = torch.cat([_centred(row, height, width) for row in rows])
+    zoomed = F.interpolate(cells, scale_factor=max(1, _SMALLEST_CELL // max(height, width)))
     return make_grid(zoomed, nrow=len(rows[0]), padding=3, pad_value=1.0)
+
+
+def _centred(images: Tensor, height: int, width: int) -> Tensor:
+    """Return the images in the middle of a white ground of this size."""
+    spare_height = height - images.shape[2]
+    spare_width = width - images.shape[3]
+    top = spare_height // 2
+    left = spare_width // 2
+    return F.pad(images, (left, spare_width - left, top, spare_height - top), value=1.0)

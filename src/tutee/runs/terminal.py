@@ -1,4 +1,4 @@
-"""What a person sees while a run trains: a live bar in a terminal, plain lines anywhere else."""
+"""The terminal as an object that is passed around."""
 
 import contextlib
 import os
@@ -6,22 +6,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.progress import Progress, TaskID
 
-from tutee.runs.loggers import Logger, Metrics
 from tutee.system.errors import printable
 from tutee.system.streams import Unfailing
 
-_PLAIN_SECONDS = 10.0
 _SILENT_SECONDS = 5.0
 
 
-class Terminal(Logger):
+class Terminal:  # BRIDGE: use `tutee.system.terminal`.
     """Prints messages and progress, on the first rank only."""
 
     def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
@@ -30,12 +27,8 @@ class Terminal(Logger):
         stream = sys.stderr if stderr else sys.stdout
         file: Any = stream and Unfailing(stream)
         self.console = Console(file=file, quiet=quiet, highlight=False, markup=False, emoji=False, soft_wrap=True)
-        self._steps = 0
-        self._bar: tuple[Progress, TaskID] | None = None
-        self._last_line = 0.0
         self._last_said = time.monotonic()
         self._waits: list[Callable[[], str | None]] = []
-        self._step = 0
 
     @property
     def _live(self) -> bool:
@@ -66,9 +59,6 @@ class Terminal(Logger):
             done.set()
             self._waits.pop()
 
-    def training(self) -> contextlib.AbstractContextManager[None]:
-        return self.waiting(lambda: None if self._bar else f"step {self._step}/{self._steps}")
-
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", "yellow")
 
@@ -79,7 +69,7 @@ class Terminal(Logger):
     @contextlib.contextmanager
     def counting(self, what: str, total: int) -> Iterator[Callable[[int], None]]:
         """A bar that goes away when the work is done. In a log, a line now and then."""
-        done, live = 0, self._live and not self._bar
+        done, live = 0, self._live
         with (
             Progress(console=self.console, transient=True) if live else contextlib.nullcontext() as bar,
             self.waiting(lambda: None if live else f"{what}: {done:,} of {total:,}"),
@@ -93,35 +83,3 @@ class Terminal(Logger):
                     bar.advance(task, count)
 
             yield advance
-
-    def begin(self, step: int, steps: int) -> None:
-        self._step, self._steps = step, steps
-        if self._live:
-            columns = TextColumn("{task.completed}/{task.total}"), BarColumn(None), TextColumn("{task.description}")
-            bar = Progress(*columns, console=self.console, refresh_per_second=2)
-            self._bar = bar, bar.add_task("starting", total=steps, completed=step)
-            bar.start()
-
-    def advance(self, step: int, steps: int) -> None:
-        """Under a time budget, `steps` is an estimate that moves."""
-        self._step, self._steps = step, steps
-        if self._bar:
-            self._bar[0].update(self._bar[1], completed=step, total=steps)
-
-    def metrics(self, row: Metrics) -> None:
-        step = int(row["step"])
-        left = timedelta(seconds=round(row["seconds_left"]))
-        text = f"loss {row['loss']:.4f}  {row['images_per_s']:,.0f} images/s"
-        text += f"  {row['data_wait']:.0%} waiting for data  {left} left"
-        if self._bar:
-            self._bar[0].update(self._bar[1], description=text)
-        elif time.monotonic() - self._last_line >= _PLAIN_SECONDS or step == self._steps:
-            self._last_line = time.monotonic()
-            self.say(f"step {step}/{self._steps}  {text}")
-        if "knn" in row and step < self._steps:
-            self.say(f"step {step}: kNN {row['knn']:.1%}")
-
-    def close(self) -> None:
-        if self._bar:
-            self._bar[0].stop()
-            self._bar = None

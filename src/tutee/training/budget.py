@@ -9,10 +9,13 @@ from tutee.runs.checkpoints import Progress
 class Budget:
     """Counts the seconds of this command on top of those that earlier ones used."""
 
-    def __init__(self, began: float, progress: Progress) -> None:
-        self.progress = progress
+    def __init__(self, progress: Progress, began: float, reserved_seconds: float = 0.0) -> None:
+        """`began` is when this command started. It must end `reserved_seconds` before the budget does."""
+        self._progress = progress
         self._origin = began - progress.spent
-        self._first: tuple[int, float] | None = None
+        self._reserved_seconds = reserved_seconds
+        self._first_step: int | None = None
+        self._first_step_ended = 0.0
         self._step_seconds = 0.0
 
     @property
@@ -21,23 +24,26 @@ class Budget:
 
     def stepped(self) -> None:
         """Call after each step. The first, which may compile or start workers, does not count towards the pace."""
-        if self._first is None:
-            self._first = self.progress.step, time.time()
+        if self._first_step is None:
+            self._first_step = self._progress.step
+            self._first_step_ended = time.time()
         else:
-            self._step_seconds = (time.time() - self._first[1]) / (self.progress.step - self._first[0])
+            self._step_seconds = (time.time() - self._first_step_ended) / (self._progress.step - self._first_step)
 
     def paused(self, seconds: float) -> None:
-        """Leave out of the pace what will not happen in the cool-down."""
-        if self._first:
-            self._first = self._first[0], self._first[1] + seconds
+        """Leave out of the pace some work between steps that will not happen in the cool-down."""
+        self._first_step_ended += seconds
 
-    def steps_left(self, reserve: float) -> float | None:
-        """The steps that fit before `reserve` seconds for the end; None until there is a pace."""
-        if self.progress.budget is None or not self._step_seconds:
+    def steps_left(self, finish_seconds: float) -> float | None:
+        """Return how many steps leave `finish_seconds` for the end. It is None without a budget, or a pace yet."""
+        if self._progress.budget is None or not self._step_seconds:
             return None
-        return max(0.0, self.progress.budget - self.spent - reserve) / self._step_seconds
+        seconds_left = self._progress.budget - self.spent - finish_seconds - self._reserved_seconds
+        return max(0.0, seconds_left) / self._step_seconds
 
-    def must_cool_down(self, length: Length, done: int, reserve: float) -> bool:
+    def must_cool_down(self, length: Length, done: int, finish_seconds: float) -> bool:
         """Whether a cool-down that starts after `done` steps would use up the rest."""
-        left = self.steps_left(reserve)
-        return length.end is None and left is not None and length.end_for(done) - done + 1 >= left
+        steps_left = self.steps_left(finish_seconds)
+        if length.end is not None or steps_left is None:
+            return False
+        return length.end_for(done) - done + 1 >= steps_left

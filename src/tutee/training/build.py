@@ -1,11 +1,12 @@
-"""Building a resolved run: its networks, its device and layout, and its stream of batches."""
+"""The fourth stage: building a resolved run's networks, its layout over the devices, and its stream of batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tutee.data.augment.views import Batch, ViewMaker, input_path
 from tutee.data.images.pixels import PixelFormat
@@ -17,14 +18,23 @@ from tutee.methods.base import LABEL, STORED_TARGET, Method
 from tutee.parallel.layout import Layout, plan_layout
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import launched
-from tutee.runs.messages import recipe_lines
 from tutee.system import keyed
 from tutee.system.devices import choose_device, configure_cuda, default_workers
 from tutee.training.memory import check_batch_fits
-from tutee.training.networks import build_in_parts, build_method, check_settings_apply, dry_run_networks
+from tutee.training.networks import (
+    build_in_parts,
+    build_method,
+    change_settings,
+    check_settings_apply,
+    dry_run_networks,
+    is_built_in,
+)
 from tutee.training.resolve import ResolvedRun
 
 _STAND_IN_TARGETS = 1024
+
+StepInputs = tuple[Batch, Batch | None]
+"""A step's batch, and the next step's where the plan works ahead."""
 
 
 @dataclass
@@ -39,98 +49,117 @@ class BuiltRun:
 
     @property
     def needs_launch(self) -> bool:
-        return self.layout.devices > 1 and not launched()
-
-    def describe(self, budget: float | None = None) -> dict[str, str]:
-        settings, inputs, method = self.resolved.settings, self.resolved.inputs, self.method
-        runtime, (height, width) = settings.runtime, inputs.survey.typical_size
-        weights = sum(w.numel() for name, w in method.student.weights().items() if name.startswith("backbone."))
-
-        running = [
-            str(self.device),
-            runtime.precision,
-            f"micro-batches of {settings.micro_batch_size}",
-            f"{self.workers} workers",
-        ]
-        modes = {"compiled": runtime.compile, "recomputing": runtime.recompute, "plain paths": not runtime.fast}
-        running += [name for name, on in modes.items() if on]
-        slow = self.device.type == "cuda" and runtime.precision == "fp32"
-        hint = "; --precision auto is usually much faster" if slow else ""
-        return {
-            "Data": f"{len(inputs.train):,} images of about {height}x{width}, "
-            f"{settings.data.channels} x {settings.data.dtype}"
-            + (f"; {len(inputs.val):,} held out" if inputs.val else ""),
-            "Backbone": f"{settings.backbone.init or settings.backbone.name}, {weights / 1e6:.1f}M parameters",
-            **recipe_lines(method, budget),
-            "Runs on": ", ".join(running) + hint,
-            **self.layout.describe(method),
-        }
+        return self.layout.needs_launch
 
 
 def build_run(resolved: ResolvedRun, in_parts: bool = False) -> BuiltRun:
-    """With `in_parts`, nothing may read the weights before a plan has placed them."""
+    """Build and check the run. With `in_parts`, nothing may read the weights before a plan has placed them."""
     runtime = resolved.settings.runtime
     device = choose_device(runtime.device, runtime.precision)
     configure_cuda(device, runtime.precision, runtime.deterministic)
-    splits = runtime.plan in ("fsdp", "pipeline") or runtime.stages or runtime.schedule or runtime.cut
-    copied_whole = resolved.method_type.validate is not Method.validate  # By the evaluator.
-    method = (build_in_parts if in_parts and splits and not copied_whole else build_method)(resolved)
+
+    build = build_in_parts if in_parts and _is_held_in_parts(resolved) else build_method
+    method = build(resolved)
     check_settings_apply(resolved, method)
     dry_run_networks(method)
+
     layout = plan_layout(method, device)
-    local = (launched() or (0, layout.devices))[1]
-    workers = default_workers(device, local, layout.depth) if runtime.workers is None else runtime.workers
-    loaders = max(1, local // layout.depth)
-    loader = _loader(resolved, method, device, np.arange(resolved.settings.train.batch_size // layout.replicas))
-    check_batch_fits(2 * loaders * loader.image_bytes * sum(map(len, loader.pieces)))  # Its pieces, and their join.
-    check_shared_memory(loaders * loader.shared_bytes(workers))
-    return BuiltRun(resolved, method, device, layout, workers)
+    workers = runtime.workers
+    if workers is None:
+        workers = default_workers(device, _local_ranks(layout), layout.depth)
+    built = BuiltRun(resolved, method, device, layout, workers)
+    _check_memory(built)
+    return built
+
+
+def with_settings(built: BuiltRun, resolved: ResolvedRun) -> BuiltRun:
+    """Return the built run under settings that differ only in its length, and in what follows from that."""
+    if not is_built_in(built.method):  # A user's method may have read the length while it built its networks.
+        return build_run(resolved, in_parts=True)
+    change_settings(built.method, resolved)
+    check_settings_apply(resolved, built.method)
+    return replace(built, resolved=resolved)
+
+
+def _is_held_in_parts(resolved: ResolvedRun) -> bool:
+    """Whether no rank needs all the weights. Evaluation keeps a whole copy of a method that validates itself."""
+    runtime = resolved.settings.runtime
+    is_pipeline = runtime.plan == "pipeline" or bool(runtime.stages or runtime.schedule or runtime.cut)
+    validates = resolved.method_type.validate is not Method.validate
+    return (is_pipeline or runtime.plan == "fsdp") and not validates
+
+
+def _local_ranks(layout: Layout) -> int:
+    """Return the number of ranks on this machine."""
+    ranks = launched()
+    return ranks.local if ranks else layout.devices
+
+
+def _check_memory(built: BuiltRun) -> None:
+    layout = built.layout
+    positions = np.arange(built.resolved.settings.train.batch_size // layout.replicas)
+    loader = _loader(built.resolved, built.method, built.device, positions)
+    loaders = max(1, _local_ranks(layout) // layout.depth)
+    batch_bytes = loader.image_bytes * sum(len(piece) for piece in loader.pieces)
+    check_batch_fits(2 * loaders * batch_bytes)  # A batch is held in pieces, and once more joined.
+    check_shared_memory(loaders * loader.shared_bytes(built.workers))
 
 
 def make_loader(resolved: ResolvedRun, plan: Plan) -> Loader:
+    """Return the loader of this process's part of each batch."""
     return _loader(resolved, plan.method, plan.device, plan.positions)
 
 
 def _loader(resolved: ResolvedRun, method: Method[Any], device: torch.device, positions: np.ndarray) -> Loader:
     settings = resolved.settings
-    path = input_path(settings, device)
-    carried = {}
-    if stored := resolved.stored_targets:
-        # A trial of the step needs no real targets, and so no pass of the teachers.
-        stand_in = keyed.uniform(keyed.key("targets", np.arange(_STAND_IN_TARGETS)), stored.width) - 0.5
-        rows = np.arange(len(resolved.trained_on)) % _STAND_IN_TARGETS
-        carried[STORED_TARGET] = (
-            torch.from_numpy(stand_in).half()[rows] if resolved.targets is None else resolved.targets
-        )
+    source = resolved.trained_on
     supervision = method.supervision(method.options)
+    carried = {}
+    if resolved.stored_targets:
+        carried[STORED_TARGET] = _targets(resolved, resolved.stored_targets.width)
     if isinstance(supervision, Sequence):
-        carried[LABEL] = torch.from_numpy(resolved.trained_on.labels(supervision))
+        carried[LABEL] = torch.from_numpy(source.labels(supervision))
     maker = ViewMaker(
-        resolved.trained_on,
+        source,
         method.views(),
         settings.views,
         PixelFormat.of(settings.data),
         settings.train.seed,
-        path,
+        input_path(settings, device),
         settings.data.shrink,
         carried,
         supervision if isinstance(supervision, MaskCode) else None,
     )
-    data, batch_size = settings.data, settings.train.batch_size
+
+    data = settings.data
+    batch_size = settings.train.batch_size
     if data.shuffle == "global":
         return Loader(maker, GlobalOrder(maker.source, batch_size, maker.seed), positions)
     return Loader(maker, ShardOrder(maker.source, batch_size, maker.seed, data.lanes, data.window), positions)
 
 
-def step_inputs(resolved: ResolvedRun, plan: Plan, steps: range, workers: int) -> Iterator[tuple[Batch, Batch | None]]:
-    """Each step's batch, and the next one's where the plan works ahead."""
-    batches = (
-        make_loader(resolved, plan).batches(steps, workers, plan.device, plan.spans)
-        if plan.loads
-        else (Batch() for _ in steps)
-    )
-    upcoming = next(batches, None) if plan.looks_ahead else None
-    for _ in steps:
-        batch = upcoming or next(batches)
-        upcoming = next(batches, None) if plan.looks_ahead else None
+def _targets(resolved: ResolvedRun, width: int) -> Tensor:
+    if resolved.targets is not None:
+        return resolved.targets
+    # A trial of the step needs no real targets, and so no pass of the teachers.
+    stand_ins = keyed.uniform(keyed.key("targets", np.arange(_STAND_IN_TARGETS)), width) - 0.5
+    rows = np.arange(len(resolved.trained_on)) % _STAND_IN_TARGETS
+    return torch.from_numpy(stand_ins).half()[rows]
+
+
+def step_inputs(resolved: ResolvedRun, plan: Plan, steps: range, workers: int) -> Iterator[StepInputs]:
+    """Yield the inputs of each of the `steps`. A rank that reads no images gets empty batches."""
+    if plan.loads:
+        batches = make_loader(resolved, plan).batches(steps, workers, plan.device, plan.spans)
+    else:
+        batches = (Batch() for _ in steps)
+
+    if not plan.looks_ahead:
+        for _ in steps:
+            yield next(batches), None
+        return
+    upcoming = next(batches, None)
+    while upcoming is not None:
+        batch = upcoming
+        upcoming = next(batches, None)
         yield batch, upcoming

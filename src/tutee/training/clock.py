@@ -2,8 +2,17 @@
 
 import time
 
+import torch
+
 from tutee.config.settings import parse_seconds
 from tutee.parallel.spans import Spans
+
+
+def time_after_device(device: torch.device) -> float:
+    """Wait until the device has done its queued work, and return the time."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
 
 
 class Every:
@@ -23,25 +32,32 @@ class Every:
 
 
 class Pace:
-    """Speed over the steps since it was last read, without the time spent evaluating or saving."""
+    """The speed over the steps since it was last read, without the time spent evaluating or saving."""
 
     def __init__(self, batch_size: int, spans: Spans) -> None:
-        self.batch_size, self.spans = batch_size, spans
-        self._steps, self._seconds = 0, 0.0
-        self._smooth: float | None = None
+        self._batch_size = batch_size
+        self._spans = spans
+        self._steps = 0
+        self._seconds = 0.0
+        self._smoothed_step_seconds: float | None = None
 
-    def add(self, seconds: float) -> float:
+    def add_step(self, seconds: float) -> None:
         self._steps += 1
         self._seconds += seconds
-        return seconds
 
     def read(self, steps_left: int) -> dict[str, float]:
-        per_step, phases = self._seconds / self._steps, self.spans.read(self._steps)
-        self._smooth = per_step if self._smooth is None else 0.7 * self._smooth + 0.3 * per_step
-        self._steps, self._seconds = 0, 0.0
+        """Return the metrics of speed, and start counting anew."""
+        step_seconds = self._seconds / self._steps
+        phases = self._spans.read(self._steps)
+        self._steps = 0
+        self._seconds = 0.0
+        if self._smoothed_step_seconds is None:
+            self._smoothed_step_seconds = step_seconds
+        else:
+            self._smoothed_step_seconds = 0.7 * self._smoothed_step_seconds + 0.3 * step_seconds
         return {
-            "images_per_s": self.batch_size / per_step,
-            "data_wait": phases["data_ms"] / 1000 / per_step,
-            "seconds_left": self._smooth * steps_left,
+            "images_per_s": self._batch_size / step_seconds,
+            "data_wait": phases["data_ms"] / 1000 / step_seconds,
+            "seconds_left": self._smoothed_step_seconds * steps_left,
             **phases,
         }

@@ -1,6 +1,7 @@
 """What a step will cost, from a trial of it on a few images."""
 
-import time
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,84 +9,129 @@ import torch
 from torch import Tensor
 
 from tutee.evaluation.cost import cost_of
-from tutee.nets.layers.linear import linear
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import World
 from tutee.training.build import BuiltRun, make_loader
-from tutee.training.networks import build_method
+from tutee.training.clock import time_after_device
+from tutee.training.networks import spare_method
+from tutee.training.resolve import ResolvedRun
 from tutee.training.step import TrainStep
 
-_TRIAL_GFLOP = 16.0  # Of the forward passes of one view.
+# The most work that the forward passes of one view may be.
+_TRIAL_GFLOP_ON_CPU = 16.0
+_TRIAL_GFLOP_ON_ACCELERATOR = 320.0
 
 
 class Estimate(NamedTuple):
-    """For the whole batch, on the run's devices."""
+    """The cost of a step on the whole batch, on the run's devices."""
 
     step_seconds: float
     memory_bytes: float
     """On each device: weights, gradients, optimiser state and one micro-batch's activations."""
 
 
-def _wait(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter()
+class _Trial(NamedTuple):
+    """What a step on a few images took, eagerly and in one process."""
+
+    images: int
+    reading_seconds: float
+    step_seconds: float
+    phases_ms: dict[str, float]
+    state_bytes: int
+    activation_bytes: int
 
 
 def estimate(built: BuiltRun) -> Estimate:
-    """It builds networks of its own, and runs them eagerly in one process."""
-    settings, layout, device = built.resolved.settings, built.layout, built.device
-    gflop = cost_of(built.resolved.architecture, settings.views.size, settings.data.channels).gflop
-    affordable = _TRIAL_GFLOP * (1 if device.type == "cpu" else 20) / max(gflop, 1e-9)
-    images = min(settings.train.batch_size, max(2, min(settings.micro_batch_size // layout.replicas, int(affordable))))
-    small = {
-        "train": settings.train.model_copy(update={"batch_size": images}),
-        "runtime": settings.runtime.model_copy(update={"compile": False, "micro_batch_size": None}),
-    }
-    resolved = replace(built.resolved, settings=settings.model_copy(update=small))
-    train_step = TrainStep(plan := Plan(build_method(resolved), World(device)))
-    middle = resolved.timeline.steps // 2
-    batches = make_loader(resolved, plan).batches(range(middle, middle + 2), 0, device)
-    weights = [*plan.student.parameters(), *plan.teacher.parameters()]
-    saved: dict[int, int] = {}
+    """Try two steps on a copy of the built method, and scale them to the run's batch and devices."""
+    trial = _try_steps(built)
+    return Estimate(_step_seconds(built, trial), _memory_bytes(built, trial))
 
-    def note(x: Tensor) -> Tensor:
-        if x.layout == torch.strided:
-            saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-        return x
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+def _try_steps(built: BuiltRun) -> _Trial:
+    device = built.device
+    small = _with_small_batch(built)
+    plan = Plan(spare_method(built.method, small), World(device))
+    train_step = TrainStep(plan)
+    middle = small.timeline.steps // 2
+    batches = make_loader(small, plan).batches(range(middle, middle + 2), 0, device)
+
+    # The first step warms up, and shows the memory. The second is timed.
+    with _noting_saved_tensors() as saved_bytes:
         train_step.step(middle, next(batches))
-    began = _wait(device)
+    began = time_after_device(device)
     batch = next(batches)
-    loaded = _wait(device)
+    loaded = time_after_device(device)
     plan.spans.read(1)
     train_step.step(middle + 1, batch)
-    phases, stepped = plan.spans.read(1), _wait(device)
+    phases_ms = plan.spans.read(1)
+    stepped = time_after_device(device)
 
-    update = (phases["optimiser_ms"] + phases.get("ema_ms", 0)) / 1000 if device.type == "cpu" else 0.0
-    passes = max(stepped - loaded - update, 0) * settings.train.batch_size / images
-    reading = (loaded - began) * settings.train.batch_size / images
-    if settings.micro_batch_size < settings.train.batch_size and plan.method.coupled:
-        passes += phases["student_ms"] / 1000 * settings.train.batch_size / images  # The preview.
-    # Ranks on the CPU share the cores that this trial had to itself.
-    passes = update + passes / (1 if device.type == "cpu" else layout.devices)
-    seconds = max(passes, reading / (built.workers * layout.replicas)) if built.workers else passes + reading
-
+    weights = [*plan.student.parameters(), *plan.teacher.parameters()]
     for weight in weights:
-        saved.pop(weight.untyped_storage().data_ptr(), None)
-    state = sum(w.nbytes for w in weights) + 3 * sum(w.nbytes for w in train_step.trained.values())
-    activations = sum(saved.values()) / images * settings.micro_batch_size / layout.replicas
-    return Estimate(seconds, state / (1 if layout.plan in ("single", "ddp") else layout.devices) + activations)
+        saved_bytes.pop(weight.untyped_storage().data_ptr(), None)
+    trained_bytes = sum(weight.nbytes for weight in train_step.trained.values())
+    return _Trial(
+        images=small.settings.train.batch_size,
+        reading_seconds=loaded - began,
+        step_seconds=stepped - loaded,
+        phases_ms=phases_ms,
+        # A weight that trains also has a gradient and two moments.
+        state_bytes=sum(weight.nbytes for weight in weights) + 3 * trained_bytes,
+        activation_bytes=sum(saved_bytes.values()),
+    )
 
 
-def matrix_speed(device: torch.device) -> float:
-    """The GFLOP a second that a backbone's forward pass can expect, from a few products of a transformer's shape."""
-    rows, width = (2048, 384) if device.type == "cpu" else (32768, 768)
-    x, weight = torch.ones(rows, width, device=device), torch.ones(4 * width, width, device=device)
-    seconds = []
-    for _ in range(6):
-        began = _wait(device)
-        linear(x, weight)
-        seconds.append(_wait(device) - began)
-    return 0.8 * 8 * rows * width**2 / 1e9 / sorted(seconds)[2]
+def _with_small_batch(built: BuiltRun) -> ResolvedRun:
+    resolved = built.resolved
+    settings = resolved.settings
+    allowed_gflop = _TRIAL_GFLOP_ON_CPU if built.device.type == "cpu" else _TRIAL_GFLOP_ON_ACCELERATOR
+    image_gflop = cost_of(resolved.architecture, settings.views.size, settings.data.channels).gflop
+    affordable = int(allowed_gflop / max(image_gflop, 1e-9))
+    images = min(affordable, settings.micro_batch_size // built.layout.replicas)
+    images = min(max(2, images), settings.train.batch_size)
+
+    train = settings.train.model_copy(update={"batch_size": images})
+    runtime = settings.runtime.model_copy(update={"compile": False, "micro_batch_size": None})
+    return replace(resolved, settings=settings.model_copy(update={"train": train, "runtime": runtime}))
+
+
+@contextlib.contextmanager
+def _noting_saved_tensors() -> Iterator[dict[int, int]]:
+    """Yield the size of each storage that autograd keeps within the block, by its address."""
+    saved_bytes: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            saved_bytes[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield saved_bytes
+
+
+def _step_seconds(built: BuiltRun, trial: _Trial) -> float:
+    settings = built.resolved.settings
+    on_cpu = built.device.type == "cpu"
+    growth = settings.train.batch_size / trial.images
+
+    update = 0.0
+    if on_cpu:  # The update costs the same whatever the batch.
+        update = (trial.phases_ms["optimiser_ms"] + trial.phases_ms.get("ema_ms", 0)) / 1000
+    passes = max(trial.step_seconds - update, 0) * growth
+    if built.method.coupled and settings.micro_batch_size < settings.train.batch_size:
+        passes += trial.phases_ms["student_ms"] / 1000 * growth  # Such a loss needs a preview.
+    if not on_cpu:  # Ranks on the CPU share the cores that the trial had to itself.
+        passes /= built.layout.devices
+
+    reading = trial.reading_seconds * growth
+    if built.workers:
+        return max(update + passes, reading / (built.workers * built.layout.replicas))
+    return update + passes + reading
+
+
+def _memory_bytes(built: BuiltRun, trial: _Trial) -> float:
+    layout = built.layout
+    sharing_state = 1 if layout.plan in ("single", "ddp") else layout.devices
+    images_at_once = built.resolved.settings.micro_batch_size / layout.replicas
+    return trial.state_bytes / sharing_state + trial.activation_bytes / trial.images * images_at_once

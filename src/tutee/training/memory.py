@@ -13,7 +13,7 @@ from tutee.system.errors import InputError, TrainingError, is_exhaustion
 
 
 def check_batch_fits(needed: int) -> None:
-    """The kernel would end such a run without a word."""
+    """Refuse a batch of more bytes than the process may use. The kernel would end such a run without a word."""
     total = memory_bytes()
     if needed > total:
         raise InputError(
@@ -23,28 +23,37 @@ def check_batch_fits(needed: int) -> None:
 
 
 def peak_resident_mb() -> float | None:
+    """Return the most memory that this process has held, or None where the system does not say."""
     if sys.platform == "linux":  # Here getrusage would start from the peak of the parent process.
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+        status = Path("/proc/self/status").read_text()
+        kilobytes = int(status.split("VmHWM:")[1].split()[0])
+        return kilobytes / 2**10
     if sys.platform == "win32":
         return None
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    units_per_mb = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_mb
 
 
 @contextlib.contextmanager
 def explaining_exhaustion(settings: Settings, replicas: int) -> Iterator[None]:
+    """Turn running out of memory within the block into an error that names the settings which would help."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError) or is_exhaustion(error)):
             raise
-        size = settings.micro_batch_size
-        smaller = size // 2 // replicas * replicas
-        remedies = [f"--micro-batch-size {smaller}"] if smaller else []
-        if not settings.runtime.recompute:
-            remedies.append("--set runtime.recompute=true")
+        remedies = " or ".join(_remedies(settings, replicas))
         raise TrainingError(
-            f"out of memory with micro-batches of {size}; "
-            f"the run resumes with {' or '.join([*remedies, '--plan fsdp on more devices'])}"
+            f"out of memory with micro-batches of {settings.micro_batch_size}; the run resumes with {remedies}"
         ) from None
+
+
+def _remedies(settings: Settings, replicas: int) -> Iterator[str]:
+    half_for_each_replica = settings.micro_batch_size // 2 // replicas
+    if half_for_each_replica:
+        yield f"--micro-batch-size {half_for_each_replica * replicas}"
+    if not settings.runtime.recompute:
+        yield "--set runtime.recompute=true"
+    yield "--plan fsdp on more devices"

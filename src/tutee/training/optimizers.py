@@ -1,5 +1,6 @@
 """AdamW, SGD and LARS over named tensors, each of which may be one rank's shard of a parameter."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from tutee.config import settings
 
+logger = logging.getLogger(__name__)
+
 Norms = Callable[[Sequence[Tensor]], Tensor]
-"""The norms of the whole tensors that these are shards of."""
+"""Gives the norms of the whole tensors that these are shards of."""
 
 
 class Optimizer:
@@ -28,22 +31,27 @@ class Optimizer:
         self.weights = dict(weights)
         self.norms = norms
         self.fast = fast
-        self._torch: torch.optim.Optimizer | None = None
-        if not weights:  # A pipeline stage may hold nothing to train.
-            return
         self.factors = {name: (factors or {}).get(name, 1.0) for name in weights}
+        self._torch: torch.optim.Optimizer | None = None
+        if weights:  # A pipeline stage may hold nothing to train.
+            self._torch = self._make_torch_optimizer()
+
+    def _make_torch_optimizer(self) -> torch.optim.Optimizer:
         grouped: defaultdict[tuple[bool, float], list[Tensor]] = defaultdict(list)
-        for name, weight in weights.items():  # Only one-dimensional tensors escape weight decay.
-            grouped[weight.ndim > 1, self.factors[name]].append(weight)
+        for name, weight in self.weights.items():
+            decays = weight.ndim > 1
+            grouped[decays, self.factors[name]].append(weight)
         groups = [
             {"params": params, "decays": decays, "factor": factor} for (decays, factor), params in grouped.items()
         ]
-        if spec.name == "adamw":
-            fused = fast and next(iter(weights.values())).device.type in ("cpu", "cuda")
-            kernel = {"fused": True} if fused else {"foreach": fast}
-            self._torch = torch.optim.AdamW(groups, betas=spec.betas, eps=spec.eps, weight_decay=0.0, **kernel)
-        else:  # LARS is SGD with momentum on rescaled gradients.
-            self._torch = torch.optim.SGD(groups, momentum=spec.momentum, foreach=fast)
+
+        spec = self.spec
+        if spec.name != "adamw":  # LARS is SGD with momentum on rescaled gradients.
+            return torch.optim.SGD(groups, momentum=spec.momentum, foreach=self.fast)
+        device = next(iter(self.weights.values())).device
+        if self.fast and device.type in ("cpu", "cuda"):
+            return torch.optim.AdamW(groups, betas=spec.betas, eps=spec.eps, weight_decay=0.0, fused=True)
+        return torch.optim.AdamW(groups, betas=spec.betas, eps=spec.eps, weight_decay=0.0, foreach=self.fast)
 
     def step(
         self, gradients: Mapping[str, Tensor], lr: float, weight_decay: float, resting: tuple[str, ...] = ()
@@ -55,39 +63,53 @@ class Optimizer:
         if self._torch is None or not gradients:
             return
         if self.spec.name == "lars":
-            self._trust(gradients, weight_decay)
-            weight_decay = 0.0
-        inside = self.spec.lr_in_momentum and self.spec.name != "adamw"
-        if inside:
-            torch._foreach_mul_(list(gradients.values()), [lr * self.factors[name] for name in gradients])
-        for group in self._torch.param_groups:
-            rate = lr * group["factor"]
-            group["lr"] = 1.0 if inside else rate
-            group["weight_decay"] = weight_decay * (rate if inside else 1) if group["decays"] else 0.0
+            self._apply_trust_ratios(gradients, weight_decay)
+            weight_decay = 0.0  # It is in the gradients now.
+        self._set_rates(self._torch, gradients, lr, weight_decay)
         for name, gradient in gradients.items():
-            weight = self.weights[name]
-            # Fused kernels walk memory in order, and pair up the wrong elements if the layouts differ.
-            weight.grad = gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
-        before = {name: self.weights[name].clone() for name in gradients if name.startswith(resting)}
+            self.weights[name].grad = _laid_out_like(self.weights[name], gradient)
+
+        resting_weights = {name: self.weights[name].clone() for name in gradients if name.startswith(resting)}
         self._torch.step()
-        for name, weight in before.items():
+        for name, weight in resting_weights.items():
             self.weights[name].copy_(weight)
         self._torch.zero_grad()
 
-    def _trust(self, gradients: Mapping[str, Tensor], weight_decay: float) -> None:
+    def _set_rates(
+        self, optimizer: torch.optim.Optimizer, gradients: Mapping[str, Tensor], lr: float, weight_decay: float
+    ) -> None:
+        """Put the rate into torch's groups or, where the momentum is to add up whole steps, into the gradients."""
+        in_momentum = self.spec.lr_in_momentum and self.spec.name != "adamw"
+        if in_momentum:
+            torch._foreach_mul_(list(gradients.values()), [lr * self.factors[name] for name in gradients])
+        for group in optimizer.param_groups:
+            rate = lr * group["factor"]
+            decay = weight_decay if group["decays"] else 0.0
+            if in_momentum:
+                group.update(lr=1.0, weight_decay=decay * rate)
+            else:
+                group.update(lr=rate, weight_decay=decay)
+
+    def _apply_trust_ratios(self, gradients: Mapping[str, Tensor], weight_decay: float) -> None:
+        """Add the decay to each gradient of two dimensions or more, and scale it to the norm of its weight."""
         names = [name for name in gradients if self.weights[name].ndim > 1]
         if not names:
             return
-        weights = [self.weights[name] for name in names]
         steps = [gradients[name].add_(self.weights[name], alpha=weight_decay) for name in names]
-        weight_norms, step_norms = self.norms(weights), self.norms(steps)
+        weight_norms = self.norms([self.weights[name] for name in names])
+        step_norms = self.norms(steps)
         ratios = torch.where((weight_norms > 0) & (step_norms > 0), self.spec.trust * weight_norms / step_norms, 1.0)
         scale(steps, ratios, self.fast)
 
     def state(self) -> dict[str, Tensor]:
-        """{"parameter/moment": tensor}"""
-        held = self._torch.state if self._torch else {}
-        return {f"{name}/{kind}": value for name, w in self.weights.items() for kind, value in held.get(w, {}).items()}
+        """Return the moments and step counts, each under the name "parameter/moment"."""
+        if self._torch is None:
+            return {}
+        state = {}
+        for name, weight in self.weights.items():
+            for kind, value in self._torch.state.get(weight, {}).items():
+                state[f"{name}/{kind}"] = value
+        return state
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
         if self._torch is None:
@@ -103,6 +125,13 @@ class Optimizer:
                 self._torch.state[weight][kind] = torch.empty_like(weight).copy_(value)
 
 
+def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
+    """Fused kernels walk memory in order, and pair up the wrong elements if the layouts differ."""
+    if gradient.stride() == weight.stride():
+        return gradient
+    return torch.empty_like(weight).copy_(gradient)
+
+
 def scale(tensors: Sequence[Tensor], factors: Tensor, fast: bool) -> None:
     """Multiply each tensor by its own factor, in place."""
     if fast and tensors:
@@ -113,7 +142,7 @@ def scale(tensors: Sequence[Tensor], factors: Tensor, fast: bool) -> None:
 
 
 def ema_update(teacher: Sequence[Tensor], student: Sequence[Tensor], momentum: float, fast: bool) -> None:
-    """The teacher's moving average."""
+    """Move each of the teacher's tensors towards the student's, in place."""
     if fast and teacher:
         torch._foreach_lerp_(list(teacher), list(student), 1 - momentum)
         return
@@ -125,14 +154,19 @@ def ema_update(teacher: Sequence[Tensor], student: Sequence[Tensor], momentum: f
 _PLAUSIBLE_RATES = {"adamw": (1e-8, 0.1), "lars": (5e-3, 50.0), "sgd": (1e-5, 20.0)}
 
 
-def rate_concerns(optimizer: settings.Optimizer) -> list[str]:
+def warn_of_implausible_rate(optimizer: settings.Optimizer) -> None:
     """A rate that suits another optimiser is the usual slip."""
-    name, rate = optimizer.name, optimizer.lr
-    (low, high), spelt = _PLAUSIBLE_RATES[name], {"adamw": "AdamW"}.get(name, name.upper())
-    if rate > high:
-        usual = " That is a rate for LARS; AdamW's is about 0.001." if name == "adamw" else ""
-        return [f"The learning rate {rate:g} is far too high for {spelt}.{usual} Lower --lr, or set optimizer.name."]
-    if 0 < rate < low:
-        usual = " That may be a rate for AdamW." if name != "adamw" else ""
-        return [f"The learning rate {rate:g} is far too low for {spelt}.{usual} Raise --lr, or set optimizer.name."]
-    return []
+    lowest, highest = _PLAUSIBLE_RATES[optimizer.name]
+    is_adamw = optimizer.name == "adamw"
+    name = "AdamW" if is_adamw else optimizer.name.upper()
+    rate = optimizer.lr
+    if rate > highest:
+        guess = " That is a rate for LARS; AdamW's is about 0.001." if is_adamw else ""
+        logger.warning(
+            f"The learning rate {rate:g} is far too high for {name}.{guess} Lower --lr, or set optimizer.name."
+        )
+    elif 0 < rate < lowest:
+        guess = "" if is_adamw else " That may be a rate for AdamW."
+        logger.warning(
+            f"The learning rate {rate:g} is far too low for {name}.{guess} Raise --lr, or set optimizer.name."
+        )

@@ -1,185 +1,133 @@
-"""Dividing a time budget: the settings that follow the measured speed. They are printed and stored with the run."""
+"""The second stage: the settings that are chosen for a new run, from its data and its time budget.
 
-import contextlib
-import math
+They go beneath the user's own, and are printed and stored with the run. Most are chosen before the run is resolved.
+Only the length of a timed run has to wait until the method is built, and one of its steps has been timed.
+"""
+
 import time
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
-from tutee.config.limits import Limits
-from tutee.config.tables import Table, merge
-from tutee.evaluation.cost import cost_of
-from tutee.evaluation.labelled import match_classes
-from tutee.nets.backbones.blocks import block_count
-from tutee.nets.backbones.families import adaptor_for
-from tutee.request import Request
-from tutee.system.errors import UnreadableImage
+import torch
+
+from tutee.config.settings import Data
+from tutee.config.tables import Table, merge, validate
+from tutee.system.devices import configure_cuda
 from tutee.training import adapting
-from tutee.training.baselines import alternatives, start_fair_size
+from tutee.training.allowance import Allowance, held_length, images_afforded, matrix_speed
 from tutee.training.build import BuiltRun
-from tutee.training.estimate import Estimate, estimate, matrix_speed
+from tutee.training.estimate import Estimate, estimate
+from tutee.training.evaluation_cost import CANDIDATES, affordable_evaluations, evaluation_seconds
+from tutee.training.given import Size
 from tutee.training.inputs import OpenedInputs
-from tutee.training.mask_monitor import masks_can_judge, probe_size
-from tutee.training.resolve import ResolvedRun, resolve
+from tutee.training.request import TrainingRequest
+from tutee.training.resolve import ResolvedRun, automatic_precision
+from tutee.training.sizing import can_store_targets, measure_data, size_run
 from tutee.training.targets import TEACHERS_SHARE, teachers_gflop
 
-_EVALUATION_SHARE = 0.2
-_MASKS_SHARE, _LEAST_MASKS = 0.12, 16
-_PICTURES_SHARE = 0.01
-_CHOICES = 3  # How many checkpoints compete with the start, the last one among them.
-_LEAST_BANK, _LEAST_QUERIES = 200, 100
+_CHECKPOINTS = 8  # In one time budget.
+_LEAST_CHECKPOINT_SECONDS = 20
+_MOST_CHECKPOINT_SECONDS = 600
+_LEAST_BATCHES = 4  # However few images the teachers can afford.
 
 
-class Planned(NamedTuple):
-    """What a budget came to."""
+@dataclass(frozen=True)
+class Choices:
+    """The settings that were chosen for a run, and the measurements that they came from."""
 
-    chosen: Table
-    gflop: float
-    """The work that the budget affords."""
-    estimate: Estimate
-
-
-def beneath(chosen: Table, request: Request) -> Table:
-    """The request's settings over those chosen for it. Its time gives way to the steps that were chosen from it."""
-    given = merge(request.given)
-    given.get("train", {}).pop("time", None)
-    return merge(chosen, given)
+    settings: Table = field(default_factory=dict)
+    allowance: Allowance | None = None
+    estimate: Estimate | None = None
 
 
-def untimed_choices(request: Request, inputs: OpenedInputs, gflop: float | None = None) -> Table:
-    """What `adapt` chooses from the data alone, or with `gflop` also from the work that it can afford."""
+def plan_without_clock(request: TrainingRequest, inputs: OpenedInputs) -> Choices:
+    """Return what follows from the data alone. Only `adapt` chooses anything there."""
     if not (request.adapting and inputs.init):
-        return {}
-    size = request.asked("views.size") or adapting.choose_size(inputs.init, inputs.survey, gflop)
-    seen = adapting.images_afforded(inputs.init, inputs.init.rounded(size), gflop) if gflop else None
-    return {
-        "views": adapting.choose_augmentation(inputs.survey) | {"size": size},
-        "train": {"batch_size": adapting.choose_batch_size(inputs, seen)},
-        "monitor": {"resize_start": not request.asked("views.size")},
-    }
+        return Choices()
+    size = request.given.size or adapting.choose_size(inputs.init, inputs.survey, None)
+    return Choices(_adapted_settings(request, inputs, size, images_seen=None))
 
 
-def _reading_seconds(resolved: ResolvedRun, workers: int) -> float:
-    """To decode one image."""
-    source, began = resolved.inputs.train, time.perf_counter()
-    for number in (numbers := list(source.spread(8))):
-        with contextlib.suppress(UnreadableImage):
-            source.read(number, Limits.among(dict(resolved.settings.data)))
-    return 1.5 * (time.perf_counter() - began) / len(numbers) / max(workers, 1)
+def plan_within_budget(request: TrainingRequest, inputs: OpenedInputs, device: torch.device, devices: int) -> Choices:
+    """Measure the machine, and return the input size, the batch and the images that the time budget affords."""
+    runtime = request.given.runtime
+    configure_cuda(device, automatic_precision(request.given) or runtime.precision, runtime.deterministic)
+    allowance = Allowance.measure(request.deadline, device, devices)
+
+    chosen: Table = {}
+    if request.adapting and inputs.init:
+        size = request.given.size or _affordable_size(request, inputs, allowance, device)
+        images_seen = images_afforded(inputs.init, inputs.init.rounded(size), allowance.training_gflop)
+        chosen = _adapted_settings(request, inputs, size, images_seen)
+    if inputs.teachers and can_store_targets(request.method_type):
+        chosen = merge(chosen, _affordable_targets(request, inputs, chosen, allowance))
+    return Choices(chosen, allowance)
 
 
-class EvaluationCost(NamedTuple):
-    """Seconds for one image, over all the evaluations of a run."""
+def plan_length(request: TrainingRequest, built: BuiltRun, choices: Choices) -> Choices:
+    """Time a step, and add the length and the evaluations that fill the rest of the budget to the `choices`."""
+    allowance = choices.allowance
+    assert allowance
+    resolved = built.resolved
+    evaluations = affordable_evaluations(resolved, allowance, built.workers)
+    cost = estimate(built)
+    other_seconds = _teacher_pass_seconds(resolved, allowance.speed) + evaluations.seconds
+    length = held_length((request.deadline - time.time() - other_seconds) / cost.step_seconds)
 
-    bank: float
-    query: float
-    own: float
-    """One pass of the run's own backbone."""
-
-
-def evaluation_cost(resolved: ResolvedRun, speed: float, workers: int) -> EvaluationCost:
-    settings, reading = resolved.settings, _reading_seconds(resolved, workers)
-    own = cost_of(resolved.architecture, settings.views.size, settings.data.channels).gflop / speed
-    model, trained = resolved.architecture.meta_model, settings.backbone.trained_blocks
-    again = own if trained == "all" or adaptor_for(model).family == "other" else own * trained / block_count(model)
-    bank = query = 2 * reading + own + again
+    interval = min(_MOST_CHECKPOINT_SECONDS, max(_LEAST_CHECKPOINT_SECONDS, allowance.seconds / _CHECKPOINTS))
+    timed: Table = {"train": length, "monitor": evaluations.monitor, "checkpoint": {"every": f"{round(interval)}s"}}
     if resolved.inputs.init:
-        bank += (_CHOICES - 1) * again
-    for other in alternatives(resolved):
-        seconds = cost_of(other.model.architecture, other.size, other.model.channels).gflop / speed
-        bank, query = bank + reading + (0 if other.made_targets else seconds), query + reading + seconds
-    return EvaluationCost(bank, query, own + reading)
-
-
-def _mask_seconds(resolved: ResolvedRun, speed: float) -> float:
-    """For each of `monitor.mask_images`, over all the segmentation probes of a run."""
-    if not masks_can_judge(resolved):
-        return 0.0
-    settings = resolved.settings
-    size = probe_size(resolved, resolved.architecture, settings.views.size)
-    passes = 3 + _CHOICES + 2 * len([other for other in alternatives(resolved) if other.role != "start"])
-    return passes * (cost_of(resolved.architecture, size, settings.data.channels).gflop / speed + 0.02)
-
-
-def _evaluation(resolved: ResolvedRun, cost: EvaluationCost, seconds: float) -> tuple[Table, float]:
-    """The images that the evaluations can afford, and the time that they will take."""
-    base, shown = resolved.settings.monitor, max(32, int(_PICTURES_SHARE * seconds / cost.own))
-    monitor = {"sample": min(base.sample, shown), "health_images": min(base.health_images, max(32, shown // 3))}
-    spent = cost.own * (monitor["sample"] + 2 * monitor["health_images"])
-    labelled = match_classes(resolved.inputs.train, resolved.inputs.val)
-    if labelled is None or not (len(labelled.queries) or (resolved.inputs.init and base.select)):
-        return monitor, spent
-    allowance = _EVALUATION_SHARE * seconds
-    queries = min(len(labelled.queries), max(_LEAST_QUERIES, int(0.4 * allowance / cost.query)))
-    most = min(len(labelled.bank), len(resolved.trained_on), base.bank)
-    bank = min(most, max(_LEAST_BANK, 5 * len(labelled.classes), int((allowance - queries * cost.query) / cost.bank)))
-    queries = min(len(labelled.queries), max(queries, int((allowance - bank * cost.bank) / cost.query)))
-    monitor |= {"bank": bank} | ({"queries": queries} if queries < len(labelled.queries) else {})
-    return monitor, spent + bank * cost.bank + queries * cost.query
-
-
-def plan_time(request: Request, built: BuiltRun, deadline: float) -> Planned:
-    """`built` is the run as it would be without a budget."""
-    inputs, device = built.resolved.inputs, built.device
-    speed = matrix_speed(device) * (1 if device.type == "cpu" else built.layout.devices)
-    seconds = max(deadline - time.time(), 1.0)
-    gflop = speed * seconds
-    for_training = gflop * (1 - _EVALUATION_SHARE)
-    chosen = untimed_choices(request, inputs, for_training)
-
-    def resolved_so_far() -> ResolvedRun:
-        return resolve(request, inputs, beneath(chosen, request), gflop)
-
-    resolved = resolved_so_far()
-    fair = start_fair_size(resolved) if chosen and not request.asked("views.size") else None
-    if fair and inputs.init and adapting.fair_size_is_clearly_better(resolved, fair, device, gflop):
-        batch_size = adapting.choose_batch_size(inputs, adapting.images_afforded(inputs.init, fair, for_training))
-        chosen = merge(chosen, {"views": {"size": fair}, "train": {"batch_size": batch_size}})
-        resolved = resolved_so_far()
-    before_and_after = 0.0
-    if stored := resolved.stored_targets:
-        each = teachers_gflop(inputs, stored.size)
-        affordable = max(int(TEACHERS_SHARE * gflop / each), 4 * resolved.settings.train.batch_size)
-        if affordable < len(resolved.trained_on):
-            chosen = merge(chosen, {"train": {"images": affordable}})
-            resolved = resolved_so_far()
-        before_and_after += len(resolved.trained_on) * each / speed
-
-    def sized_for(steps: float) -> Table:
-        return {"train": {"steps": (whole := max(2, math.ceil(steps))), "horizon": whole, "hold_from": 0}}
-
-    if inputs.init:  # The blocks that train depend on the run's length, and what a step costs depends on them.
-        seen = adapting.images_afforded(inputs.init, resolved.settings.views.size, for_training)
-        chosen = merge(chosen, sized_for(seen / resolved.settings.train.batch_size))
-        blocks = resolved_so_far().settings.backbone.trained_blocks
-        chosen = merge(chosen, {"backbone": {"trained_blocks": blocks}})
-        resolved = resolved_so_far()
-    monitor, evaluating = _evaluation(resolved, evaluation_cost(resolved, speed, built.workers), seconds)
-    if each_mask := _mask_seconds(resolved, speed):
-        affordable = max(_LEAST_MASKS, int(_MASKS_SHARE * seconds / each_mask))
-        monitor["mask_images"] = min(resolved.settings.monitor.mask_images, affordable)
-        evaluating += monitor["mask_images"] * each_mask
-    cost = estimate(BuiltRun(resolved, built.method, device, built.layout, built.workers))
-    length = sized_for((deadline - time.time() - before_and_after - evaluating) / cost.step_seconds)
-    if inputs.init:
-        monitor["select_every"] = length["train"]["steps"] // _CHOICES
-    saving = {"checkpoint": {"every": f"{round(min(600, max(20, seconds / 8)))}s"}}
-    chosen = merge(chosen, length, {"monitor": monitor}, saving)
-    return Planned(chosen, gflop, cost)
+        # The step was timed with these blocks, so they must not follow the new length.
+        timed["backbone"] = {"trained_blocks": resolved.settings.backbone.trained_blocks}
+        timed["monitor"]["select_every"] = length["steps"] // CANDIDATES
+    return Choices(merge(choices.settings, timed), allowance, cost)
 
 
 def expected_seconds(built: BuiltRun, cost: Estimate, steps: int) -> float:
-    """For a run without a budget: its steps, the teachers' pass and its evaluations."""
-    resolved, speed = (
-        built.resolved,
-        matrix_speed(built.device) * (1 if built.device.type == "cpu" else built.layout.devices),
-    )
-    seconds, monitor = steps * cost.step_seconds, resolved.settings.monitor
-    if stored := resolved.stored_targets:
-        seconds += len(resolved.trained_on) * teachers_gflop(resolved.inputs, stored.size) / speed
-    each = evaluation_cost(resolved, speed, built.workers)
-    if (labelled := match_classes(resolved.inputs.train, resolved.inputs.val)) and len(labelled.queries):
-        seconds += (
-            len(labelled.bank[: monitor.bank]) * each.bank + len(labelled.queries[: monitor.queries]) * each.query
-        )
-    seconds += min(monitor.mask_images, len(resolved.inputs.train)) * _mask_seconds(resolved, speed)
-    return seconds + each.own * min(len(resolved.inputs.train), monitor.sample + 2 * monitor.health_images)
+    """Return the time that a run without a budget needs for its steps, the teachers' pass and its evaluations."""
+    speed = matrix_speed(built.device, built.layout.devices)
+    teacher_pass = _teacher_pass_seconds(built.resolved, speed)
+    return steps * cost.step_seconds + teacher_pass + evaluation_seconds(built.resolved, speed, built.workers)
+
+
+def _adapted_settings(request: TrainingRequest, inputs: OpenedInputs, size: Size, images_seen: float | None) -> Table:
+    return {
+        "views": adapting.choose_augmentation(inputs.survey) | {"size": size},
+        "train": {"batch_size": adapting.choose_batch_size(len(inputs.train), images_seen)},
+        "monitor": {"resize_start": request.given.size is None},
+    }
+
+
+def _affordable_size(
+    request: TrainingRequest, inputs: OpenedInputs, allowance: Allowance, device: torch.device
+) -> Size:
+    assert inputs.init
+    size = adapting.choose_size(inputs.init, inputs.survey, allowance.training_gflop)
+    if not inputs.train.classes:
+        return size
+    measured = measure_data(request.method_type, inputs, request.given)
+    data = validate(Data, measured | request.given.data, "data")
+    return adapting.fair_size_if_better(inputs, data, size, device, allowance.gflop)
+
+
+def _affordable_targets(request: TrainingRequest, inputs: OpenedInputs, chosen: Table, allowance: Allowance) -> Table:
+    """Return a limit on the training images, if the method stores targets and the teachers cannot make them all."""
+    method_type = request.method_type
+    given = request.given.over_choices(chosen)
+    scale = size_run(method_type, inputs, given, allowance).scale
+    options = given.over(method_type.defaults(scale)).method
+    stored = method_type.stored_targets(method_type.options_from(options))
+    if stored is None:
+        return {}
+
+    affordable = int(TEACHERS_SHARE * allowance.gflop / teachers_gflop(inputs, stored.size))
+    affordable = max(affordable, _LEAST_BATCHES * scale.batch_size)
+    if affordable >= scale.images:
+        return {}
+    return {"train": {"images": affordable}}
+
+
+def _teacher_pass_seconds(resolved: ResolvedRun, speed: float) -> float:
+    stored = resolved.stored_targets
+    if stored is None:
+        return 0.0
+    return len(resolved.trained_on) * teachers_gflop(resolved.inputs, stored.size) / speed

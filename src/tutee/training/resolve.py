@@ -1,8 +1,4 @@
-"""From a request to a run that is known to be possible.
-
-The order is: `Request`, then `inputs.open_inputs` for the data and models that it names, then `resolve` for the
-defaults and the checks, and then `build.build_run` for the networks.
-"""
+"""The third stage: filling in every setting that the request and the plan leave open, and checking the whole."""
 
 import functools
 import json
@@ -13,23 +9,27 @@ from torch import Tensor
 
 from tutee.config import defaults
 from tutee.config.presets import PUBLIC_MODEL
-from tutee.config.settings import Reading, Section, Settings, Train
+from tutee.config.settings import Section, Settings
 from tutee.config.tables import SECTIONS, Table, flatten, merge, validate
 from tutee.config.timeline import Timeline
 from tutee.data.sources.derived import Subset
 from tutee.data.sources.source import Source
-from tutee.evaluation.cost import cost_of
 from tutee.evaluation.labelled import shuffled
 from tutee.methods.base import Method, StoredTargets
 from tutee.model_io.pretrained import Pretrained
-from tutee.nets.backbones.architecture import AS_INIT, Architecture
-from tutee.nets.backbones.blocks import block_count
-from tutee.nets.backbones.families import EXAMPLES, adaptor_for, check_size, fitted, has_batch_norm
-from tutee.request import Request
+from tutee.nets.backbones.architecture import Architecture
+from tutee.nets.backbones.families import check_size, fitted
 from tutee.system.devices import choose_device, quickest_precision
 from tutee.system.errors import InputError
+from tutee.training.allowance import Allowance
+from tutee.training.given import Given
 from tutee.training.inputs import OpenedInputs
-from tutee.training.targets import advise_on_targets
+from tutee.training.request import TrainingRequest, as_training_request
+from tutee.training.sizing import Sizing, size_run
+
+# From this many epochs on, choosing among checkpoints is cheap beside the training.
+_EPOCHS_FOR_CANDIDATES = 10
+_CANDIDATES = 4
 
 
 @dataclass
@@ -45,6 +45,8 @@ class ResolvedRun:
     """The settings that the user spelt out with another value than their default."""
     copied: frozenset[str] = frozenset()
     """The same among the settings of a run's whole config.toml."""
+    sizing: Sizing | None = None
+    """What the defaults were sized for. A set-up that was read from a record has none."""
     targets: Tensor | None = None
     """The stored targets, once the teachers have made them."""
 
@@ -59,143 +61,120 @@ class ResolvedRun:
     @property
     def online_teacher(self) -> Pretrained | None:
         """The frozen teacher that runs in every step."""
-        return None if self.stored_targets else next(iter(self.inputs.teachers), None)
+        if self.stored_targets or not self.inputs.teachers:
+            return None
+        return self.inputs.teachers[0]
 
     @functools.cached_property
     def trained_on(self) -> Source:
-        source, most = self.inputs.train, self.settings.train.images
-        return Subset(source, shuffled(source)[:most].tolist()) if most and most < len(source) else source
-
-
-def _base_architecture(method_type: type[Method[Any]], backbone: Table, init: Pretrained | None) -> Architecture:
-    own = init and backbone["name"] in (init.architecture.label, AS_INIT)
-    architecture = init.architecture if init and own else Architecture.named(backbone["name"])
-    from_scratch = {} if init else method_type.backbone_args(adaptor_for(architecture.meta_model).family)
-    if getattr(architecture.meta_model, "drop_rate", 0):  # A classifier's dropout, which some models have by default.
-        from_scratch = from_scratch | {"drop_rate": 0.0}
-    architecture = architecture.with_args(from_scratch | backbone.get("args", {}))
-    family = adaptor_for(architecture.meta_model).family
-    if method_type.families and family not in method_type.families:
-        raise InputError(
-            f"{method_type.name} does not work with {backbone['name']}; "
-            f"it takes {' and '.join(EXAMPLES.get(name, name) for name in method_type.families)}"
-        )
-    return architecture
-
-
-def _data(method_type: type[Method[Any]], inputs: OpenedInputs, given: Table) -> Table:
-    """Measured on the images, except that trained weights keep the input they know wherever it fits."""
-    given, init = given.get("data", {}), inputs.init
-    if init:
-        known = init.preprocessing.pixel_format
-        same_type = known.range and known.dtype == inputs.survey.depth(given.get("range"))[0]
-        given = ({"range": known.range} if same_type else {}) | ({"bands": known.bands} if known.bands else {}) | given
-        if "channels" not in given and {inputs.survey.channels(), init.channels} <= {1, 3}:
-            given["channels"] = init.channels
-            if init.channels < inputs.survey.channels():
-                inputs.survey.warnings.append(f"{init.name} takes one channel, so the images are read as grey.")
-    data = inputs.survey.measure(Reading.of(given)) | ({"bands": given["bands"]} if "bands" in given else {})
-    if init and data["channels"] == init.channels:
-        return data | {"mean": init.preprocessing.mean, "std": init.preprocessing.std}
-    if method_type.standardises:
-        return data
-    return data | {"mean": (0.0,) * data["channels"], "std": (1.0,) * data["channels"]}
-
-
-def _changed(request: Request, settings: Settings, sized: Table) -> tuple[frozenset[str], frozenset[str]]:
-    sections = SECTIONS | {"method": request.method_type.Options}
-    base = {f"{name}.{key}": f.default for name, model in sections.items() for key, f in model.model_fields.items()}
-    default, now = base | flatten(sized), flatten(settings.table())
-    same = {
-        name
-        for name in request.spelt_out | request.copied
-        if now.get(name) == json.loads(json.dumps(default.get(name), default=str))
-    }
-    return request.spelt_out - same, request.copied - same
+        """The training images, or the random part of them that `train.images` asks for."""
+        source = self.inputs.train
+        most = self.settings.train.images
+        if most and most < len(source):
+            return Subset(source, shuffled(source)[:most].tolist())
+        return source
 
 
 def resolve(
-    request: Request, inputs: OpenedInputs, given: Table | None = None, gflop: float | None = None
+    request: TrainingRequest, inputs: OpenedInputs, chosen: Table | None = None, allowance: Allowance | None = None
 ) -> ResolvedRun:
-    """Fill in what the request leaves out, and check the whole.
+    """Return the run with the user's settings over the `chosen` ones, and those over the defaults."""
+    request = as_training_request(request)  # BRIDGE
+    given = request.given.over_choices(chosen or {})
+    sizing = size_run(request.method_type, inputs, given, allowance)
+    return _with_recipe(request, inputs, given, sizing)
 
-    `given` stands in for the request's own settings, and `gflop` is the work that a time budget affords.
-    """
+
+def with_length(resolved: ResolvedRun, request: TrainingRequest, chosen: Table) -> ResolvedRun:
+    """Return the same run with the length that a timed step has led to, and the rates and ramps that suit it."""
+    assert resolved.sizing
+    given = request.given.over_choices(chosen)
+    return _with_recipe(request, resolved.inputs, given, resolved.sizing.with_length(given))
+
+
+def automatic_precision(given: Given) -> str | None:
+    """Return the precision that the hardware decides: where `auto` was asked for, and by default on CUDA."""
+    if given.precision not in (None, "auto"):
+        return None
+    device = choose_device(given.runtime.device or "auto")
+    if given.precision == "auto" or device.type == "cuda":
+        return quickest_precision(device)
+    return None
+
+
+def _with_recipe(request: TrainingRequest, inputs: OpenedInputs, given: Given, sizing: Sizing) -> ResolvedRun:
     method_type = request.method_type
-    given = merge(request.given if given is None else given)
-    given.get("train", {}).pop("time", None)  # The clock is not a setting: what it chooses is.
-    count = min(len(inputs.train), given.get("train", {}).get("images") or len(inputs.train))
-
-    def asked(section: str, name: str) -> Any:
-        return given.get(section, {}).get(name)
-
-    init = inputs.init
-    size = asked("views", "size") or (
-        init.preprocessing.size if init else defaults.default_size(inputs.survey.typical_size)
-    )
-    name = (init.architecture.label or AS_INIT) if init else method_type.default_backbone(count, size)
-    backbone = {"name": name} | given.get("backbone", {})
-    architecture = _base_architecture(method_type, backbone, init)
-    adaptor = adaptor_for(architecture.meta_model)
-    multiple = adaptor.multiple(architecture.meta_model)
-    size = tuple(asked("views", "size") or defaults.round_size(size, multiple))
-    check_size(architecture, size, "the image size")
-
-    batch_size = asked("train", "batch_size") or defaults.default_batch_size(count, size)
-    if batch_size > count:
-        raise InputError(f"the batch size {batch_size} is larger than the data, which has {count} images")
-    length = {"train": {"batch_size": batch_size, "epochs": defaults.default_epochs(count, batch_size, size)}}
-    train = validate(Train, merge(length, given)["train"], "train")
-    timeline = Timeline.of(train, count)
-    data, stored, teacher_size = _data(method_type, inputs, given), False, None
-    if inputs.teachers and method_type.stored_targets.__func__ is not Method.stored_targets.__func__:  # type: ignore[attr-defined]
-        student = cost_of(architecture, size, data["channels"]).gflop
-        stored, teacher_size = advise_on_targets(inputs, student, timeline.epochs, gflop)
-    scale = defaults.Scale(
-        images=count,
-        size=size,
-        batch_size=batch_size,
-        steps=timeline.steps,
-        family=adaptor.family,
-        batch_norm=has_batch_norm(architecture.meta_model),
-        width=architecture.meta_model.num_features,
-        multiple=multiple,
-        one_size=adaptor.size_args(architecture.meta_model, size).keys() == {"img_size"},
-        pretrained=bool(init),
-        options=given.get("method", {}),
-        optimizer=asked("optimizer", "name"),
-        frozen_teacher=bool(asked("teacher", "model")),
-        blocks=block_count(architecture.meta_model),
-        stored_targets=stored,
-        teacher_size=teacher_size,
-    )
-    chosen: Table = {"backbone": backbone, "views": {"size": size}, "data": data}
-    if asked("views", "eval_crop") not in (None, 1):
-        chosen["views"]["fit"] = "crop"
-    if init and data["channels"] not in (1, init.channels):  # A first layer that is spread over new bands must learn.
-        chosen["backbone"] = {"trained_blocks": "all"} | backbone
-    if init and timeline.steps * batch_size >= 10 * count:  # Choosing among checkpoints is then cheap beside training.
-        chosen["monitor"] = {"select_every": timeline.steps // 4}
-    sized = defaults.sized_recipe(method_type.defaults(scale), scale)
-    table = merge(sized, chosen, length, given, inputs.paths)
+    scale = sizing.scale
+    recipe = defaults.sized_recipe(method_type.defaults(scale), scale)
+    table = merge(recipe, _sized_settings(sizing, inputs.init, given), given.table, inputs.paths)
     options = method_type.options_from(table.get("method", {}))
     table["method"] = {"name": method_type.name} | options.model_dump(mode="json", exclude_none=True)
-    if (precision := asked("runtime", "precision")) in (None, "auto"):
-        device = choose_device(asked("runtime", "device") or "auto")
-        if precision or device.type == "cuda":
-            table = merge(table, {"runtime": {"precision": quickest_precision(device)}})
+    precision = automatic_precision(given)
+    if precision:
+        table = merge(table, {"runtime": {"precision": precision}})
+
     settings = validate(Settings, table)
-    if settings.data.shrink and settings.data.shrink < min(size):
-        raise InputError(
-            f"data.shrink = {settings.data.shrink} is below the image size {min(size)}; try {2 * min(size)}"
-        )
-    if settings.train.hold_from and settings.train.hold_from != timeline.steps:
-        raise InputError("train.hold_from is 0, or the end of a cosine over train.horizon steps")
+    _check_consistent(settings, sizing)
     if method_type.stored_targets(options) and not settings.teacher.models:
         raise InputError(
             f"{method_type.name} needs a frozen teacher here; give one with --teacher, such as {PUBLIC_MODEL}"
         )
+
+    unchanged = _at_their_default(request.spelt_out | request.copied, settings, method_type, recipe)
+    return ResolvedRun(
+        settings=settings,
+        method_type=method_type,
+        architecture=fitted(sizing.architecture, scale.size, settings.data.channels),
+        inputs=inputs,
+        timeline=sizing.timeline,
+        changed=request.spelt_out - unchanged,
+        copied=request.copied - unchanged,
+        sizing=sizing,
+    )
+
+
+def _sized_settings(sizing: Sizing, init: Pretrained | None, given: Given) -> Table:
+    """Return the sizing as settings, with the few defaults that follow from it whatever the method."""
+    scale = sizing.scale
+    table: Table = {
+        "backbone": sizing.backbone,
+        "views": {"size": scale.size},
+        "data": sizing.data,
+        "train": sizing.train,
+    }
+    if given.eval_crop not in (None, 1):
+        table["views"]["fit"] = "crop"
+    if init is None:
+        return table
+
+    if sizing.data["channels"] not in (1, init.channels):  # A first layer that is spread over new bands must learn.
+        table["backbone"] = {"trained_blocks": "all"} | sizing.backbone
+    if scale.steps * scale.batch_size >= _EPOCHS_FOR_CANDIDATES * scale.images:
+        table["monitor"] = {"select_every": scale.steps // _CANDIDATES}
+    return table
+
+
+def _check_consistent(settings: Settings, sizing: Sizing) -> None:
+    side = min(sizing.scale.size)
+    shrink = settings.data.shrink
+    if shrink and shrink < side:
+        raise InputError(f"data.shrink = {shrink} is below the image size {side}; try {2 * side}")
+    if settings.train.hold_from and settings.train.hold_from != sizing.timeline.steps:
+        raise InputError("train.hold_from is 0, or the end of a cosine over train.horizon steps")
     if settings.views.local_crops:
-        check_size(architecture, settings.views.local_size, "views.local_size")
-    architecture = fitted(architecture, size, settings.data.channels)
-    return ResolvedRun(settings, method_type, architecture, inputs, timeline, *_changed(request, settings, sized))
+        check_size(sizing.architecture, settings.views.local_size, "views.local_size")
+
+
+def _at_their_default(
+    names: frozenset[str], settings: Settings, method_type: type[Method[Any]], recipe: Table
+) -> set[str]:
+    """Return those of the named settings that have the value which they would have had anyway."""
+    default = {}
+    for section, model in (SECTIONS | {"method": method_type.Options}).items():
+        for key, field in model.model_fields.items():
+            default[f"{section}.{key}"] = field.default
+    default |= flatten(recipe)
+
+    actual = flatten(settings.table())
+    # The actual values are in JSON's types, so the defaults are put into them too.
+    return {name for name in names if actual.get(name) == json.loads(json.dumps(default.get(name), default=str))}

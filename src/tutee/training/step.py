@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,17 +35,46 @@ class Outcome:
     """For each flag that the step was given, whether any rank raised it."""
 
     def metrics(self, extra: Mapping[str, Tensor] | None = None) -> dict[str, float]:
-        """The step's row of metrics.jsonl, with the method's `extra` ones."""
-        scalars = self.terms | {name: x for name, x in self.statistics.items() if x.ndim == 0}
-        named = [*scalars.items(), *(extra or {}).items()]
-        *values, grad_norm = torch.stack([*(x for _, x in named), self.grad_norm]).tolist()
-        own = own_metrics(zip((name for name, _ in named), values, strict=True))
-        return {"loss": sum(values[: len(self.terms)]), **own, "grad_norm": grad_norm, **self.rates._asdict()}
+        """Return the step's row of metrics.jsonl, with the method's `extra` metrics."""
+        scalars = self.terms | {name: value for name, value in self.statistics.items() if value.ndim == 0}
+        extra = extra or {}
+        # They are stacked so that the device is read once.
+        *values, grad_norm = torch.stack([*scalars.values(), *extra.values(), self.grad_norm]).tolist()
+        loss = sum(values[: len(self.terms)])
+        own = own_metrics(zip([*scalars, *extra], values, strict=True))
+        return {"loss": loss, **own, "grad_norm": grad_norm, **self.rates._asdict()}
 
     def culprit(self) -> str:
-        """What was not finite."""
+        """Name what was not finite."""
         broken = [name for name, value in (self.terms | self.statistics).items() if not value.isfinite().all()]
         return ", ".join(broken) or "the gradient"
+
+
+class Passes(NamedTuple):
+    """What the forward and backward passes over one batch give."""
+
+    losses: LossAccumulator
+    gradients: dict[str, Tensor]
+    """This process's parts of them."""
+    correction: Tensor
+    """The factor that the gradients still have to be multiplied by."""
+
+
+@dataclass
+class _Attempt:
+    """The passes over a batch, and what the ranks have found out about them together."""
+
+    passes: Passes
+    """Without the gradients of the parameters that are frozen at this step."""
+    means: dict[str, Tensor]
+    norms: Tensor
+    """Of each gradient, with the correction."""
+    grad_norm: Tensor
+    bad_loss: bool
+    bad_gradient: bool
+    miscounted: bool
+    """Whether the passes divided by counts that one factor cannot correct."""
+    flags: list[bool]
 
 
 class TrainStep:
@@ -54,24 +84,28 @@ class TrainStep:
         self.plan = plan
         self.method = plan.method
         self.settings = plan.settings
+        self.length = Length.of(self.settings, self.method.timeline)
         self.loss_scale = LossScale() if plan.precision.name == "fp16" else None
-        student, teacher = plan.student.weights(), plan.teacher.weights()
-        self.trained = {name: weight for name, weight in student.items() if weight.requires_grad}
-        self._ema_students = [plan.local(student[name]) for name in teacher if name in self.trained]
-        self._ema_teachers = [plan.local(teacher[name]) for name in teacher if name in self.trained]
+
+        self.trained = {name: weight for name, weight in plan.student.weights().items() if weight.requires_grad}
+        local = {name: plan.local(weight) for name, weight in self.trained.items()}
+        rate_factors = {name: self.method.rate_factor(name) for name in local}
+        fast = self.settings.runtime.fast
+        self.optimizer = optimizers.Optimizer(self.settings.optimizer, local, plan.norms, fast, rate_factors)
+
+        self._teacher = {name: plan.local(weight) for name, weight in plan.teacher.weights().items()}
+        averaged = [name for name in self._teacher if name in self.trained]
+        self._ema_students = [local[name] for name in averaged]
+        self._ema_teachers = [self._teacher[name] for name in averaged]
+
         self._statistics = [*plan.student.statistics().values(), *plan.teacher.statistics().values()]
         self._statistics_before = [buffer.clone() for buffer in self._statistics]
-        local = {name: plan.local(weight) for name, weight in self.trained.items()}
-        spec = self.settings.optimizer
-        factors = {name: self.method.rate_factor(name) for name in local}
-        self._teacher = {name: plan.local(weight) for name, weight in teacher.items()}
         self._networks = {
             name: "backbone" if stage.name.startswith("backbone") else name.partition(".")[0]
             for stage in self.method.student.stages
             for name, _ in stage.named_parameters()
         }
-        self.optimizer = optimizers.Optimizer(spec, local, plan.norms, self.settings.runtime.fast, factors)
-        self.length = Length.of(self.settings, self.method.timeline)
+        """For each of the student's parameters, the backbone or the head that it belongs to."""
 
     def step(
         self, step: int, batch: Batch, upcoming: Batch | None = None, flags: Callable[[], Sequence[bool]] = tuple
@@ -80,91 +114,122 @@ class TrainStep:
 
         `flags`, such as to stop, travel with the finite flag, so that all ranks decide together in one read.
         """
-        plan, rates = self.plan, rates_at(step, self.settings, self.method.timeline, self.length)
+        rates = rates_at(step, self.settings, self.method.timeline, self.length)
         if self._statistics:
             torch._foreach_copy_(self._statistics_before, self._statistics)
-        counts, frozen = None, self.method.frozen_parameters(step)
-        if step < self.settings.optimizer.head_steps:
-            frozen = (*frozen, "backbone.")
-        while True:
-            losses, gradients, correction = self.differentiate(step, batch, upcoming, counts)
-            means = losses.means()
-            gradients = {name: gradient for name, gradient in gradients.items() if not name.startswith(frozen)}
-            with plan.spans("optimiser"):
-                norms = plan.norms(list(gradients.values())) * correction
-                grad_norm = plan.total_norm(norms)
-                total = torch.stack([mean.sum() for mean in means.values()]).sum()
-                faults = torch.stack([~total.isfinite(), ~grad_norm.isfinite(), losses.miscounted()]).int()
-                votes = torch.cat([faults, sent(torch.tensor(flags(), dtype=torch.int), plan.device)])
-            with plan.spans("communication"):
-                plan.world.add(votes)
-                bad_loss, bad_gradient, miscounted, *raised = map(bool, votes.tolist())  # The one read from the device.
-            if bad_loss or not miscounted:
-                break
-            if counts:
+
+        attempt = self._attempt(step, batch, upcoming, flags, counts=None)
+        if attempt.miscounted and not attempt.bad_loss:
+            self._undo_passes()
+            attempt = self._attempt(step, batch, upcoming, flags, attempt.passes.losses.true_divisors())
+            if attempt.miscounted and not attempt.bad_loss:
                 raise TrainingError(
                     "the loss's counts changed when the same batch was run again; draw only from context"
                 )
-            self._undo_passes()
-            counts = losses.true_divisors()
-        terms = {name: means.pop(name) for name in losses.terms}
-        if bad_loss or bad_gradient:
-            self._undo_passes()
-            self._copy_within_teacher(step)
-            overflow = self.loss_scale is not None and not bad_loss and self.loss_scale.back_off()
-            return Outcome(rates, terms, means, grad_norm, True, overflow, raised)
 
-        fast = self.settings.runtime.fast
+        statistics = attempt.means
+        terms = {name: statistics.pop(name) for name in attempt.passes.losses.terms}
+        skipped = attempt.bad_loss or attempt.bad_gradient
+        overflow = False
+        if skipped:
+            self._undo_passes()
+            self._copy_within_teacher(step)  # The copy is not due again.
+            overflow = self.loss_scale is not None and not attempt.bad_loss and self.loss_scale.back_off()
+        else:
+            self._update_student(step, attempt, rates)
+            self._update_teacher(step, statistics, rates)
+            if self.loss_scale:
+                self.loss_scale.succeeded()
+        return Outcome(rates, terms, statistics, attempt.grad_norm, skipped, overflow, attempt.flags)
+
+    def _attempt(
+        self,
+        step: int,
+        batch: Batch,
+        upcoming: Batch | None,
+        flags: Callable[[], Sequence[bool]],
+        counts: Mapping[str, Tensor] | None,
+    ) -> _Attempt:
+        plan = self.plan
+        losses, gradients, correction = self.differentiate(step, batch, upcoming, counts)
+        means = losses.means()
+        frozen = self._frozen_prefixes(step)
+        gradients = {name: gradient for name, gradient in gradients.items() if not name.startswith(frozen)}
+
         with plan.spans("optimiser"):
-            factors = correction.expand_as(norms)
-            if clip := self.settings.optimizer.clip:
-                factors = factors * (clip / (self._clipped_norms(list(gradients), norms) + 1e-6)).clamp_max(1)
-            optimizers.scale(list(gradients.values()), factors, fast)
-            self.optimizer.step(gradients, rates.lr, rates.weight_decay, self.method.resting_parameters(step))
-        with plan.spans("ema"):
-            if plan.older:
-                plan.older.remember()
-            optimizers.ema_update(self._ema_teachers, self._ema_students, rates.momentum, fast)
-            self._copy_within_teacher(step)
-            self.method.update(means)
-        if self.loss_scale:
-            self.loss_scale.succeeded()
-        return Outcome(rates, terms, means, grad_norm, False, False, raised)
+            norms = plan.norms(list(gradients.values())) * correction
+            grad_norm = plan.total_norm(norms)
+            total = torch.stack([mean.sum() for mean in means.values()]).sum()
+            faults = torch.stack([~total.isfinite(), ~grad_norm.isfinite(), losses.miscounted()]).int()
+            votes = torch.cat([faults, sent(torch.tensor(flags(), dtype=torch.int), plan.device)])
+        with plan.spans("communication"):
+            plan.world.add(votes)
+            bad_loss, bad_gradient, miscounted, *raised = map(bool, votes.tolist())  # The one read from the device.
+        passes = Passes(losses, gradients, correction)
+        return _Attempt(passes, means, norms, grad_norm, bad_loss, bad_gradient, miscounted, raised)
 
-    def _copy_within_teacher(self, step: int) -> None:
-        """Also after a skipped step, as the copy is not due again."""
-        for copy, original in self.method.teacher_copies(step).items():
-            for name in (name for name in self._teacher if name.startswith(copy)):
-                self._teacher[name].copy_(self._teacher[original + name.removeprefix(copy)])
+    def differentiate(
+        self, step: int, batch: Batch, upcoming: Batch | None, counts: Mapping[str, Tensor] | None
+    ) -> Passes:
+        """Run the plan's passes, and take the gradients off the weights."""
+        scale = self.loss_scale.value if self.loss_scale else 1.0
+        losses = self.plan.run(step, batch, scale, upcoming, counts)
+        gradients = {
+            name: self.plan.local(weight.grad) for name, weight in self.trained.items() if weight.grad is not None
+        }
+        self.plan.student.zero_grad()
+        return Passes(losses, gradients, losses.correction() / scale)
 
-    def _clipped_norms(self, names: Sequence[str], norms: Tensor) -> Tensor:
-        """For each tensor, the norm that its clipping looks at."""
-        if self.settings.optimizer.clip_by == "tensor":
-            return norms
-        found = torch.zeros_like(norms)
-        for network in sorted(set(self._networks.values())):
-            inside = torch.tensor([self._networks[name] == network for name in names], dtype=norms.dtype)
-            inside = sent(inside, norms.device)
-            found += inside * self.plan.total_norm(inside * norms)
-        return found
+    def _frozen_prefixes(self, step: int) -> tuple[str, ...]:
+        frozen = self.method.frozen_parameters(step)
+        if step < self.settings.optimizer.head_steps:
+            return (*frozen, "backbone.")
+        return frozen
 
     def _undo_passes(self) -> None:
         if self._statistics:
             torch._foreach_copy_(self._statistics, self._statistics_before)
         self.plan.forget()
 
-    def differentiate(
-        self, step: int, batch: Batch, upcoming: Batch | None, counts: Mapping[str, Tensor] | None
-    ) -> tuple[LossAccumulator, dict[str, Tensor], Tensor]:
-        """The batch's sums, this process's gradients, and the factor that they still have to be multiplied by."""
-        scale = self.loss_scale.value if self.loss_scale else 1.0
-        losses = self.plan.run(step, batch, scale, upcoming, counts)
-        gradients = {name: self.plan.local(w.grad) for name, w in self.trained.items() if w.grad is not None}
-        self.plan.student.zero_grad()
-        return losses, gradients, losses.correction() / scale
+    def _update_student(self, step: int, attempt: _Attempt, rates: Rates) -> None:
+        gradients = attempt.passes.gradients
+        clip = self.settings.optimizer.clip
+        with self.plan.spans("optimiser"):
+            factors = attempt.passes.correction.expand_as(attempt.norms)
+            if clip:
+                norms = self._clipped_norms(list(gradients), attempt.norms)
+                factors = factors * (clip / (norms + 1e-6)).clamp_max(1)
+            optimizers.scale(list(gradients.values()), factors, self.settings.runtime.fast)
+            self.optimizer.step(gradients, rates.lr, rates.weight_decay, self.method.resting_parameters(step))
+
+    def _clipped_norms(self, names: Sequence[str], norms: Tensor) -> Tensor:
+        """Return, for each tensor, the norm that its clipping looks at."""
+        if self.settings.optimizer.clip_by == "tensor":
+            return norms
+        network_norms = torch.zeros_like(norms)
+        for network in sorted(set(self._networks.values())):
+            inside = torch.tensor([self._networks[name] == network for name in names], dtype=norms.dtype)
+            inside = sent(inside, norms.device)
+            network_norms += inside * self.plan.total_norm(inside * norms)
+        return network_norms
+
+    def _update_teacher(self, step: int, statistics: Mapping[str, Tensor], rates: Rates) -> None:
+        """Move the teacher towards the student, and update the method's own state."""
+        with self.plan.spans("ema"):
+            if self.plan.older:
+                self.plan.older.remember()
+            optimizers.ema_update(self._ema_teachers, self._ema_students, rates.momentum, self.settings.runtime.fast)
+            self._copy_within_teacher(step)
+            self.method.update(statistics)
+
+    def _copy_within_teacher(self, step: int) -> None:
+        for destination, source in self.method.teacher_copies(step).items():
+            for name, weight in self._teacher.items():
+                if name.startswith(destination):
+                    weight.copy_(self._teacher[source + name.removeprefix(destination)])
 
     def _live(self) -> Iterator[Part]:
-        """All but the optimiser's state."""
+        """Yield all the state but the optimiser's."""
         for network in (self.plan.student, self.plan.teacher):
             for name, weight in network.weights().items():
                 yield f"{network.role}.{name}", self.plan.local(weight), weight
@@ -172,37 +237,52 @@ class TrainStep:
                 yield f"{network.role}.{name}", buffer, None
         for name, value in self.method.state.items():
             yield f"method.{name}", value, None
-        for name, value in self.plan.older.weights.items() if self.plan.older else ():
-            yield f"older.teacher.{name}", value, None
+        if self.plan.older:
+            for name, value in self.plan.older.weights.items():
+                yield f"older.teacher.{name}", value, None
 
-    def _like(self, path: str, moment: Tensor | Rows) -> Tensor | None:
-        return self.trained[path.rsplit("/", 1)[0]] if moment.ndim else None
+    def _parts(self) -> Iterator[Part]:
+        yield from self._live()
+        for path, moment in self.optimizer.state().items():
+            yield f"optimizer.{path}", moment, self._split_like(path, moment)
 
-    def _parts(self) -> list[Part]:
-        moments = ((f"optimizer.{path}", x, self._like(path, x)) for path, x in self.optimizer.state().items())
-        return [*self._live(), *moments]
+    def _split_like(self, path: str, moment: Tensor | Rows) -> Tensor | None:
+        """Return the weight that a moment is split like. A scalar, such as a count of steps, is not split."""
+        if moment.ndim == 0:
+            return None
+        return self.trained[_parameter_of(path)]
 
     def own_state(self) -> dict[str, Tensor]:
-        """This rank's part of a checkpoint, on the CPU. It may share the live tensors' memory."""
-        return {name: x.cpu().contiguous() for name, x, like in self._parts() if self.plan.saves(name, like)}
+        """Return this rank's part of a checkpoint, on the CPU. It may share the live tensors' memory."""
+        return {name: part.cpu().contiguous() for name, part, like in self._parts() if self.plan.saves(name, like)}
 
     def state(self, *prefixes: str, everywhere: bool = True) -> dict[str, Tensor]:
-        """Whole copies on the CPU, the same under every plan; only those under `prefixes`, if any are given."""
-        return self.plan.collect((part for part in self._parts() if part[0].startswith(prefixes or "")), everywhere)
+        """Return whole copies on the CPU, the same under every plan; only those under `prefixes`, if any are given."""
+        parts = [(name, part, like) for name, part, like in self._parts() if not prefixes or name.startswith(prefixes)]
+        return self.plan.collect(parts, everywhere)
 
     def load_state(self, tensors: Mapping[str, Tensor | Rows]) -> None:
-        # Only tspipe stores an older teacher. Coming from another schedule, it starts from the current one.
-        live = [
-            (name if name in tensors else name.removeprefix("older."), part, like) for name, part, like in self._live()
-        ]
-        if missing := [name for name, _, _ in live if name not in tensors]:
+        """Take this process's parts of a whole state."""
+        live = []
+        for name, part, like in self._live():
+            # Only tspipe stores an older teacher. Coming from another schedule, it starts from the current one.
+            stored_name = name if name in tensors else name.removeprefix("older.")
+            live.append((stored_name, part, like))
+        missing = [name for name, _, _ in live if name not in tensors]
+        if missing:
             raise InputError(f"the stored state has no {some(missing)}")
         for name, part, like in live:
             part.copy_(self.plan.part_of(tensors[name], like))
+
         moments = {}
         for name in tensors:
             path = name.removeprefix("optimizer.")
-            if path != name and path.rsplit("/", 1)[0] in self.trained:
-                moments[path] = self.plan.part_of(tensors[name], self._like(path, tensors[name]))
+            if name.startswith("optimizer.") and _parameter_of(path) in self.trained:
+                moments[path] = self.plan.part_of(tensors[name], self._split_like(path, tensors[name]))
         self.optimizer.load_state(moments)
         self.plan.forget()
+
+
+def _parameter_of(path: str) -> str:
+    """Return the first half of "parameter/moment"."""
+    return path.rsplit("/", 1)[0]

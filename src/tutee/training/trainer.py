@@ -1,134 +1,240 @@
-"""The one training loop: fetch, step, log, evaluate, checkpoint."""
+"""The one training loop: fetch, step, log, checkpoint, evaluate."""
 
 import contextlib
-import itertools
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from typing import NamedTuple
 
 from tutee.data.augment.views import Batch
 from tutee.parallel.stopping import stop_requests
 from tutee.runs import checkpoints
-from tutee.runs.checkpoints import Progress
+from tutee.runs.loggers import read_metrics
+from tutee.runs.summary import Status
+from tutee.system import terminal
 from tutee.system.errors import Collapsed, Stopped, TrainingError
-from tutee.training.budget import Budget
+from tutee.training.build import StepInputs
 from tutee.training.clock import Every, Pace
-from tutee.training.reporter import Reporter
-from tutee.training.step import Outcome, TrainStep
+from tutee.training.memory import explaining_exhaustion
+from tutee.training.monitors.base import FinishedStep, LiveRun, Metrics, Monitor
+from tutee.training.step import Outcome
+
+logger = logging.getLogger(__name__)
+
+
+class _Votes(NamedTuple):
+    """What one rank wants after a step. Whatever any rank wants, all ranks do."""
+
+    stop: bool
+    save: bool
+    evaluate: bool
+    list_unreadable: bool
+    cool_down: bool
 
 
 class Trainer:
-    """Runs the steps, and decides after each what else is due."""
+    """Runs the steps, decides after each what else is due, and tells the monitors."""
 
-    def __init__(self, train_step: TrainStep, reporter: Reporter, progress: Progress, budget: Budget) -> None:
-        self.train_step, self.reporter, self.progress, self.budget = train_step, reporter, progress, budget
-        self.settings, self.length = train_step.settings, train_step.length
+    def __init__(self, run: LiveRun, monitors: Sequence[Monitor]) -> None:
+        self.run = run
+        self.monitors = monitors
+        self.train_step = run.train_step
+        self.progress = run.progress
+        self.settings = run.resolved.settings
+        self.length = run.train_step.length
+        self._first_step = run.progress.step
         self._skips_in_a_row = 0
-        self._saver = checkpoints.Saver(reporter.run.checkpoints)
+        self._saver = checkpoints.Saver(run.folder.checkpoints)
+        self._pace = Pace(self.settings.train.batch_size, run.train_step.plan.spans)
+        self._saving = Every(self.settings.checkpoint.every)
+        self._evaluating = Every(self.settings.monitor.eval_every)
 
-    def train(self, inputs: Iterator[tuple[Batch, Batch | None]]) -> None:
-        """Run the remaining steps, ending with an evaluation and a checkpoint."""
+    def train(self, inputs: Iterator[StepInputs]) -> None:
+        """Run the remaining steps, ending with a checkpoint and an evaluation. The monitors learn how it ended."""
+        for monitor in self.monitors:
+            monitor.start()
         try:
-            self._loop(inputs)
-        except BaseException:
-            with contextlib.suppress(TrainingError):  # The run's lock must outlast its writer.
-                self._saver.wait()
+            if self.run.is_at_end:
+                self._evaluate_again()
+            else:
+                self._loop(inputs)
+            self._end("finished")
+        except BaseException as error:
+            self._fail(error)
             raise
+        self._close(None)
 
-    def _loop(self, inputs: Iterator[tuple[Batch, Batch | None]]) -> None:
-        settings, progress, reporter, plan = self.settings, self.progress, self.reporter, self.train_step.plan
-        pace = Pace(settings.train.batch_size, plan.spans)
-        saving, evaluating = Every(settings.checkpoint.every), Every(settings.monitor.eval_every)
-        first = progress.step
-        with stop_requests(patient=plan.world.size > 1) as stop, contextlib.closing(inputs):  # type: ignore[type-var]
+    def _end(self, status: Status) -> None:
+        for monitor in self.monitors:
+            monitor.end(status)
 
-            def flags() -> list[bool]:
-                done = progress.step + 1
-                save = saving.due(done) or self._saver.failed  # The next save is where every rank learns of it.
-                cool = self.budget.must_cool_down(self.length, done, reporter.seconds_to_finish)
-                return [stop.is_set(), save, evaluating.due(done), reporter.is_news(batch.unreadable), cool]
+    def _close(self, error: BaseException | None) -> None:
+        with contextlib.ExitStack() as closing:  # It closes the last monitor first, and goes on after a failure.
+            for monitor in self.monitors:
+                closing.callback(monitor.close, error)
 
-            if first == self.length.cooldown_from and progress.cooldown_from is None:
+    def _fail(self, error: BaseException) -> None:
+        try:
+            with contextlib.suppress(TrainingError):  # The run's lock must outlast the writer of its checkpoint.
+                self._saver.wait()
+            with contextlib.suppress(OSError):
+                self._end(_status_after(error))
+        finally:
+            self._close(error)
+        # The ranks decide these together. The launcher ends them all when one exits, so they wait for the first.
+        if isinstance(error, Stopped | Collapsed):
+            self.run.world.gather(None)
+
+    def _evaluate_again(self) -> None:
+        """Make the results of a run whose last checkpoint is there already."""
+        losses = {row["step"]: row.get("loss") for row in read_metrics(self.run.folder.metrics)}
+        self.run.loss = losses.get(self.progress.step)
+        self._evaluate()
+
+    def _loop(self, inputs: Iterator[StepInputs]) -> None:
+        self._saving.reset()
+        self._evaluating.reset()
+        with (
+            explaining_exhaustion(self.settings, self.train_step.plan.layout.replicas),
+            stop_requests(patient=self.run.world.size > 1) as stop,
+            contextlib.closing(inputs),  # type: ignore[type-var]
+        ):
+            if self.progress.step == self.length.cooldown_from and self.progress.cooldown_from is None:
                 self._begin_cooldown()
-            for step in itertools.takewhile(lambda step: step != self.length.end, itertools.count(first)):
-                reporter.profile(step - first)
-                began = time.perf_counter()
-                with plan.spans("data"):
-                    batch, upcoming = self._fetch(inputs, unsaved=step > first)
-                outcome = self.train_step.step(step, batch, upcoming, flags)
-                progress.step = done = step + 1
-                progress.seconds += pace.add(time.perf_counter() - began)
+            while not self.run.is_at_end:
+                outcome = self._step(inputs, stop.is_set)
+                self._do_what_is_due(outcome)
 
-                stopping, save, evaluate, unreadable, cool = outcome.flags
-                self.budget.stepped()
-                if cool:
-                    self.length.end = self.length.end_for(done)
-                steps = reporter.planned_steps = self._expected_end()
-                if unreadable:
-                    reporter.skipped(batch.unreadable)
-                reporter.saw(batch, first=step == 0)
-                self._count_skips(outcome)
-                last = done == self.length.end
-                evaluate = last or (evaluate and not stopping)
-                row = None
-                if evaluate or stopping or step == first or done % settings.monitor.log_every == 0:
-                    extra_metrics = plan.method.extra_metrics(outcome.statistics)
-                    row = {"step": done, **outcome.metrics(extra_metrics), **pace.read(steps - done)}
-                    row |= reporter.check_health(row, evaluate)
-                    if progress.collapse and settings.monitor.stop_on_collapse and not evaluate:
-                        evaluate = True
-                        row |= reporter.check_health(row, evaluate)
-                    reporter.log(row, provisional=evaluate)
+    def _step(self, inputs: Iterator[StepInputs], wants_to_stop: Callable[[], bool]) -> Outcome:
+        for monitor in self.monitors:
+            monitor.before_step()
+        began = time.perf_counter()
+        with self.train_step.plan.spans("data"):
+            batch, upcoming = self._fetch(inputs)
+        outcome = self.train_step.step(self.progress.step, batch, upcoming, lambda: self._vote(batch, wants_to_stop()))
+        seconds = time.perf_counter() - began
+        self.progress.step += 1
+        self.progress.seconds += seconds
+        self._pace.add_step(seconds)
+        self.run.budget.stepped()
 
-                if last or stopping:
-                    reporter.profile(None)
-                if not last and self._is_a_candidate(done):
-                    began = time.perf_counter()
-                    reporter.consider()
-                    self.budget.paused(time.perf_counter() - began)
-                if done == self.length.cooldown_from:
-                    self._begin_cooldown()
-                # Weights that give no finite loss must not push the last good checkpoint out. An evaluation is long
-                # and may fail, so the save comes first.
-                if last or stopping or ((save or evaluate) and not self._skips_in_a_row):
-                    self.save(wait=evaluate or stopping)
-                    saving.reset()
-                collapsed = progress.collapse and settings.monitor.stop_on_collapse
-                if row and evaluate:
-                    reporter.log(row | reporter.evaluate())
-                    if not (last or collapsed):  # The last one waits for the final status.
-                        reporter.report()
-                        plan.world.gather(None)  # The others wait here, and not in the next step's collective.
-                    evaluating.reset()
-                if stopping and not last:
-                    raise Stopped(f"Stopped at step {done:,} of {steps:,}. The same command resumes from here.")
-                if collapsed and not last:
-                    raise Collapsed(f"{progress.collapse} The run was stopped at step {done:,} of {steps:,}.")
+        votes = _Votes(*outcome.flags)
+        if votes.cool_down:
+            self.length.end = self.length.end_for(self.progress.step)
+        self.run.planned_steps = self._expected_end()
+        self._count_skips(outcome)
+        finished = FinishedStep(batch, votes.list_unreadable, is_sound=not self._skips_in_a_row, is_stopping=votes.stop)
+        for monitor in self.monitors:
+            monitor.after_step(finished)
+        return outcome
 
-    def _fetch(self, inputs: Iterator[tuple[Batch, Batch | None]], unsaved: bool) -> tuple[Batch, Batch | None]:
+    def _fetch(self, inputs: Iterator[StepInputs]) -> StepInputs:
         """Between steps the state is whole, so a failing input costs no work. One rank of several cannot save alone."""
         try:
             return next(inputs)
         except Exception:
-            if unsaved and self.train_step.plan.world.size == 1 and not self._skips_in_a_row:
+            has_trained = self.progress.step > self._first_step
+            if has_trained and self.run.world.size == 1 and not self._skips_in_a_row:
                 self.save(wait=True)
             raise
+
+    def _vote(self, batch: Batch, stop: bool) -> _Votes:
+        """Called within a step, before that step is counted."""
+        done = self.progress.step + 1
+        return _Votes(
+            stop=stop,
+            save=self._saving.due(done) or self._saver.failed,  # The next save is where every rank learns of a failure.
+            evaluate=self._evaluating.due(done),
+            list_unreadable=any(path not in self.progress.unreadable for path in batch.unreadable),
+            cool_down=self.run.budget.must_cool_down(self.length, done, self._seconds_to_finish()),
+        )
+
+    def _do_what_is_due(self, outcome: Outcome) -> None:
+        votes = _Votes(*outcome.flags)
+        step = self.progress.step
+        is_last = self.run.is_at_end
+        evaluating = is_last or (votes.evaluate and not votes.stop)
+
+        row: dict[str, float] = {}
+        if evaluating or votes.stop or step == self._first_step + 1 or step % self.settings.monitor.log_every == 0:
+            row = self._step_metrics(outcome)
+            self._add_measurements(row, evaluating)
+            if self._stops_collapsed and not evaluating:  # The run is to end here, so it gets a last evaluation.
+                evaluating = True
+                self._add_measurements(row, evaluating)
+            self._log(row, provisional=evaluating)
+
+        if step == self.length.cooldown_from:
+            self._begin_cooldown()
+        # Weights that give no finite loss must not push the last good checkpoint out. An evaluation is long and may
+        # fail, so the save comes first.
+        wants_checkpoint = (votes.save or evaluating) and not self._skips_in_a_row
+        if is_last or votes.stop or wants_checkpoint:
+            self.save(wait=evaluating or votes.stop)
+            self._saving.reset()
+        if evaluating:
+            self._evaluate_and_log(row)
+        if not is_last:
+            self._stop_if_asked(votes.stop)
+
+    @property
+    def _stops_collapsed(self) -> bool:
+        return self.settings.monitor.stop_on_collapse and self.progress.collapse is not None
+
+    def _stop_if_asked(self, stop: bool) -> None:
+        if not (stop or self._stops_collapsed):
+            return
+        place = f"step {self.progress.step:,} of {self.run.planned_steps:,}"
+        if stop:
+            raise Stopped(f"Stopped at {place}. The same command resumes from here.")
+        raise Collapsed(f"{self.progress.collapse} The run was stopped at {place}.")
+
+    def _step_metrics(self, outcome: Outcome) -> dict[str, float]:
+        step = self.progress.step
+        extra_metrics = self.train_step.method.extra_metrics(outcome.statistics)
+        return {"step": step, **outcome.metrics(extra_metrics), **self._pace.read(self.run.planned_steps - step)}
+
+    def _add_measurements(self, row: dict[str, float], evaluating: bool) -> None:
+        for monitor in self.monitors:
+            row.update(monitor.measure(row, evaluating))
+
+    def _log(self, row: Metrics, provisional: bool = False) -> None:
+        self.run.loss = row["loss"]
+        for monitor in self.monitors:
+            monitor.log(row, provisional)
+
+    def _evaluate(self) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        with terminal.waiting("Evaluating"):
+            for monitor in self.monitors:
+                scores.update(monitor.evaluate())
+        return scores
+
+    def _evaluate_and_log(self, row: dict[str, float]) -> None:
+        self._log(row | self._evaluate())
+        if not (self.run.is_at_end or self._stops_collapsed):
+            for monitor in self.monitors:
+                monitor.after_evaluation()
+            self.run.world.gather(None)  # The other ranks wait here, and not in the next step's collective.
+        self._evaluating.reset()
+
+    def _seconds_to_finish(self) -> float:
+        return sum(monitor.seconds_to_finish() for monitor in self.monitors)
 
     def _expected_end(self) -> int:
         if self.length.end is not None:
             return self.length.end
-        left, done = self.budget.steps_left(self.reporter.seconds_to_finish), self.progress.step
-        return max(self.length.end_for(done + 1), self.reporter.planned_steps if left is None else done + int(left))
-
-    def _is_a_candidate(self, done: int) -> bool:
-        """None in a cool-down, which a longer run would not share."""
-        every = self.settings.monitor.select_every
-        return bool(every) and done % every == 0 and self.progress.cooldown_from is None and not self._skips_in_a_row
+        done = self.progress.step
+        steps_left = self.run.budget.steps_left(self._seconds_to_finish())
+        expected = self.run.planned_steps if steps_left is None else done + int(steps_left)
+        return max(expected, self.length.end_for(done + 1))
 
     def _begin_cooldown(self) -> None:
-        """Store the end, and keep this step's checkpoint."""
-        self.progress.cooldown_from, self.progress.end = self.progress.step, self.length.end
-        self.reporter.write_settings()
+        """Store the end, and keep this step's checkpoint for a longer run to continue from."""
+        self.progress.cooldown_from = self.progress.step
+        self.progress.end = self.length.end
+        self.run.write_settings()
         self.save(wait=False)
 
     def _count_skips(self, outcome: Outcome) -> None:
@@ -139,27 +245,46 @@ class Trainer:
         if outcome.overflow:
             return
         self._skips_in_a_row += 1
-        self.reporter.terminal.warn(f"Step {self.progress.step} was skipped: {outcome.culprit()} is not finite.")
+        logger.warning(f"Step {self.progress.step} was skipped: {outcome.culprit()} is not finite.")
+
         limit = self.settings.runtime.max_skips
-        if self._skips_in_a_row >= (min(limit, 2) if self.progress.step == self.length.end else limit):
-            began, folder = self.progress.step - self._skips_in_a_row, self.reporter.run.checkpoints
-            self.train_step.plan.world.on_first(self._saver.wait)
-            self.train_step.plan.world.on_first(lambda: checkpoints.set_aside(folder, began))
-            raise TrainingError(
-                f"{outcome.culprit()} was not finite in {self._skips_in_a_row} steps in a row; the last good "
-                "checkpoint is kept. Try a lower --lr in a new run, or resume with --precision bf16 or fp32"
-            )
+        if self.run.is_at_end:  # No later step can show that the weights have recovered.
+            limit = min(limit, 2)
+        if self._skips_in_a_row >= limit:
+            self._give_up(outcome)
+
+    def _give_up(self, outcome: Outcome) -> None:
+        last_sound_step = self.progress.step - self._skips_in_a_row
+        self.run.world.on_first(self._saver.wait)
+        self.run.world.on_first(lambda: checkpoints.set_aside(self.run.folder.checkpoints, last_sound_step))
+        raise TrainingError(
+            f"{outcome.culprit()} was not finite in {self._skips_in_a_row} steps in a row; the last good "
+            "checkpoint is kept. Try a lower --lr in a new run, or resume with --precision bf16 or fp32"
+        )
 
     def save(self, wait: bool) -> None:
-        scale, world = self.train_step.loss_scale, self.train_step.plan.world
-        self.progress.loss_scale = asdict(scale) if scale else None
-        self.progress.spent = self.budget.spent
-        keep = self.settings.checkpoint.keep + bool(self._skips_in_a_row)
-        if self.train_step.plan.splits_state:
-            checkpoints.save_parts(self._saver.folder, self.train_step.own_state(), self.progress, keep, world)
+        """Write a checkpoint. Unless told to `wait`, one process writes it while the training goes on."""
+        train_step = self.train_step
+        world = self.run.world
+        self.progress.loss_scale = asdict(train_step.loss_scale) if train_step.loss_scale else None
+        self.progress.spent = self.run.budget.spent
+        keep = self.settings.checkpoint.keep
+        if self._skips_in_a_row:  # This one must not take the place of a sound one.
+            keep += 1
+
+        if train_step.plan.splits_state:
+            checkpoints.save_parts(self._saver.folder, train_step.own_state(), self.progress, keep, world)
             return
         world.on_first(self._saver.wait)  # So that there is one copy of the state at a time.
-        state = self.train_step.state(everywhere=False)
+        state = train_step.state(everywhere=False)
         world.on_first(lambda: self._saver.start(state, self.progress, keep))
         if wait:
             world.on_first(self._saver.wait)
+
+
+def _status_after(error: BaseException) -> Status:
+    if isinstance(error, Stopped | KeyboardInterrupt):
+        return "interrupted"
+    if isinstance(error, Collapsed):
+        return "collapsed"
+    return "failed"

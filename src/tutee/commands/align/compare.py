@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tutee.commands.align.result import Row
 from tutee.commands.align.tolerances import Tolerances
 from tutee.methods.base import Method
 from tutee.nets.backbones.families import has_batch_norm
@@ -18,107 +18,141 @@ _UPDATES = ("student", "optimizer", "teacher", "older", "method")
 _KINKS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Hardswish, nn.Hardsigmoid, nn.MaxPool2d)
 
 
-@dataclass
-class Row:
-    """How one tensor of one step differs between the two sides."""
+class _Limit(NamedTuple):
+    """How far a tensor may be from the reference: `tolerance * scale + rounding`, in the Euclidean norm."""
 
-    step: int
-    name: str
-    ok: bool
-    absolute: float = math.nan
-    """The largest difference of one element."""
-    relative: float = math.nan
-    cosine: float = math.nan
-    tolerance: float = math.nan
-    """What `relative` may reach."""
-    note: str = ""
+    tolerance: float
+    scale: float
+    rounding: float = 0.0
+
+
+def has_kinks(method: Method[Any]) -> bool:
+    """Whether rounding can tip a ReLU, a maximum or an ordering, and so make a gradient jump."""
+    return method.has_kinks or any(isinstance(module, _KINKS) for module in method.student.modules())
 
 
 class Comparer:
     """Chooses each tensor's tolerance from what the method's networks hold."""
 
     def __init__(self, method: Method[Any], tolerances: Tolerances) -> None:
-        self.tolerances, self._student = tolerances, method.student
+        self._tolerances = tolerances
+        self._student = method.student
+        self._has_kinks = has_kinks(method)
         networks = [network for network in (method.teacher, method.student) if network]
         stages = {f"{network.role}/{stage.name}": stage for network in networks for stage in network.stages}
-        self._place = {name: place for place, name in enumerate(stages)}
-        self._place |= {f"gradient/{name}": -place for place, name in enumerate(method.student.weights())}
+        self._places = {name: place for place, name in enumerate(stages)}
+        self._places |= {f"gradient/{name}": -place for place, name in enumerate(method.student.weights())}
         # BatchNorm divides by a small difference, and a backbone in one piece gathers the error of its whole depth.
-        self._rough = {
+        self._rough_stages = {
             name for name, stage in stages.items() if has_batch_norm(stage) or stage.name in ("backbone", "frozen")
         }
-        self.kinked = method.has_kinks or any(isinstance(module, _KINKS) for module in method.student.modules())
-
-    def _order(self, name: str) -> tuple[int, int, str]:
-        kind, _, rest = name.partition("/")
-        if kind == "updated":
-            return _KINDS.index(kind), _UPDATES.index(rest.partition(".")[0]), name
-        return _KINDS.index(kind), self._place.get(name, self._place.get(name.rpartition("/")[0], 0)), name
 
     def rows(
         self, step: int, candidate: Mapping[str, Tensor], reference: Mapping[str, Tensor], before: Mapping[str, Tensor]
     ) -> list[Row]:
-        whole_gradient = math.hypot(*(float(x.norm()) for name, x in reference.items() if name.startswith("gradient/")))
+        """Compare every tensor that either side has. `before` is the state that both began the step with."""
+        gradient_norms = [float(tensor.norm()) for name, tensor in reference.items() if name.startswith("gradient/")]
+        whole_gradient = math.hypot(*gradient_norms)
         rows = []
         for name in sorted(candidate.keys() | reference.keys(), key=self._order):
-            ours, theirs = candidate.get(name), reference.get(name)
-            if ours is None or theirs is None:
-                rows.append(
-                    Row(step, name, False, note=f"missing from the {'candidate' if ours is None else 'reference'}")
-                )
-            elif ours.shape != theirs.shape:
-                rows.append(Row(step, name, False, note=f"shape {tuple(ours.shape)} against {tuple(theirs.shape)}"))
-            elif broken := int((~(ours.isfinite() & theirs.isfinite())).sum()):
-                rows.append(
-                    Row(step, name, False, note=f"{broken / ours.numel():.0%} is not finite or was never computed")
-                )
+            obstacle = _why_not_comparable(candidate.get(name), reference.get(name))
+            if obstacle:
+                rows.append(Row(step, name, ok=False, note=obstacle))
+                continue
+            actual = candidate[name].double()
+            expected = reference[name].double()
+            if name.startswith("updated/") and "running_" not in name:
+                rows.append(self._update_row(step, name, actual, expected, before))
             else:
-                rows.append(self._row(step, name, ours.double(), theirs.double(), before, whole_gradient))
-                if name.startswith("views/"):
-                    rows.append(self._sharpness(step, name, ours, theirs))
+                rows.append(_row(step, name, actual, expected, self._limit(name, expected, whole_gradient)))
+            if name.startswith("views/"):
+                rows.append(self._sharpness_row(step, name, candidate[name], reference[name]))
         return rows
+
+    def _order(self, name: str) -> tuple[int, int, str]:
+        kind, _, rest = name.partition("/")
+        if kind == "updated":
+            place = _UPDATES.index(rest.partition(".")[0])
+        else:
+            place = self._places.get(name, self._places.get(_stage_of(name), 0))
+        return _KINDS.index(kind), place, name
 
     @property
     def _carried_error(self) -> float:
         """Packed outputs are not replaced by the leader's, so their stage's rounding reaches the loss and the state."""
         packed = any(name.startswith(PACKED) for stage in self._student.stages for name in stage.written)
-        return self.tolerances.stage if packed else 0.0
+        return self._tolerances.stage if packed else 0.0
 
-    def _sharpness(self, step: int, name: str, ours: Tensor, theirs: Tensor) -> Row:
+    def _limit(self, name: str, expected: Tensor, whole_gradient: float) -> _Limit:
+        tolerances = self._tolerances
+        kind = name.partition("/")[0]
+        norm = float(expected.norm())
+        if kind == "views":  # They are measured against the range of a pixel.
+            return _Limit(tolerances.views, math.sqrt(expected.numel()))
+        if kind in ("teacher", "student"):
+            is_rough = _stage_of(name) in self._rough_stages
+            return _Limit(tolerances.rough_stage if is_rough else tolerances.stage, norm)
+        if kind in ("loss", "statistic"):
+            tolerance = max(tolerances.loss, self._carried_error)
+            if kind == "statistic" and expected.ndim == 0 and self._has_kinks:  # Ranks and matches jump.
+                tolerance = max(tolerance, tolerances.kinked_gradient)
+            return _Limit(tolerance, max(norm, 0.1))  # A mean may cancel to nothing, as a correlation does.
+        if kind == "gradient":  # Some are zero but for rounding, such as that of a bias before BatchNorm.
+            tolerance = tolerances.kinked_gradient if self._has_kinks else tolerances.gradient
+            return _Limit(tolerance, norm, rounding=tolerances.gradient_noise * whole_gradient)
+        # What is left are BatchNorm's statistics. They come from the forward pass, in its precision.
+        return _Limit(tolerances.rough_stage, max(norm, 0.01 * math.sqrt(expected.numel())))
+
+    def _update_row(self, step: int, name: str, actual: Tensor, expected: Tensor, before: Mapping[str, Tensor]) -> Row:
+        """The change is compared, or a wrong update would hide behind the size of the weight."""
+        start = before.get(name.removeprefix("updated/"), torch.zeros(())).double()
+        tolerance = self._tolerances.update
+        if name.startswith("updated/method."):
+            tolerance = max(tolerance, self._carried_error)
+        rounding = self._tolerances.storage * max(float(expected.norm()), float(start.norm()))
+        expected_change = expected - start
+        limit = _Limit(tolerance, float(expected_change.norm()), rounding)
+        return _row(step, name, actual - start, expected_change, limit)
+
+    def _sharpness_row(self, step: int, name: str, actual: Tensor, expected: Tensor) -> Row:
         """A missing blur or filter barely moves the pixels, but it does move the differences between neighbours."""
-        found, expected = (float(views.diff().square().mean().sqrt()) for views in (ours, theirs))
-        error, tolerance = abs(found - expected) / max(expected, 0.01), self.tolerances.sharpness
-        return Row(step, f"{name}/sharpness", error <= tolerance, abs(found - expected), error, 1.0, tolerance)
+        expected_sharpness = _sharpness(expected)
+        absolute = abs(_sharpness(actual) - expected_sharpness)
+        relative = absolute / max(expected_sharpness, 0.01)
+        tolerance = self._tolerances.sharpness
+        return Row(step, f"{name}/sharpness", relative <= tolerance, absolute, relative, 1.0, tolerance)
 
-    def _row(
-        self, step: int, name: str, ours: Tensor, theirs: Tensor, before: Mapping[str, Tensor], whole_gradient: float
-    ) -> Row:
-        limits, (kind, _, rest) = self.tolerances, name.partition("/")
-        error, scale, rounding = float((ours - theirs).norm()), float(theirs.norm()), 0.0
-        if kind == "views":  # Against the range of a pixel.
-            tolerance, scale = limits.views, math.sqrt(theirs.numel())
-        elif kind in ("teacher", "student"):
-            tolerance = limits.rough_stage if name.rpartition("/")[0] in self._rough else limits.stage
-        elif kind in ("loss", "statistic"):  # A mean may cancel to nothing, as a correlation does.
-            tolerance, scale = max(limits.loss, self._carried_error), max(scale, 0.1)
-            if kind == "statistic" and not theirs.ndim:
-                tolerance = max(tolerance, limits.kinked_gradient if self.kinked else 0)  # Ranks and matches jump.
-        elif kind == "gradient":  # Some are zero but for rounding, such as that of a bias before BatchNorm.
-            tolerance, rounding = (
-                limits.kinked_gradient if self.kinked else limits.gradient,
-                limits.gradient_noise * whole_gradient,
-            )
-        elif "running_" in rest:  # BatchNorm's statistics come from the forward pass, in its precision.
-            tolerance, scale = limits.rough_stage, max(scale, 0.01 * math.sqrt(theirs.numel()))
-        else:  # The change is compared, or a wrong update would hide behind the size of the weight.
-            start = before.get(rest, torch.zeros(())).double()
-            rounding = limits.storage * max(scale, float(start.norm()))
-            ours, theirs = ours - start, theirs - start
-            tolerance = max(limits.update, self._carried_error if rest.startswith("method.") else 0)
-            scale = float(theirs.norm())
-        scale = max(scale, rounding, 1e-30)
-        tolerance += rounding / scale
-        lengths = float(ours.norm() * theirs.norm())
-        cosine = float((ours * theirs).sum()) / lengths if lengths else float(error == 0)
-        absolute = float((ours - theirs).abs().max()) if ours.numel() else 0.0
-        return Row(step, name, error / scale <= tolerance, absolute, error / scale, cosine, tolerance)
+
+def _stage_of(name: str) -> str:
+    """Return "student/head" for "student/head/global"."""
+    return name.rpartition("/")[0]
+
+
+def _sharpness(views: Tensor) -> float:
+    return float(views.diff().square().mean().sqrt())
+
+
+def _why_not_comparable(actual: Tensor | None, expected: Tensor | None) -> str | None:
+    if actual is None:
+        return "missing from the candidate"
+    if expected is None:
+        return "missing from the reference"
+    if actual.shape != expected.shape:
+        return f"shape {tuple(actual.shape)} against {tuple(expected.shape)}"
+    not_finite = int((~(actual.isfinite() & expected.isfinite())).sum())
+    if not_finite:
+        return f"{not_finite / actual.numel():.0%} is not finite or was never computed"
+    return None
+
+
+def _row(step: int, name: str, actual: Tensor, expected: Tensor, limit: _Limit) -> Row:
+    difference = actual - expected
+    error = float(difference.norm())
+    scale = max(limit.scale, limit.rounding, 1e-30)
+    relative = error / scale
+    tolerance = limit.tolerance + limit.rounding / scale
+
+    lengths = float(actual.norm() * expected.norm())
+    cosine = float((actual * expected).sum()) / lengths if lengths else float(error == 0)
+    absolute = float(difference.abs().max()) if difference.numel() else 0.0
+    return Row(step, name, relative <= tolerance, absolute, relative, cosine, tolerance)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,10 +10,19 @@ from torch import Tensor
 
 from tutee.data.augment.views import Batch
 from tutee.nets.stage import Context
-from tutee.parallel.loss_accumulator import LossAccumulator
 from tutee.parallel.plan import Plan
 from tutee.system.errors import TrainingError
-from tutee.training.step import TrainStep
+from tutee.training.step import Passes, TrainStep
+
+
+class _Activation(NamedTuple):
+    """A view or a stage's output, for the images of one micro-batch."""
+
+    name: str
+    positions: np.ndarray
+    """The images' places in the whole batch."""
+    value: Tensor
+    """(views, images, ...)"""
 
 
 def _stored(value: Tensor) -> Tensor:
@@ -20,58 +30,79 @@ def _stored(value: Tensor) -> Tensor:
 
 
 class Recorder(TrainStep):
-    """Errors do not pile up in a follower. Every view, stage output and gradient is noted as it computed it, and
-    then replaced by the leader's, so each comparison shows the error of that one computation."""
+    """Notes every view, stage output and gradient as this side computes it.
+
+    A follower then replaces each by the leader's. So errors do not pile up, and each comparison shows the error of one
+    computation.
+    """
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.leader: Mapping[str, Tensor] = {}
-        self._rows: defaultdict[int, list[tuple[str, np.ndarray, Tensor]]] = defaultdict(list)
+        self._activations: defaultdict[int, list[_Activation]] = defaultdict(list)
+        """By step, as a pipeline may work ahead."""
         self._gradients: dict[str, Tensor] = {}
         plan.tap = self._tap
 
     def _tap(self, name: str, value: Tensor, context: Context) -> Tensor:
-        if not value.is_floating_point() or not value.ndim or len(value) % len(context):
+        has_a_row_for_each_view = value.ndim > 0 and len(value) % len(context) == 0
+        if not (value.is_floating_point() and has_a_row_for_each_view):
             return value
         by_view = value.unflatten(0, (-1, len(context)))
-        self._rows[context.step].append((name, context.positions, _stored(by_view)))
-        if name not in self.leader or (led := self.leader[name][:, context.positions]).shape != by_view.shape:
+        self._activations[context.step].append(_Activation(name, context.positions, _stored(by_view)))
+
+        if name not in self.leader:
             return value
-        led = led.flatten(0, 1).to(value.device, value.dtype)
-        # The leader's value with this side's own derivative.
-        return torch.where(led.isfinite(), led, value.detach()) + (value - value.detach())
+        leaders = self.leader[name][:, context.positions]
+        if leaders.shape != by_view.shape:
+            return value
+        leaders = leaders.flatten(0, 1).to(value.device, value.dtype)
+        # This has the leader's value, and this side's own derivative.
+        return torch.where(leaders.isfinite(), leaders, value.detach()) + (value - value.detach())
 
     def differentiate(
         self, step: int, batch: Batch, upcoming: Batch | None, counts: Mapping[str, Tensor] | None
-    ) -> tuple[LossAccumulator, dict[str, Tensor], Tensor]:
-        losses, gradients, correction = super().differentiate(step, batch, upcoming, counts)
+    ) -> Passes:
+        passes = super().differentiate(step, batch, upcoming, counts)
         parts = (
-            (f"gradient/{name}", gradient * correction, self.trained[name]) for name, gradient in gradients.items()
+            (f"gradient/{name}", gradient * passes.correction, self.trained[name])
+            for name, gradient in passes.gradients.items()
         )
         self._gradients = self.plan.collect(parts, everywhere=False)
         if not self.leader:
-            return losses, gradients, correction
-        for name, gradient in gradients.items():
-            led = self.leader.get(f"gradient/{name}")
-            gradient.copy_(gradient * correction if led is None else self.plan.part_of(led, self.trained[name]))
-        return losses, gradients, torch.ones_like(correction)
+            return passes
+
+        for name, gradient in passes.gradients.items():
+            leaders = self.leader.get(f"gradient/{name}")
+            if leaders is None:
+                gradient.copy_(gradient * passes.correction)
+            else:
+                gradient.copy_(self.plan.part_of(leaders, self.trained[name]))
+        return passes._replace(correction=torch.ones_like(passes.correction))
 
     def recorded_step(self, step: int, batch: Batch, upcoming: Batch | None) -> dict[str, Tensor]:
-        """The step's tensors, on the first rank. Activations are (views, batch, ...), NaN where not computed."""
+        """Run a step, and return all its tensors on the first rank."""
         outcome = self.step(step, batch, upcoming)
         while outcome.overflow:  # A run would find its loss scale in its first steps.
-            self._rows.clear()
+            self._activations.clear()
             outcome = self.step(step, batch, upcoming)
         if outcome.skipped and not self.leader and self.plan.precision.name == "fp64":
             raise TrainingError(f"{outcome.culprit()} is not finite even in fp64, so there is nothing to compare")
-        tensors: dict[str, Tensor] = {}
-        for rows in self.plan.world.gather(self._rows.pop(step, []), everywhere=False):
-            for name, positions, value in rows:
-                if name not in tensors:
-                    tensors[name] = value.new_full(
-                        (len(value), self.settings.train.batch_size, *value.shape[2:]), torch.nan
-                    )
-                tensors[name][:, positions] = value
+
+        tensors = self._whole_activations(step)
         tensors |= {f"loss/{name}": _stored(value) for name, value in outcome.terms.items()}
         tensors |= {f"statistic/{name}": _stored(value) for name, value in outcome.statistics.items()}
-        return tensors | self._gradients | {f"updated/{name}": x for name, x in self.state(everywhere=False).items()}
+        tensors |= self._gradients
+        tensors |= {f"updated/{name}": value for name, value in self.state(everywhere=False).items()}
+        return tensors
+
+    def _whole_activations(self, step: int) -> dict[str, Tensor]:
+        """Join all ranks' activations into tensors of (views, batch, ...), with NaN where nothing was computed."""
+        batch_size = self.settings.train.batch_size
+        whole: dict[str, Tensor] = {}
+        for of_one_rank in self.plan.world.gather(self._activations.pop(step, []), everywhere=False):
+            for name, positions, value in of_one_rank:
+                if name not in whole:
+                    whole[name] = value.new_full((len(value), batch_size, *value.shape[2:]), torch.nan)
+                whole[name][:, positions] = value
+        return whole

@@ -27,6 +27,16 @@ class Tolerances:
     sharpness: float = 0.15
 
 
+_FP64 = Tolerances(
+    stage=1e-12,
+    rough_stage=1e-10,
+    loss=1e-11,
+    gradient=1e-9,
+    kinked_gradient=1e-9,
+    gradient_noise=1e-11,
+    update=1e-9,
+    storage=1e-15,
+)
 _FP32 = Tolerances(
     stage=3e-6,
     rough_stage=2e-4,
@@ -38,15 +48,15 @@ _FP32 = Tolerances(
     storage=3e-7,
 )
 _TEN_BITS = replace(_FP32, stage=4e-3, rough_stage=5e-2, gradient=2e-2, kinked_gradient=0.2, gradient_noise=2e-4)
+# From the finest precision to the coarsest.
 _BY_PRECISION = {
-    "fp64": Tolerances(1e-12, 1e-10, 1e-11, 1e-9, 1e-9, 1e-11, 1e-9, 1e-15),
+    "fp64": _FP64,
     "fp32": _FP32,
     "tf32": replace(_TEN_BITS, loss=_TEN_BITS.stage),  # It rounds the losses' own products too.
     "fp16": _TEN_BITS,
     "bf16": replace(_FP32, stage=3e-2, rough_stage=0.2, gradient=0.1, kinked_gradient=0.4, gradient_noise=1e-3),
 }
 BLIND_SPOTS = {
-    "fp64": "",
     "fp32": "fp32 cannot reveal a fault that moves a stage's output by less than about 3e-6.",
     **{
         name: f"{name} cannot reveal small faults, such as another GELU or epsilon; align in fp32 for those."
@@ -60,6 +70,7 @@ def coarser(*precisions: str) -> str:
 
 
 def tolerances_for(precision: str, overrides: Mapping[str, float]) -> Tolerances:
+    """Return the precision's own tolerances, with the user's `overrides` by name."""
     defaults = _BY_PRECISION[precision]
     for name, value in overrides.items():
         if name not in asdict(defaults):

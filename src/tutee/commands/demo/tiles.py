@@ -8,7 +8,8 @@ from PIL import Image
 from tutee.system import keyed
 
 SIDE = 32
-_TILES = {"train": 400, "val": 100}
+_TRAINING_TILES = 400
+_HELD_OUT_TILES = 100
 _TRAINING_SHARE = 0.7
 
 
@@ -21,9 +22,15 @@ def write_tiles(folder: Path) -> None:
         with entry.open("rb") as file:
             photo = Image.open(file).convert("L")
         border = int(photo.width * _TRAINING_SHARE)
-        for split, (start, stop) in {"train": (0, border), "val": (border, photo.width)}.items():
-            (folder / split / name).mkdir(parents=True)
-            places = keyed.uniform(keyed.key("demo", name, split), 2 * _TILES[split]).reshape(-1, 2)
-            for number, (across, down) in enumerate(places):
-                left, top = start + int(across * (stop - start - SIDE + 1)), int(down * (photo.height - SIDE + 1))
-                photo.crop((left, top, left + SIDE, top + SIDE)).save(folder / split / name / f"{number:03d}.png")
+        _cut_tiles(photo, range(border), _TRAINING_TILES, folder / "train" / name)
+        _cut_tiles(photo, range(border, photo.width), _HELD_OUT_TILES, folder / "val" / name)
+
+
+def _cut_tiles(photo: Image.Image, columns: range, count: int, folder: Path) -> None:
+    """Write tiles from random places within the `columns` to `folder`, which is named SPLIT/PHOTOGRAPH."""
+    folder.mkdir(parents=True)
+    places = keyed.uniform(keyed.key("demo", folder.name, folder.parent.name), 2 * count).reshape(-1, 2)
+    for number, (across, down) in enumerate(places):
+        left = columns.start + int(across * (len(columns) - SIDE + 1))
+        top = int(down * (photo.height - SIDE + 1))
+        photo.crop((left, top, left + SIDE, top + SIDE)).save(folder / f"{number:03d}.png")

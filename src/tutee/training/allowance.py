@@ -1,0 +1,80 @@
+"""The work that a time budget affords on this machine, as far as can be told without a network."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass
+
+import torch
+
+from tutee.config import defaults
+from tutee.config.tables import Table
+from tutee.evaluation.cost import cost_of
+from tutee.model_io.pretrained import Pretrained
+from tutee.nets.backbones.blocks import block_count
+from tutee.nets.layers.linear import linear
+from tutee.training.clock import time_after_device
+
+EVALUATION_SHARE = 0.2
+"""The share of a time budget that is meant for evaluations."""
+_PRODUCTS_TIMED = 6
+_EFFICIENCY = 0.8  # A backbone does other work between its products.
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The time that is left of a budget, and the speed of the run's devices."""
+
+    seconds: float
+    speed: float
+    """In GFLOP a second."""
+
+    @classmethod
+    def measure(cls, deadline: float, device: torch.device, devices: int) -> "Allowance":
+        speed = matrix_speed(device, devices)
+        return cls(seconds=max(deadline - time.time(), 1.0), speed=speed)
+
+    @property
+    def gflop(self) -> float:
+        return self.speed * self.seconds
+
+    @property
+    def training_gflop(self) -> float:
+        return self.gflop * (1 - EVALUATION_SHARE)
+
+
+def matrix_speed(device: torch.device, devices: int = 1) -> float:
+    """Return the GFLOP a second that a forward pass can expect, from a few products of a transformer's shape."""
+    if device.type == "cpu":
+        rows = 2048
+        width = 384
+        devices = 1  # Ranks on the CPU share its cores.
+    else:
+        rows = 32768
+        width = 768
+    inputs = torch.ones(rows, width, device=device)
+    weight = torch.ones(4 * width, width, device=device)
+
+    seconds = []
+    for _ in range(_PRODUCTS_TIMED):
+        began = time_after_device(device)
+        linear(inputs, weight)
+        seconds.append(time_after_device(device) - began)
+    gflop = 2 * rows * weight.numel() / 1e9
+    return devices * _EFFICIENCY * gflop / statistics.median_low(seconds)
+
+
+def images_afforded(init: Pretrained, size: tuple[int, int], gflop: float) -> float:
+    """Return how many images `gflop` trains a pretrained model on, with two views of each."""
+    forward = cost_of(init.architecture, size, init.channels).gflop
+    blocks = block_count(init.architecture.meta_model)
+    trained_blocks = defaults.trained_blocks(blocks, gflop / (3 * forward))
+    trained_share = 1 if trained_blocks == "all" else trained_blocks / blocks
+    # The backward pass of a block costs twice its forward pass.
+    return gflop / (2 * forward * (1 + 2 * trained_share))
+
+
+def held_length(steps: float) -> Table:
+    """Return the `train` settings of a run that is sized for so many steps, and holds its rate until told to end."""
+    whole = max(2, math.ceil(steps))
+    return {"steps": whole, "horizon": whole, "hold_from": 0}
