@@ -35,22 +35,20 @@ ALONE = {
 }
 SPREAD = {name: {"plan": name, "micro_batch_size": 4} for name in ("ddp", "fsdp")}
 SPREAD |= {name: {"schedule": name, "micro_batch_size": 4} for name in ("gpipe", "1f1b", "tspipe")}
+SHARED_TOLERANCE = {"teacher": "stage", "student": "stage", "statistic": "loss"}
 
 
 def sweep(cases, seeds):
     for method, name, options in cases:
-        worst, alarms = defaultdict(lambda: (0, 0)), []
+        worst = defaultdict(lambda: (0, 0))
+        alarms = []
         for seed in range(seeds):
             result = tutee.align(method=method, seed=seed, steps=2, settings=SMALL | EXTRA.get(method, {}), **options)
-            alarms += [result["first_divergence"]] if result and not result["aligned"] else []
+            if result.get("first_divergence"):
+                alarms.append(result["first_divergence"])
             for row in result.get("rows", ()):
-                kind = (
-                    row["name"]
-                    .partition("/")[0]
-                    .replace("teacher", "stage")
-                    .replace("student", "stage")
-                    .replace("statistic", "loss")
-                )
+                kind = row["name"].partition("/")[0]
+                kind = SHARED_TOLERANCE.get(kind, kind)
                 worst[kind] = max(worst[kind], (row["relative"] / row["tolerance"], row["relative"]))
         if worst:
             cells = (f"{kind} {error:.0e} ({share:.0%})" for kind, (share, error) in worst.items())

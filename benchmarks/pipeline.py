@@ -4,6 +4,7 @@ python benchmarks/pipeline.py [--rounds 5]
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import tempfile
@@ -28,7 +29,9 @@ from tutee.training.request import TrainingRequest
 from tutee.training.step import TrainStep
 from tutee.training.trial import perturb, resolve_trial
 
-BATCH, MICRO, SIZE = 128, 16, 96
+BATCH = 128
+MICRO = 16
+SIZE = 96
 CASES = {
     "layer-wise": {"schedule": "gpipe", "micro_batch_size": BATCH},
     "gpipe": {"schedule": "gpipe", "micro_batch_size": MICRO},
@@ -50,57 +53,74 @@ def peak_tensor_mb(step):
     return peak / 2**20
 
 
+class Contender:
+    """One case, built and warmed up, with its measurements."""
+
+    def __init__(self, world, options):
+        request = TrainingRequest.of(backbone="vit_tiny_patch16_224", image_size=SIZE, batch_size=BATCH, **options)
+        self.built = build_run(resolve_trial(request))
+        perturb(self.built.method)
+        self.world = world
+        self.plan = make_plan(self.built.method, world, self.built.layout)
+        self.train_step = TrainStep(self.plan)
+        self.batch = next(make_loader(self.built.resolved, self.plan).batches(range(1), 0, world.device))
+        self.step_numbers = itertools.count(500)
+        self.seconds = []
+        self.step()
+        self.megabytes = world.gather(round(self.held_mb() + peak_tensor_mb(self.step)))
+
+    def step(self):
+        self.train_step.step(next(self.step_numbers), self.batch, self.batch)
+
+    def time_a_step(self):
+        self.world.gather(None)
+        start = time.perf_counter()
+        self.step()
+        self.seconds.append(max(self.world.gather(time.perf_counter() - start)))
+
+    def held_mb(self):
+        weights = [*self.plan.student.parameters(), *self.plan.teacher.parameters()]
+        return sum(tensor.nbytes for tensor in (*weights, *self.train_step.optimizer.state().values())) / 2**20
+
+    def forecast(self):
+        """Return the simulator's time for a step, in counted operations, or None if this is no pipeline."""
+        layout = self.built.layout
+        if not layout.partition:
+            return None
+        work = layout.work(self.built.method, len(self.plan.micro_batches))
+        return make_schedule(layout.schedule, work).step_time * self.plan.settings.micro_batch_size
+
+    def speed_against(self, other):
+        return statistics.median(theirs / own for own, theirs in zip(self.seconds, other.seconds, strict=True))
+
+
 def compare(world, options, rounds):
-    steps, forecasts, memory = {}, {}, {}
-    for name, case in CASES.items():
-        request = TrainingRequest.of(
-            backbone="vit_tiny_patch16_224", image_size=SIZE, batch_size=BATCH, **options, **case
-        )
-        built = build_run(resolve_trial(request))
-        perturb(built.method)
-        train_step, layout = TrainStep(make_plan(built.method, world, built.layout)), built.layout
-        batch, numbers = (
-            next(make_loader(built.resolved, train_step.plan).batches(range(1), 0, world.device)),
-            iter(range(500, 999)),
-        )
-        steps[name] = lambda train_step=train_step, batch=batch, numbers=numbers: train_step.step(
-            next(numbers), batch, batch
-        )
-        steps[name]()
-        held = sum(
-            w.nbytes for network in (train_step.plan.student, train_step.plan.teacher) for w in network.parameters()
-        )
-        held += sum(x.nbytes for x in train_step.optimizer.state().values())
-        memory[name] = world.gather(round(held / 2**20 + peak_tensor_mb(steps[name])))
-        if layout.partition:
-            work = layout.work(built.method, len(train_step.plan.micro_batches))
-            forecasts[name] = make_schedule(layout.schedule, work).step_time * case["micro_batch_size"]
-    times = {name: [] for name in CASES}
+    contenders = {name: Contender(world, options | case) for name, case in CASES.items()}
     for _ in range(rounds):  # In turn, so that a slow spell of the machine hits all alike.
-        for name, step in steps.items():
-            world.gather(None)
-            start = time.perf_counter()
-            step()
-            times[name].append(max(world.gather(time.perf_counter() - start)))
+        for contender in contenders.values():
+            contender.time_a_step()
     if world.first:
-        # The simulator counts operations. The layer-wise case turns them into seconds.
-        unit = statistics.median(times["layer-wise"]) / forecasts["layer-wise"]
-        print(f"\n{options['method']:11} s a step  x layer-wise  x gpipe  simulated s  tensor MB by rank")
-        for name, measured in times.items():
-            ratios = [
-                statistics.median(b / a for a, b in zip(measured, times[base], strict=True))
-                for base in ("layer-wise", "gpipe")
-            ]
-            simulated = f"{forecasts[name] * unit:.3f}" if name in forecasts else ""
-            print(
-                f"{name:11}{statistics.median(measured):9.3f}{ratios[0]:14.2f}{ratios[1]:9.2f}"
-                f"{simulated:>13}  {memory[name]}",
-                flush=True,
-            )
+        print_table(options["method"], contenders)
+
+
+def print_table(method, contenders):
+    layer_wise = contenders["layer-wise"]
+    # The simulator counts operations. The layer-wise case turns them into seconds.
+    unit = statistics.median(layer_wise.seconds) / layer_wise.forecast()
+    print(f"\n{method:11} s a step  x layer-wise  x gpipe  simulated s  tensor MB by rank")
+    for name, contender in contenders.items():
+        forecast = contender.forecast()
+        simulated = f"{forecast * unit:.3f}" if forecast else ""
+        print(
+            f"{name:11}{statistics.median(contender.seconds):9.3f}{contender.speed_against(layer_wise):14.2f}"
+            f"{contender.speed_against(contenders['gpipe']):9.2f}{simulated:>13}  {contender.megabytes}",
+            flush=True,
+        )
 
 
 def on_ranks(teacher, rounds):
-    with keeping_freed_memory(cpu := torch.device("cpu")), joined(cpu) as world:
+    cpu = torch.device("cpu")
+    with keeping_freed_memory(cpu), joined(cpu) as world:
         compare(world, {"method": "byol"}, rounds)
         compare(world, {"method": "distill", "teacher": teacher}, rounds)
 

@@ -58,20 +58,15 @@ def test_gloo_takes_the_interface_that_leads_to_the_first_rank(tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("quota", "environment", "each"),
     [
-        ({"job/step/cpu.max": "max 100000", "job/cpu.max": "800000 100000"}, {}, 2),
-        ({"cpu/cpu.cfs_quota_us": "1200000", "cpu/cpu.cfs_period_us": "100000"}, {}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, {}, 16),
-        ({}, {"SLURM_CPUS_PER_TASK": "12", "RANK": "1"}, 12),
-        ({}, {"SLURM_CPUS_PER_TASK": "12", "RANK": "1", "TORCHELASTIC_RUN_ID": "a"}, 3),
+        (8, {}, 2),
+        (12, {}, 3),
+        (64, {}, 16),
+        (64, {"SLURM_CPUS_PER_TASK": "12", "RANK": "1"}, 12),
+        (64, {"SLURM_CPUS_PER_TASK": "12", "RANK": "1", "TORCHELASTIC_RUN_ID": "a"}, 3),
     ],
 )
-def test_cores_follow_the_quota_and_the_task(tmp_path, monkeypatch, quota, environment, each):
-    for name, content in (quota | {"own": "0::/job/step\n"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
-    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(devices, "_OWN_CGROUP", tmp_path / "own")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+def test_cores_follow_the_quota_and_the_task(monkeypatch, quota, environment, each):
+    monkeypatch.setattr("joblib.cpu_count", lambda: quota)
     monkeypatch.setattr(os, "environ", environment)
     assert devices.cores_of_a_rank(4) == each
 

@@ -152,12 +152,10 @@ class Trainer:
 
     def _do_what_is_due(self, outcome: Outcome) -> None:
         votes = _Votes(*outcome.flags)
-        step = self.progress.step
-        is_last = self.run.is_at_end
-        evaluating = is_last or (votes.evaluate and not votes.stop)
+        evaluating = self.run.is_at_end or (votes.evaluate and not votes.stop)
 
         row: dict[str, float] = {}
-        if evaluating or votes.stop or step == self._first_step + 1 or step % self.settings.monitor.log_every == 0:
+        if evaluating or votes.stop or self._is_logged_step():
             row = self._step_metrics(outcome)
             self._add_measurements(row, evaluating)
             if self._stops_collapsed and not evaluating:  # The run is to end here, so it gets a last evaluation.
@@ -165,18 +163,24 @@ class Trainer:
                 self._add_measurements(row, evaluating)
             self._log(row, provisional=evaluating)
 
-        if step == self.length.cooldown_from:
-            self._begin_cooldown()
-        # Weights that give no finite loss must not push the last good checkpoint out. An evaluation is long and may
-        # fail, so the save comes first.
-        wants_checkpoint = (votes.save or evaluating) and not self._skips_in_a_row
-        if is_last or votes.stop or wants_checkpoint:
-            self.save(wait=evaluating or votes.stop)
-            self._saving.reset()
+        self._save_if_due(votes, evaluating)  # An evaluation is long and may fail, so the save comes first.
         if evaluating:
             self._evaluate_and_log(row)
-        if not is_last:
+        if not self.run.is_at_end:
             self._stop_if_asked(votes.stop)
+
+    def _is_logged_step(self) -> bool:
+        step = self.progress.step
+        return step == self._first_step + 1 or step % self.settings.monitor.log_every == 0
+
+    def _save_if_due(self, votes: _Votes, evaluating: bool) -> None:
+        if self.progress.step == self.length.cooldown_from:
+            self._begin_cooldown()
+        # Weights that give no finite loss must not push the last good checkpoint out.
+        wants_checkpoint = (votes.save or evaluating) and not self._skips_in_a_row
+        if self.run.is_at_end or votes.stop or wants_checkpoint:
+            self.save(wait=evaluating or votes.stop)
+            self._saving.reset()
 
     @property
     def _stops_collapsed(self) -> bool:
