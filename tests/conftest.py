@@ -1,8 +1,6 @@
 import gc
 import os
 
-from tests.support import write_scenes
-
 # Tests run side by side and start processes of their own.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
@@ -10,7 +8,7 @@ os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
 import pytest
 
 from tests.ranks import Ranks
-from tests.support import pretrain, tiny, write_images
+from tests.support import pretrain, tiny, write_images, write_scenes
 
 
 def pytest_collection_finish():
@@ -63,6 +61,14 @@ def run(split, tmp_path_factory):
 def quick_heads():
     """For tests in which a fitted head's quality does not matter."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tutee.evaluation.dense_head.HeadFitter._steps", lambda *_: 10)
-        patch.setattr("tutee.evaluation.linear_head._STRENGTHS", (100.0,))
+        patch.setattr("tutee.tasks.masks.head_fitter.MAX_STEPS", 10)
+        patch.setattr("tutee.evaluation.solver.STRENGTHS", (100.0,))
+        yield
+
+
+@pytest.fixture(scope="module")
+def short_heads():
+    """For tests in which a segmenter has to learn the simple scenes, and no more."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tutee.tasks.masks.head_fitter.MAX_STEPS", 60)
         yield

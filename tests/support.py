@@ -19,17 +19,17 @@ import tutee
 from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_images
 from tutee.data.preprocess import Preprocessing
-from tutee.methods.supervised import Classify, Segment
+from tutee.methods.supervised import Supervised
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import fitted
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import World
-from tutee.request import Request
 from tutee.runs import checkpoints
 from tutee.training.build import make_loader
 from tutee.training.inputs import open_inputs
 from tutee.training.networks import build_method
+from tutee.training.request import TrainingRequest
 from tutee.training.resolve import resolve
 from tutee.training.step import TrainStep
 
@@ -221,8 +221,8 @@ def open_source(paths):
 
 
 def resolved_for(data, settings):
-    own = {method.name: method for method in (Classify, Segment)}.get(settings.get("method.name"))
-    request = Request.of(data, settings=settings, method=own)
+    own = Supervised if settings.get("method.name") == Supervised.name else None
+    request = TrainingRequest.of(data, settings=settings, method=own)
     return resolve(request, open_inputs(request))
 
 

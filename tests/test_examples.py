@@ -13,10 +13,10 @@ from tutee.data.preprocess import Preprocessing
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.nets.backbones.architecture import Architecture
 from tutee.parallel.world import joined
-from tutee.request import Request
 from tutee.runs.loggers import read_metrics
 from tutee.training.build import step_inputs
 from tutee.training.inputs import open_inputs
+from tutee.training.request import TrainingRequest
 from tutee.training.resolve import resolve
 
 SMALL = VIT | {"views.size": 16, "train.batch_size": 8, "train.steps": 8, "optimizer.eps": 1e-4, "method.width": 8}
@@ -25,7 +25,7 @@ PLANS = [{"runtime.plan": "ddp"}, {"runtime.plan": "fsdp"}, {"runtime.schedule":
 
 def three_steps(images, plan):
     settings = SMALL | {"runtime.precision": "fp64", "runtime.micro_batch_size": 4, "runtime.device": "cpu"} | plan
-    request = Request.of(images, method=own_method.Ressl, settings=settings)
+    request = TrainingRequest.of(images, method=own_method.Ressl, settings=settings)
     resolved = resolve(request, open_inputs(request))
     with joined(CPU) as world:
         train_step = train_step_on(world, resolved) if plan else train_step_for(resolved)

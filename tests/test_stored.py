@@ -12,8 +12,8 @@ import torch
 import tutee
 from tests.support import FIXTURES, assert_same, final_state, pretrain
 from tutee.cli.main import run as command_line
-from tutee.evaluation.comparison import Comparison
 from tutee.runs.fitted import FittedRun
+from tutee.tasks.classes.table import Comparison
 
 STORED = FIXTURES / "stored" / "format-1"
 

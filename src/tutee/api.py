@@ -8,23 +8,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tutee.api_answers import _fit as _fit
-from tutee.api_answers import check as check
-from tutee.api_answers import embed as embed
-from tutee.api_answers import evaluate as evaluate
-from tutee.api_answers import export as export
-from tutee.api_answers import fit as fit
-from tutee.api_answers import predict as predict
-from tutee.arguments import checking_arguments
+from tutee.commands.options import SharedOptions
 from tutee.data.workers import without_opencv_threads
 from tutee.runs.loggers import Callback
+from tutee.system import terminal
+from tutee.system.arguments import PathLike, checking_arguments
 from tutee.system.devices import restoring_torch
-from tutee.system.errors import InputError
 
 if TYPE_CHECKING:
     from tutee.training.request import TrainingRequest
 
-PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike] | None
 
 
 @contextlib.contextmanager
@@ -32,6 +26,10 @@ def _as_a_guest() -> Iterator[None]:
     """Around every verb. The threads and flags that it sets belong to the caller's process, and are put back."""
     with restoring_torch(), without_opencv_threads():
         yield
+
+
+def _optional_path(path: PathLike | None) -> Path | None:
+    return Path(path).expanduser() if path else None
 
 
 @checking_arguments
@@ -117,11 +115,9 @@ def _train(
     from tutee.commands.pretrain import pretrain
     from tutee.training.request import Display
 
-    if callback and not callable(callback):
-        raise InputError("callback must be a function that takes a row of metrics")
     request = replace(
         _training_request(data, options),
-        out=Path(out).expanduser() if out else None,
+        out=_optional_path(out),
         dry_run=dry_run,
         display=Display(quiet=quiet),
         loggers=[Callback(callback)] if callback else [],
@@ -130,18 +126,23 @@ def _train(
     result = pretrain(request)
     if dry_run or result.summary is None:
         return result.settings.table()
-    return result.summary.model_dump(mode="json")
+    return result.summary.stored()
 
 
 def _training_request(data: Any, options: Mapping[str, Any]) -> "TrainingRequest":
-    """Check the options. Under srun, the tasks become the ranks of one job, unless each is to use one device."""
-    from tutee.parallel.cluster import adopt_slurm_tasks
     from tutee.training.request import TrainingRequest
 
     request = TrainingRequest.of(data, **options)
-    if request.given.runtime.devices != 1:
-        adopt_slurm_tasks()
+    _join_slurm_tasks(request.given.runtime.devices)
     return request
+
+
+def _join_slurm_tasks(devices: int | None) -> None:
+    """Under srun, the tasks become the ranks of one job, unless each is to use one device."""
+    from tutee.parallel.cluster import adopt_slurm_tasks
+
+    if devices != 1:
+        adopt_slurm_tasks()
 
 
 @checking_arguments
@@ -204,3 +205,309 @@ def _bench(data: Any, *, steps: int | None, trace: Path | None, **options: Any) 
     if benchmark.trace:
         result["trace"] = os.fspath(benchmark.trace)
     return result | {"limit": benchmark.limit, "advice": benchmark.advice}
+
+
+@checking_arguments
+@_as_a_guest()
+def check(
+    data: Any,
+    *,
+    val: Any = None,
+    layout: str | None = None,
+    labels: Paths = None,
+    masks: Paths = None,
+    exclude: Paths = None,
+    model: PathLike | None = None,
+    report: PathLike | None = None,
+    table: PathLike | None = None,
+    image_size: int | str | tuple[int, int] | None = None,
+    device: str | None = None,
+    workers: int | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Read every image of `data` (and `val`), and report counts, sizes, values and problems.
+
+    With a `model` or a `report`, "suspects" also lists near-duplicates, leaks, outliers, likely wrong labels and images
+    to label next. The report is an HTML file of their pictures, with a CSV of each list beside it. A list that
+    was not checked is None, and "not_checked" says why. `table` is a CSV file for the catalogue, which is valid `data`.
+    """
+    from tutee.commands.check import CheckOptions, check
+
+    shared = SharedOptions.parse(
+        data,
+        val=val,
+        layout=layout,
+        labels=labels,
+        masks=masks,
+        exclude=exclude,
+        image_size=image_size,
+        device=device,
+        workers=workers,
+        overwrite=overwrite,
+        settings=settings,
+    )
+    options = CheckOptions(
+        model=os.fspath(model) if model else None,
+        report=_optional_path(report),
+        table=_optional_path(table),
+        shared=shared,
+    )
+    with terminal.showing(quiet, stderr=True):
+        return check(options).as_dict()
+
+
+@checking_arguments
+def fit(
+    model: PathLike,
+    data: Any,
+    out: PathLike,
+    *,
+    task: str | None = None,
+    finetune: bool = False,
+    quiet: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Fit a classifier or a segmenter on `model` and labelled `data`, and keep it in the folder `out`.
+
+    Args:
+        task: "classification" or "segmentation"; by default whichever the data has labels for.
+        finetune: Train the backbone too.
+        **options: `val`, `layout`, `labels`, `masks`, `ignore`, `exclude`, `image_size`, `seed`, `device`,
+            `precision` and `workers`. With `finetune`, also those of `pretrain`, such as `time`, `lr` and `devices`.
+
+    Returns:
+        The content of fit.json, with the held-out "scores", and the "verdict".
+    """
+    return _fit(time.time(), model, data, out, task=task, finetune=finetune, quiet=quiet, settings=settings, **options)
+
+
+@_as_a_guest()
+def _fit(
+    began: float,
+    model: PathLike,
+    data: Any,
+    out: PathLike,
+    /,
+    *,
+    task: str | None,
+    finetune: bool,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    from tutee.commands.fit import FitOptions, fit
+
+    shared = SharedOptions.parse(data, labelled=True, **options)
+    if finetune:
+        _join_slurm_tasks(shared.runtime.devices)
+    with terminal.showing(quiet, stderr=True):
+        result = fit(FitOptions(os.fspath(model), Path(out).expanduser(), task, finetune, shared, began))
+    return result.as_dict() if result else {}
+
+
+@checking_arguments
+@_as_a_guest()
+def predict(
+    run: PathLike,
+    data: Any,
+    out: PathLike,
+    *,
+    layout: str | None = None,
+    labels: Paths = None,
+    masks: Paths = None,
+    exclude: Paths = None,
+    ignore: int | str | Sequence[int | str] | None = None,
+    device: str | None = None,
+    devices: int | None = None,
+    precision: str | None = None,
+    workers: int | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Write a fitted run's answers to `out`: a .csv or .parquet file of classes, or a folder of masks.
+
+    Returns:
+        "out", "task", "images", and the unreadable images as "skipped_files" and "skip_reasons". Where the images have
+        labels or masks, also "scores", "with_twins" and "verdict", as `evaluate` gives them.
+    """
+    from tutee.commands.predict import PredictOptions, predict
+
+    shared = SharedOptions.parse(
+        data,
+        layout=layout,
+        labels=labels,
+        masks=masks,
+        exclude=exclude,
+        ignore=ignore,
+        device=device,
+        devices=devices,
+        precision=precision,
+        workers=workers,
+        overwrite=overwrite,
+        settings=settings,
+    )
+    with terminal.showing(quiet, stderr=True):
+        return predict(PredictOptions(os.fspath(run), Path(out).expanduser(), shared)).as_dict()
+
+
+@checking_arguments
+@_as_a_guest()
+def evaluate(
+    model: PathLike | Sequence[PathLike],
+    train: Any = None,
+    val: Any = None,
+    *,
+    layout: str | None = None,
+    labels: Paths = None,
+    masks: Paths = None,
+    exclude: Paths = None,
+    ignore: int | str | Sequence[int | str] | None = None,
+    probe: str | Sequence[str] | None = None,
+    baselines: bool = True,
+    backbone: str | None = None,
+    image_size: int | str | tuple[int, int] | None = None,
+    report: PathLike | None = None,
+    epochs: int | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    layer_decay: float | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    devices: int | None = None,
+    precision: str | None = None,
+    workers: int | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Measure how well a model's features classify or segment held-out images.
+
+    Args:
+        model: A run, a timm name, a Hugging Face id or a model folder; or a list of them, to compare with the first.
+        train: Labelled images, as for `pretrain`; a run's own if None.
+        val: Held-out labelled images, or the share of `train` to hold out.
+        layout, labels, masks, exclude: As for `pretrain`.
+        ignore: The values in masks that mark unlabelled pixels.
+        probe: Any of "knn", "linear", "few-label" and "finetune", which all include kNN; and "segmentation". If None,
+            the first three; but fitted runs without `train` are then scored as they are, on `val`.
+        baselines: Beside a single model, also measure the untrained backbone and the weights that a run started from.
+        backbone: The timm architecture of a checkpoint file whose shapes do not settle it.
+        image_size: The input size, in place of each model's own.
+        report: An HTML file for the table, the scores by class and the confusion matrices.
+        epochs, lr, batch_size, layer_decay: For fine-tuning.
+        settings: How to read the images: "data.bands", "data.range", "data.tile" or "data.max_pixels".
+
+    Returns:
+        "knn" and "comparison" as in summary.json, and `results[model][probe]` with "top1", "top5" and "per_class".
+        The first model is "model" there, and the others go by their names. The segmentation probe gives "miou".
+        For a fitted run that is scored as it is: "scores", "with_twins" and "verdict", as `fit` returns them.
+    """
+    from tutee.commands.evaluate import FINE_TUNING_PROBE, EvalOptions, evaluate
+
+    shared = SharedOptions.parse(
+        train,
+        val=val,
+        layout=layout,
+        labels=labels,
+        masks=masks,
+        exclude=exclude,
+        ignore=ignore,
+        backbone=backbone,
+        image_size=image_size,
+        seed=seed,
+        device=device,
+        devices=devices,
+        precision=precision,
+        workers=workers,
+        overwrite=overwrite,
+        settings=settings,
+    )
+    models = [model] if isinstance(model, str | os.PathLike) else model
+    probes = [probe] if isinstance(probe, str) else probe
+    tuning = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
+    options = EvalOptions(
+        models=[os.fspath(name) for name in models],
+        probes=probes or (),
+        baselines=baselines,
+        report=_optional_path(report),
+        shared=shared,
+        tuning={name: value for name, value in tuning.items() if value is not None},
+    )
+    if FINE_TUNING_PROBE in options.probes:
+        from tutee.commands.fine_tuner import FineTuner
+
+        options = replace(options, fine_tuner=FineTuner)
+    with terminal.showing(quiet, stderr=True):
+        return evaluate(options).as_dict()
+
+
+@checking_arguments
+@_as_a_guest()
+def embed(
+    model: PathLike,
+    data: Any,
+    out: PathLike | None = None,
+    *,
+    patches: bool = False,
+    layout: str | None = None,
+    labels: Paths = None,
+    masks: Paths = None,
+    exclude: Paths = None,
+    backbone: str | None = None,
+    image_size: int | str | tuple[int, int] | None = None,
+    device: str | None = None,
+    devices: int | None = None,
+    precision: str | None = None,
+    workers: int | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Write each image's path and feature to `out`: a .npz, .parquet or .csv file. `patches` adds its grid of them.
+
+    Returns:
+        "out", "images", "width", and the unreadable images as "skipped_files" and "skip_reasons". Without `out`, also
+        the array "embeddings", its rows' "paths", and perhaps the array "patches".
+    """
+    from tutee.commands.embed import EmbedOptions, embed
+
+    shared = SharedOptions.parse(
+        data,
+        layout=layout,
+        labels=labels,
+        masks=masks,
+        exclude=exclude,
+        backbone=backbone,
+        image_size=image_size,
+        device=device,
+        devices=devices,
+        precision=precision,
+        workers=workers,
+        overwrite=overwrite,
+        settings=settings,
+    )
+    with terminal.showing(quiet, stderr=True):
+        return embed(EmbedOptions(os.fspath(model), _optional_path(out), patches, shared)).as_dict()
+
+
+@checking_arguments
+@_as_a_guest()
+def export(
+    model: PathLike, out: PathLike, *, format: str | None = None, backbone: str | None = None, overwrite: bool = False
+) -> dict[str, Any]:
+    """Write a model for "timm", "hf" (transformers) or "onnx", and check it by loading it back there.
+
+    The format is "timm" if None, unless `out` ends in .onnx.
+
+    Returns:
+        "out", "format", "error" (relative, of the features loaded back) and "usage" (code that loads it).
+    """
+    from tutee.commands.export import ExportOptions, export
+
+    options = ExportOptions(
+        model=os.fspath(model), out=Path(out).expanduser(), format=format, backbone=backbone, overwrite=overwrite
+    )
+    return export(options).model_dump()

@@ -19,9 +19,9 @@ from tutee.cli.main import app
 from tutee.cli.main import run as command_line
 from tutee.commands.accepted import ACCEPTED
 from tutee.config.tables import OPTIONS, SECTIONS
+from tutee.data.preprocess import read_crops
 from tutee.data.workers import in_workers
-from tutee.evaluation.features import read_crops
-from tutee.evaluation.replicas import on_devices
+from tutee.features.replicas import Replicas
 from tutee.nets.layers.linear import use_fast_products
 from tutee.parallel.launch import launch
 from tutee.system.devices import autocast
@@ -103,11 +103,11 @@ def watched(monkeypatch):
     def not_launched(*_):
         raise tutee.InputError("launched")
 
-    for name in ("check", "embed", "evaluate", "predict", "fit.run"):
+    for name in ("check", "embed", "evaluate", "predict", "fit"):
         importlib.import_module(f"tutee.commands.{name}")
     watch(in_workers, lambda items, order, workers: workers)
     watch(read_crops, lambda source, numbers, preprocessing, workers, *_: workers)
-    watch(on_devices, lambda model, devices, *_: len(devices))
+    watch(Replicas, lambda model, devices, *_: len(devices))
     watch(use_fast_products, lambda *_: True)
     watch(autocast, lambda device, precision: precision)
     watch(launch, not_launched)

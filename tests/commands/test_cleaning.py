@@ -11,9 +11,9 @@ from PIL import Image, ImageChops
 import tutee
 from tests.support import in_a_browser, teacher_folder, write_images
 from tutee.cli.main import run as command_line
-from tutee.commands.csv_cells import label_cell
 from tutee.evaluation import suspects
-from tutee.evaluation.neighbours import neighbours
+from tutee.features.neighbours import nearest_others
+from tutee.system.csv_cells import label_cell
 
 
 @pytest.fixture(scope="module")
@@ -117,5 +117,5 @@ def test_an_image_between_the_clusters_is_the_first_outlier():
         90, 8, generator=torch.Generator().manual_seed(0)
     )
     features[40] = torch.eye(8)[:3].sum(0)
-    similarity, _ = neighbours(features, 10, torch.device("cpu"))
+    similarity, _ = nearest_others(features, 10, torch.device("cpu"))
     assert suspects.outliers(similarity, np.zeros(90, bool)).rows[0] == 40

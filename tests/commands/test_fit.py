@@ -19,9 +19,9 @@ import tutee
 from tests.pictures import picture, save
 from tests.support import assert_same, heavy_but, in_a_browser, teacher_folder, write_images, write_scenes
 from tutee.cli.main import run as command_line
-from tutee.evaluation import dense_head
 from tutee.training import trainer
 
+pytestmark = pytest.mark.usefixtures("short_heads")
 NAME = "=<b>ß"
 
 
@@ -32,13 +32,6 @@ def fit(data, out, model="vit", **options):
 def rows(file):
     with file.open(encoding="utf-8-sig", newline="") as text:
         return list(csv.DictReader(text))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _short_heads():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dense_head.HeadFitter, "_steps", lambda *_: 60)
-        yield
 
 
 @pytest.fixture(scope="module")

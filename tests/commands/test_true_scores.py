@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from sklearn.metrics import jaccard_score
 
@@ -13,10 +12,10 @@ import tutee
 from tests.pictures import picture, read_rows, save, write_classes, write_clips, write_rows
 from tests.support import FIXTURES, pretrain, teacher_folder, tiny, write_scenes
 from tutee.cli.main import run as command_line
-from tutee.commands.fit import classification
+from tutee.commands.fine_tuner import FineTuner
 from tutee.data.catalogue.stored import Kept
-from tutee.evaluation import dense_head, probes
 
+pytestmark = pytest.mark.usefixtures("short_heads")
 QUIET = {"quiet": True, "workers": 0}
 
 
@@ -35,13 +34,6 @@ def parts_by_check(data, file, **options):
 
 def clips_of(names):
     return {name.partition("_")[0] for name in names}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _short_heads():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dense_head.HeadFitter, "_steps", lambda *_: 40)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -75,24 +67,17 @@ def test_copies_stay_in_one_fold_and_the_estimate_says_what_it_is_of(tmp_path):
     assert "same collection" in found["verdict"]
 
 
-def test_calibration_and_the_probes_rate_keep_groups_whole(tmp_path, monkeypatch):
-    trained, descend = [], probes._descend
-    monkeypatch.setattr(
-        probes, "_descend", lambda x, y, rows, *rest: trained.append(rows) or descend(x, y, rows, *rest)
-    )
-    groups = np.arange(240) // 8
-    probes.linear_probe(torch.randn(240, 4), torch.from_numpy(groups % 2), groups, 2, 0, torch.device("cpu"))
+def test_the_images_that_calibrate_are_whole_groups(tmp_path, monkeypatch):
+    trained = []
 
-    def record(job, method, numbers, *_):
-        trained.append(job.split.train.groups()[numbers])
+    def record(_, plan):
+        trained.extend(os.path.basename(plan.images.path(number)) for number in range(len(plan.images)))
         raise InterruptedError
 
-    monkeypatch.setattr(classification, "finetune", record)
+    monkeypatch.setattr(FineTuner, "__call__", record)
     with pytest.raises(InterruptedError):
         fit(write_clips(tmp_path / "data", 40), tmp_path / "run", finetune=True)
-    for kept, images in ((groups[trained[0]], 240), (trained[-1], 320)):
-        assert len(kept) < images
-        assert set(np.unique(kept, return_counts=True)[1]) == {8}
+    assert len(trained) == 8 * len(clips_of(trained)) < 320
 
 
 @pytest.mark.parametrize("settings", [{}, {"data.group": r"clip\d+"}])

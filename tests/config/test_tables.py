@@ -1,16 +1,16 @@
 import pytest
 
 from tutee.config.tables import from_options, parse_assignments, read_toml
-from tutee.request import Request
 from tutee.system import urls
 from tutee.system.errors import InputError
+from tutee.training.request import TrainingRequest
 
 
 def test_layers_override_in_order(tmp_path):
     (tmp_path / "a.toml").write_text("[train]\nsteps = 5\nseed = 1\n[optimizer]\nlr = 1.0\neps = 0.5")
-    given = Request.of(
+    given = TrainingRequest.of(
         recipe="dino-vit-small", config=tmp_path / "a.toml", lr=2.0, seed=2, settings={"train.seed": 3}
-    ).given
+    ).given.table
     assert given["train"] == {"steps": 5, "seed": 3, "batch_size": 512}
     assert (given["optimizer"]["lr"], given["optimizer"]["eps"], given["optimizer"]["clip"]) == (2.0, 0.5, 3.0)
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import tutee
 from tests.support import assert_same, pretrain, tiny
-from tutee.evaluation import features
+from tutee.features import network
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import fitted
 from tutee.nets.inference import for_inference
@@ -49,7 +49,7 @@ def test_the_twin_gives_timms_features_and_leaves_the_model_alone(name, args, fo
 
 def test_without_fast_paths_no_twin_is_made_and_the_features_are_the_same(images, tmp_path, monkeypatch):
     twins, run, plain = [], tmp_path / "run", {"runtime.fast": False}
-    monkeypatch.setattr(features, "for_inference", lambda model: twins.append(model) or for_inference(model))
+    monkeypatch.setattr(network, "for_inference", lambda model: twins.append(model) or for_inference(model))
     pretrain(images, run, tiny("simclr", plain | {"backbone.trained_blocks": 1, "train.steps": 2}))
     expected = tutee.embed(run, images, patches=True, settings=plain, quiet=True)
     assert not twins

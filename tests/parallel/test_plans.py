@@ -241,11 +241,15 @@ def test_evaluation_counts_each_image_once(two_ranks, split, tmp_path, held_out)
 
 
 SUPERVISED = {
-    "classify": {"method.name": "classify", "method.classes": list("abc"), "method.weights": [1.0, 2.0, 0.5]},
+    "classify": {
+        "method.name": "supervised",
+        "method.task": "classification",
+        "method.objective": {"classes": list("abc"), "weights": [1.0, 2.0, 0.5]},
+    },
     "segment": {
-        "method.name": "segment",
-        "method.code": {"values": [0, 1], "ignored": [2]},
-        "method.weights": [1.0, 2.0],
+        "method.name": "supervised",
+        "method.task": "segmentation",
+        "method.objective": {"code": {"values": [0, 1], "ignored": [2]}, "weights": [1.0, 2.0]},
     },
 }
 BACKBONES = {

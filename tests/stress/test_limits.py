@@ -18,7 +18,7 @@ import tutee
 from tests.support import open_source, pretrain, tiny
 from tutee.data.images.picture import Picture
 from tutee.data.preprocess import Preprocessing
-from tutee.evaluation.knn import knn_hits, leave_one_out
+from tutee.evaluation.knn import knn_rankings, leave_one_out
 
 
 def capped(work, megabytes=500):
@@ -109,7 +109,7 @@ def test_knn_at_ten_thousand_classes():
     def classify():
         bank, labels = torch.randn(20000, 16, generator=torch.Generator().manual_seed(0)), torch.arange(20000) // 2
         bank[1::2] = bank[::2]
-        assert knn_hits(bank[::2], labels[::2], bank[1::2], labels[1::2])[200] == 10000
+        assert knn_rankings(bank[::2], labels[::2], bank[1::2], int(labels.max()) + 1)[200].hits(labels[1::2]).all()
         assert leave_one_out(bank, labels, torch.arange(20000))[0] == 1
 
     capped(classify, 400)

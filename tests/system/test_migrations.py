@@ -34,6 +34,19 @@ STEPS = {
         read_toml(STORED / "format-1/stopped/config.toml"),
         {"views.fit": "crop", "backbone.trained_blocks": "all", "monitor.select": False, "optimizer.layer_decay": 1},
     ),
+    ("SETTINGS", 2): (
+        {"format": 2, "method": {"name": "classify", "classes": ["a", "b"], "labels_checksum": 7}},
+        {"method.name": "supervised", "method.task": "classification", "method.objective.classes": ["a", "b"]},
+    ),
+    ("RUN", 2): (
+        {"format": 2, "request": {"method": {"name": "segment", "labels_checksum": 7}}},
+        {"request.method.task": "segmentation", "request.method.objective.labels_checksum": 7},
+    ),
+    ("BASELINES", 1): (
+        {"format": 1, "predictions": [], "start_scores": [], "masks": [{"training": 0.5}]},
+        {"measurements.segmentation": [{"training": [0.5, 0]}], "masks": None},
+    ),
+    ("FIT", 2): ({"format": 2, "scores": {"accuracy": 0.9, "miou": 0.5}}, {"scores.score": 0.5}),
     ("RUN", 1): (stored_json("format-1/stopped/run.json"), {"has_catalogue": False}),
     ("SUMMARY", 1): (
         stored_json("format-1/finished/summary.json") | {"init": "model", "baselines": {"untrained": 0.5}},

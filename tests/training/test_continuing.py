@@ -24,7 +24,8 @@ from tests.support import (
     train_step_for,
     under,
 )
-from tutee.evaluation import trunk
+from tutee.evaluation.knn import TrainingScore
+from tutee.features import trunk
 from tutee.methods.simclr import Simclr
 from tutee.model_io.locate import open_pretrained
 from tutee.training import adapting
@@ -95,7 +96,7 @@ def test_the_best_on_the_training_labels_is_kept_and_held_out_ones_are_not_neede
     run, split, tmp_path, monkeypatch, scores, step
 ):
     given = iter(scores)
-    monkeypatch.setattr("tutee.training.evaluator.leave_one_out", lambda *_: (next(given), 0.0))
+    monkeypatch.setattr("tutee.tasks.classes.judge.leave_one_out", lambda *_: TrainingScore(next(given, 0.0)))
     settings = SHORT | {"train.steps": 3, "monitor.select_every": 1, "checkpoint.every": 1, "checkpoint.keep": 3}
     assert pretrain(split / "train", tmp_path, settings, init=run)["selection"]["step"] == step
     checkpoint = tmp_path / f"checkpoints/step-00000000{step}/tensors.safetensors"
@@ -104,7 +105,9 @@ def test_the_best_on_the_training_labels_is_kept_and_held_out_ones_are_not_neede
 
 def test_training_on_does_not_cost_the_earlier_result(run, split, tmp_path, monkeypatch):
     score = [0.1]
-    monkeypatch.setattr("tutee.training.evaluator.leave_one_out", lambda *_: (score.pop(0) if score else 0.2, 0.0))
+    monkeypatch.setattr(
+        "tutee.tasks.classes.judge.leave_one_out", lambda *_: TrainingScore(score.pop(0) if score else 0.2)
+    )
     pretrain(split, tmp_path, SHORT | {"train.steps": 2, "monitor.report": True}, init=run)
     first, score[:] = weights_of(tmp_path), [0.9]
     assert "as-init" not in (tmp_path / "report.html").read_text()
@@ -116,7 +119,7 @@ def test_training_on_does_not_cost_the_earlier_result(run, split, tmp_path, monk
 
 def test_a_start_that_is_best_at_its_own_size_is_exported_at_that_size(split, tmp_path, monkeypatch):
     given = iter([0.5, 0.9, 0.6])
-    monkeypatch.setattr("tutee.training.evaluator.leave_one_out", lambda *_: (next(given), 0.0))
+    monkeypatch.setattr("tutee.tasks.classes.judge.leave_one_out", lambda *_: TrainingScore(next(given)))
     settings = SHORT | {"views.size": 16, "monitor.resize_start": True, "monitor.report": True}
     summary = pretrain(split, tmp_path, settings, init=teacher_folder("vit"))
     assert (summary["selection"]["step"], summary["selection"]["size"]) == (0, [32, 32])
@@ -126,8 +129,8 @@ def test_a_start_that_is_best_at_its_own_size_is_exported_at_that_size(split, tm
 
 
 def test_later_evaluations_run_the_last_blocks_only_and_score_what_timm_gives(run, split, tmp_path, monkeypatch):
-    run_stages, trunks = trunk.run_stages, []
-    monkeypatch.setattr(trunk, "run_stages", lambda s, x: trunks.append(x["x"].ndim == 4) or run_stages(s, x))
+    run_stages, trunks = trunk._run, []
+    monkeypatch.setattr(trunk, "_run", lambda s, x: trunks.append(x["x"].ndim == 4) or run_stages(s, x))
     summary = pretrain(split, tmp_path, SHORT | {"monitor.select_every": 1}, init=run)
     assert sum(trunks) == 2 < len(trunks)
     found = tutee.evaluate(tmp_path, probe="knn")

@@ -1,5 +1,4 @@
 import shutil
-import sqlite3
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from sklearn.preprocessing import normalize
 
 import tutee
 from tests.support import assert_same, final_state, pretrain, resolved_for, teacher_folder, tiny, train_step_for
-from tutee.evaluation.feature_cache import CachedFeatures
+from tutee.features.extractor import Extractor
 from tutee.methods.base import STORED_TARGET
 from tutee.training.build import make_loader
 
@@ -40,13 +39,14 @@ def test_the_cache_spares_the_teacher_and_changes_nothing(images, tmp_path, monk
     monkeypatch.setenv("TUTEE_CACHE", str(tmp_path / "cache"))
     pretrain(images, tmp_path / "cold", settings)
     with monkeypatch.context() as patch:
-        patch.setattr(CachedFeatures, "_encode", None)
+        patch.setattr(Extractor, "_forward", None)
         pretrain(shutil.copytree(images, tmp_path / "moved"), tmp_path / "warm", settings)
-    with sqlite3.connect(next((tmp_path / "cache").rglob("*.sqlite"))) as table:
-        table.execute("UPDATE features SET feature = zeroblob(length(feature)) WHERE rowid % 2")
-    table.close()
+    entries = sorted((tmp_path / "cache").glob("features-*/*/*.bin"))
+    assert len(entries) == 24
+    for file in entries[::2]:
+        file.write_bytes(bytes(file.stat().st_size))
     pretrain(images, tmp_path / "zeroed", settings)
-    for file in (tmp_path / "cache").rglob("*.sqlite"):
+    for file in entries:
         file.write_bytes(b"damaged" * 999)
     pretrain(images, tmp_path / "none", settings)
     for name in ("warm", "zeroed", "none"):

@@ -172,7 +172,7 @@ def fit(
     began = time.time()
     from tutee import api
 
-    result = api._fit(began, model, data or None, out, task, finetune, False, options)
+    result = api._fit(began, model, data or None, out, task=task, finetune=finetune, **options)
     _show(result, json, display.fitted)
 
 

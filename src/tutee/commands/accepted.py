@@ -1,8 +1,8 @@
 """The settings that each verb which does not train has a use for. Any other is refused, as it would do nothing."""
 
+from tutee.commands.options import SharedOptions
 from tutee.config.limits import LIMITS
 from tutee.config.tables import OPTIONS, flatten
-from tutee.request import Request
 from tutee.system.errors import InputError, some
 
 
@@ -28,17 +28,15 @@ ACCEPTED = {
 }
 
 
-def not_accepted(verb: str, request: Request) -> list[str]:
-    given = (name for name in flatten(request.given) if name not in ACCEPTED[verb])
-    return sorted(name for name in given if not (name.startswith("backbone.args.") and ACCEPTED[verb] >= _MODEL))
+def not_accepted(verb: str, options: SharedOptions) -> list[str]:
+    """Return the settings that were given, and that the verb has no use for."""
+    idle = flatten(options.given).keys() - ACCEPTED[verb]
+    if ACCEPTED[verb] >= _MODEL:
+        idle = {name for name in idle if not name.startswith("backbone.args.")}
+    return sorted(idle)
 
 
-def spelt(setting: str) -> str:
-    """As its option, if it has one."""
-    return next((f"--{option.replace('_', '-')}" for option, name in OPTIONS.items() if name == setting), setting)
-
-
-def check_accepted(verb: str, request: Request) -> None:
-    if idle := not_accepted(verb, request):
+def check_accepted(verb: str, options: SharedOptions) -> None:
+    if idle := not_accepted(verb, options):
         settings = sorted(ACCEPTED[verb] - {*OPTIONS.values(), "data.val_share"})
         raise InputError(f"{some(idle)} has no effect here; the settings are {', '.join(settings)}")

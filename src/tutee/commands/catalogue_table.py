@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from tutee.commands.csv_cells import csv_writer, label_cell, path_cell
+from tutee.config.settings import Reading
 from tutee.data.catalogue.split import Split
 from tutee.data.tables.headings import SHARE
+from tutee.system.csv_cells import csv_writer, label_cell, path_cell
 from tutee.system.errors import InputError
 from tutee.system.outputs import OutputFile
 from tutee.system.urls import is_url
@@ -21,10 +22,12 @@ Row = dict[str, Any]
 
 
 def catalogue_rows(split: Split) -> tuple[list[str], list[Row]]:
-    """With the columns that have a cell. A drawn split says so, so that the same --val draws nothing anew."""
+    """Return the columns that have a cell, and the rows. A drawn share is noted, so that --val draws nothing anew."""
     rows = [entry._asdict() | {SHARE: split.layout.val_share} for entry in split.entries()]
     filled = [name for name in (*_TARGETS, SHARE) if any(row[name] for row in rows)]
-    return ["path", "split", "group", *(filled if set(filled) - {SHARE} else ["label", *filled])], rows
+    if set(filled) <= {SHARE}:  # The user gets an empty column to fill in.
+        filled.insert(0, "label")
+    return ["path", "split", "group", *filled], rows
 
 
 def _cell(column: str, value: Any) -> Any:
@@ -44,13 +47,13 @@ def write_table(file: Path, columns: Sequence[str], rows: Iterable[Mapping[str, 
 class ReportFiles:
     """`--report`: a page, and beside it a table for each list."""
 
-    def __init__(self, page: Path, given: Mapping[str, Any], overwrite: bool) -> None:
+    def __init__(self, page: Path, data: Reading, overwrite: bool) -> None:
         if page.suffix.lower() != ".html":
             raise InputError(f"--report must name a .html file, and {page} does not")
         names = {kind: page.with_name(f"{page.stem}-{kind.replace('_', '-')}.csv") for kind in _LISTS}
         self.page = OutputFile(page, "check", overwrite, "--report")
         self.tables = {kind: OutputFile(file, "check", overwrite, "--report") for kind, file in names.items()}
-        read = {os.path.realpath(name) for key in ("train", "labels", "exclude") for name in given.get(key, ())}
+        read = {os.path.realpath(name) for name in (*data.train, *data.labels, *data.exclude)}
         for table in self.tables.values():
             if os.fspath(table.place) in read and not overwrite:
                 raise table.refusal(f"{table.path} is in use, and would be written over")

@@ -10,28 +10,32 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tutee.commands.catalogue_table import CORRECTED, ReportFiles, Row, catalogue_rows, write_table
-from tutee.commands.loaded_model import LoadedModel
-from tutee.commands.placement import place_of
 from tutee.config.settings import Data
 from tutee.data.catalogue.split import Split
 from tutee.data.groups.twins import connected
 from tutee.data.images.pixels import PixelFormat, to_unit
-from tutee.data.preprocess import Preprocessing, read_crops
-from tutee.data.sources.derived import Joined, Subset, Tiled
+from tutee.data.preprocess import Preprocessing
+from tutee.data.sources.derived import Joined, Subset
 from tutee.data.sources.source import Source
+from tutee.data.sources.tiles import Tiled
 from tutee.data.tables.headings import SHARE
+from tutee.data.thumbnails import thumbnail
 from tutee.evaluation import suspects
-from tutee.evaluation.feature_cache import CachedFeatures
-from tutee.evaluation.neighbours import neighbours
+from tutee.features.backbone import Backbone
+from tutee.features.crops import CropSet
+from tutee.features.extractor import Extractor
+from tutee.features.neighbours import nearest_others
+from tutee.features.placement import Placement
 from tutee.model_io.model_card import public_name
-from tutee.request import Request
 from tutee.runs.report.page import write_page
-from tutee.runs.report.thumbnails import Shown, shown
-from tutee.runs.terminal import Terminal
+from tutee.system import terminal
 from tutee.system.outputs import writing_together
 from tutee.system.urls import lasting_path
+from tutee.tasks.panels import Card
 
-_NEIGHBOURS, _TO_LABEL, _SHOWN = 10, 50, 48
+_NEIGHBOURS = 10
+_TO_LABEL = 50
+_SHOWN = 48
 _THUMBNAIL = 48
 
 
@@ -81,58 +85,67 @@ def _whole(part: Source) -> Subset:
 class Cleaning:
     """All readable images of all parts, with their features. Without a model those are coarse thumbnails."""
 
-    def __init__(
-        self, split: Split, data: Data, model: LoadedModel | None, request: Request, terminal: Terminal
-    ) -> None:
+    def __init__(self, split: Split, data: Data, backbone: Backbone | None, placement: Placement) -> None:
         parts = [_whole(part) for part in (split.train, split.val, split.unscored) if part]
-        self.split, self.source = split, Joined(parts)
-        self.reading, self.model, self.terminal = PixelFormat.of(data), model, terminal
-        self.device, workers = place_of(request)
-        self.numbers, self.blank, self.features = self._thumbnails(data, workers)
-        if model:
-            preprocessing, _ = model.prepare_for(parts[0], request)
-            with terminal.counting(f"Embedding with {model.weights.name}", len(self.numbers)) as advance:
-                cached = CachedFeatures(model.weights, preprocessing, self.device)
-                read, self.features = cached.of(self.source, self.numbers, workers, advance)
-            self.numbers, self.blank = read, self.blank[np.isin(self.numbers, read)]
+        self.split = split
+        self.source = Joined(parts)
+        self.reading = PixelFormat.of(data)
+        self.backbone = backbone
+        self.device = placement.device
+        self.numbers, self.blank, self.features = self._thumbnails(data, placement.workers)
+        if backbone:
+            images = CropSet(self.source, self.numbers, backbone.preprocessing, placement.workers)
+            with terminal.counting(f"Embedding with {backbone.name}", len(images)) as advance:
+                table = Extractor(backbone, placement, cached=True).table(images, advance)
+            self.blank = self.blank[np.isin(self.numbers, table.numbers)]
+            self.numbers, self.features = table
+
         self.held_out = self.numbers >= len(parts[0])
         self.labels = np.where(self.held_out, -1, self.source.labels(self.source.classes)[self.numbers])
         """Of the training images. A held-out label is never doubted, as dropping hard ones would flatter the score."""
         self.files = np.concatenate([part.numbers for part in parts])[self.numbers]
+        """Each row's number in the catalogue."""
         self.groups = split.grouping().first[self.files]
-        self.not_checked: dict[str, str] = {}
+        self.not_checked = self._not_checked()
+        self._pictures: dict[str, list[list[Card]]] = {kind: [] for kind in KINDS}
+
+    def _not_checked(self) -> dict[str, str]:
+        """Return the lists that cannot be made, each with the reason."""
+        reasons = {}
         if not self.held_out.any():
-            self.not_checked["leaks"] = "nothing is held out"
-        if not model:
-            self.not_checked["wrong_labels"] = "it takes a --model"
+            reasons["leaks"] = "nothing is held out"
+        if not self.backbone:
+            reasons["wrong_labels"] = "it takes a --model"
         elif len(np.unique(self.labels[self.labels >= 0])) < 2:
-            self.not_checked["wrong_labels"] = "the training images do not have two classes"
+            reasons["wrong_labels"] = "the training images do not have two classes"
         if len(self.numbers) < 2:
-            self.not_checked |= dict.fromkeys(("outliers", "wrong_labels", "to_label"), "it takes two images")
-        self._pictures: dict[str, list[list[Shown]]] = {kind: [] for kind in KINDS}
+            reasons |= dict.fromkeys(("outliers", "wrong_labels", "to_label"), "it takes two images")
+        return reasons
 
     def _thumbnails(self, data: Data, workers: int) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        """Return the readable images, whether each is blank, and each one's pixels at six a side."""
         small = Preprocessing((_THUMBNAIL,) * 2, data.mean, data.std, 1.0, "bicubic", "squash", self.reading)
-        numbers, blank, coarse = [], [], []
-        with self.terminal.counting("Making thumbnails", len(self.source)) as advance:
-            for crops in read_crops(self.source, np.arange(len(self.source)), small, workers):
-                if len(crops.numbers):
-                    unit = to_unit(crops.pixels)
-                    numbers.append(crops.numbers)
-                    blank.append((unit.amax((2, 3)) == unit.amin((2, 3))).all(1).numpy())
-                    coarse.append(F.adaptive_avg_pool2d(small.normalise(unit), 6).flatten(1).half())
+        numbers = []
+        blank = []
+        coarse = []
+        with terminal.counting("Making thumbnails", len(self.source)) as advance:
+            for crops in CropSet(self.source, np.arange(len(self.source)), small, workers):
+                unit = to_unit(crops.pixels)
+                numbers.append(crops.numbers)
+                blank.append((unit.amax((2, 3)) == unit.amin((2, 3))).all(1).numpy())
+                coarse.append(F.adaptive_avg_pool2d(small.normalise(unit), 6).flatten(1).half())
                 advance(len(crops.numbers))
         return np.concatenate(numbers), np.concatenate(blank), torch.cat(coarse)
+
+    def _card(self, row: int, caption: str) -> Card:
+        return Card([thumbnail(self.source, int(self.numbers[row]), self.reading)], self._path(row), caption)
 
     def _path(self, row: int) -> str:
         return self.source.path(int(self.numbers[row]))
 
     def _entry(self, kind: str, captions: Mapping[int, str], *cells: Any) -> Row:
         if len(self._pictures[kind]) < _SHOWN:
-            pictures = [
-                shown(self.source, int(self.numbers[row]), self.reading, text) for row, text in captions.items()
-            ]
-            self._pictures[kind].append(pictures)
+            self._pictures[kind].append([self._card(row, caption) for row, caption in captions.items()])
         rounded = (round(cell, 4) if isinstance(cell, float) else cell for cell in cells)
         return dict(zip(KINDS[kind].columns, rounded, strict=True))
 
@@ -141,29 +154,31 @@ class Cleaning:
         return self._entry(kind, captions, self._path(row), self._path(other), similarity)
 
     def _twins(self) -> tuple[np.ndarray, np.ndarray]:
-        """The pairs of rows whose pixels agree, and each row's best agreement."""
-        twins, row_of = self.split.grouping().twins, np.full(len(self.split.catalogue), -1)
+        """Return the pairs of rows whose pixels agree, and each row's best agreement."""
+        twins = self.split.grouping().twins
+        row_of = np.full(len(self.split.catalogue), -1)
         row_of[self.files] = np.arange(len(self.files))
-        pairs, best = row_of[twins.pairs], np.zeros(len(self.files))
+        pairs = row_of[twins.pairs]
+        best = np.zeros(len(self.files))
         present = (pairs >= 0).all(1) & (twins.similarity > 0)
         np.maximum.at(best, pairs[present], twins.similarity[present, None])
         return pairs[present], best
 
     def _duplicates(self, pairs: np.ndarray, similarity: np.ndarray) -> dict[int, Row]:
-        """Of each set of twins in training, all but the first."""
+        """Return all but the first of each set of twins in training."""
         first = connected(pairs[~self.held_out[pairs].any(1)], len(self.files))
         rows = sorted(np.flatnonzero(first != np.arange(len(first))).tolist(), key=lambda row: -similarity[row])
         return {row: self._pair("duplicates", row, first[row], float(similarity[row])) for row in rows}
 
     def _leaks(self, similarity: np.ndarray) -> list[Row]:
-        """Every training image whose group is held out too, so that excluding them leaves no leak."""
+        """Return every training image whose group is held out too, so that excluding them leaves no leak."""
         held_out = {self.groups[row]: row for row in np.flatnonzero(self.held_out)[::-1].tolist()}
         rows = [row for row in np.flatnonzero(~self.held_out).tolist() if self.groups[row] in held_out]
         rows.sort(key=lambda row: -similarity[row])
         return [self._pair("leaks", row, held_out[self.groups[row]], float(similarity[row]) or None) for row in rows]
 
     def _outliers(self) -> list[Row]:
-        similarity, _ = neighbours(self.features, _NEIGHBOURS, self.device)
+        similarity, _ = nearest_others(self.features, _NEIGHBOURS, self.device)
         ranked = zip(*(x.tolist() for x in suspects.outliers(similarity, self.blank)), strict=True)
         return [
             self._entry("outliers", {row: self._path(row)}, self._path(row), score)
@@ -172,7 +187,8 @@ class Cleaning:
         ]
 
     def _wrong_labels(self) -> list[Row]:
-        classes, found = self.source.classes, []
+        classes = self.source.classes
+        found = []
         labels = torch.from_numpy(self.labels)
         ranked = suspects.wrong_labels(self.features, labels, self.groups, len(classes), self.device)
         for row, said, lead in zip(*(x.tolist() for x in ranked), strict=True):
@@ -190,7 +206,7 @@ class Cleaning:
         ]
 
     def find(self) -> dict[str, list[Row] | None]:
-        """None for a list that was not checked."""
+        """Return each list, or None for one that was not checked."""
         pairs, similarity = self._twins()
         duplicates = self._duplicates(pairs, similarity)
         searches: dict[str, Callable[[], list[Row]]] = {
@@ -203,7 +219,7 @@ class Cleaning:
         return {kind: None if kind in self.not_checked else search() for kind, search in searches.items()}
 
     def _corrected(self, wrong: list[Row]) -> tuple[list[str], list[Row]]:
-        """The whole catalogue, so that no image changes its part, with the suspects first and as suggested."""
+        """Return the whole catalogue, so that no image changes its part, with the suspects first and as suggested."""
         suggested = {lasting_path(row["path"]): (place, row["label"]) for place, row in enumerate(wrong)}
         columns, rows = catalogue_rows(self.split)
         for row in rows:
@@ -223,7 +239,7 @@ class Cleaning:
         return tables
 
     def write(self, files: ReportFiles, found: Mapping[str, list[Row] | None], notices: list[str]) -> dict[str, str]:
-        """The page and, beside it, a table for each list that was checked. Returns the tables' paths."""
+        """Write the page and, beside it, a table for each list that was checked. Return the tables' paths."""
         tables = self._tables(found)
         lists = [
             kind._asdict()
@@ -236,7 +252,7 @@ class Cleaning:
             }
             for name, kind in KINDS.items()
         ]
-        model = public_name(self.model.weights.name) if self.model else "their pixels; --model finds more"
+        model = public_name(self.backbone.name) if self.backbone else "their pixels; --model finds more"
         with writing_together([*files.tables.values(), files.page]) as (*drafts, page):
             for kind, draft in zip(files.tables, drafts, strict=True):
                 if kind in tables:

@@ -1,102 +1,122 @@
 """`tutee embed`: each image's pooled feature, and perhaps its patch features, in a file or in arrays."""
 
-import contextlib
+import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from tutee.commands.accepted import check_accepted
 from tutee.commands.embedding_files import Piece, writer_for
-from tutee.commands.loaded_model import LoadedModel
-from tutee.commands.placement import devices_of, place_of
-from tutee.config.settings import Reading
+from tutee.commands.named_model import NamedModel
+from tutee.commands.options import SharedOptions
+from tutee.commands.own_inputs import check_not_among_inputs
+from tutee.commands.placement import placement_of, running_backbones
+from tutee.commands.results import Result
 from tutee.data.catalogue.split import open_images
-from tutee.data.sources.source import Source
-from tutee.evaluation.features import CropSet, model_encoder, patch_encoder
+from tutee.features.crops import CropSet, none_readable
+from tutee.features.extractor import Extractor
+from tutee.features.network import PATCHES, POOLED
 from tutee.model_io.locate import check_architecture_is_needed
-from tutee.request import Request
-from tutee.runs.terminal import Terminal
-from tutee.system.errors import InputError, TrainingError
+from tutee.system import messages, terminal
+from tutee.system.errors import InputError
 from tutee.system.outputs import OutputFile
 
-
-def check_not_input(out: Path, named: Sequence[str], source: Source) -> None:
-    files = (
-        {os.path.dirname(source.path(number)) for number in range(len(source))}
-        if out.suffix.lower() == ".parquet"
-        else set()
-    )
-    for path in (*named, *files):
-        with contextlib.suppress(OSError):
-            if os.path.samefile(path, out):
-                raise InputError(f"{out} is part of the data; give another --out")
-    among = any(out.resolve().is_relative_to(Path(path).resolve()) for path in named)
-    if among and files and not any(map(os.path.isdir, files)):
-        raise InputError(f"{out} would be taken for one of the data's shards; give an --out elsewhere")
+logger = logging.getLogger(__name__)
 
 
-def embed(model: str, request: Request, out: Path | None, patches: bool, terminal: Terminal) -> dict[str, Any]:
-    check_accepted("embed", request)
-    check_architecture_is_needed([model], request.given.get("backbone"))
-    if out is None:
-        return _embed(model, request, None, patches, terminal)
-    writer_for(out, patches)  # A name that it cannot write is refused first.
-    with OutputFile(out, "embed", request.overwrite).claimed() as output:
-        return _embed(model, request, output, patches, terminal)
+@dataclass(frozen=True)
+class EmbedOptions:
+    """The model, and where its features go. Without `out` they are returned."""
+
+    model: str
+    out: Path | None
+    patches: bool
+    shared: SharedOptions
 
 
-def _embed(
-    model: str, request: Request, output: OutputFile | None, patches: bool, terminal: Terminal
-) -> dict[str, Any]:
-    out, (_, workers), devices = output.path if output else None, place_of(request), devices_of(request)
-    loaded = LoadedModel(model, request.asked("views.size"), request.given.get("backbone"))
-    given = loaded.data_settings(request)
-    if request.train is None and not given.get("train"):
-        raise InputError("name the images to embed")
-    source = open_images(Reading.of(given), request.train).source
-    if out:
-        check_not_input(out, given.get("train", ()), source)
-    notices = list(source.notices)
-    if tile := given.get("tile"):
-        notices.append(f"Each row is a tile of {tile[0]}x{tile[1]}, and its path ends in #top,left.")
-    preprocessing = loaded.preprocessing(source, given)
-    crops = CropSet(source, np.arange(len(source)), preprocessing, workers, keep=False)
-    encoder_of: Callable[..., Any] = patch_encoder if patches else model_encoder
-    rows, shapes = 0, dict[str, list[int]]()
+class EmbedResult(Result):
+    """What was written."""
 
-    def pieces() -> Iterator[Piece]:
-        nonlocal rows
-        with terminal.counting("Embedding", len(source)) as advance:
-            for batch, found in crops.through(loaded.create(), devices, encoder_of):
-                named = zip(("embeddings", "patches"), found if isinstance(found, tuple) else (found,), strict=False)
-                arrays = {name: values.numpy() for name, values in named}
-                if not np.isfinite(arrays["embeddings"]).all():
-                    raise TrainingError(f"{model} gives features that are not finite")
-                rows += len(batch.numbers)
-                shapes.update({name: list(values.shape[1:]) for name, values in arrays.items()})
+    out: str | None
+    images: int
+    width: int
+    patch_shape: list[int] | None
+    returned: dict[str, Any] = Field(exclude=True)
+    """Without a file: the arrays "embeddings" and perhaps "patches", and the "paths" of their rows."""
+
+    def as_dict(self) -> dict[str, Any]:
+        absent = set() if self.patch_shape else {"patch_shape"}
+        return self.model_dump(mode="json", exclude=absent) | self.returned
+
+
+class _Embedder:
+    """The pass over the images, and what it has given so far."""
+
+    def __init__(self, options: EmbedOptions) -> None:
+        shared = options.shared
+        model = NamedModel(options.model, shared.image_size, shared.architecture)
+        if not shared.names_images:
+            raise InputError("name the images to embed")
+        data = model.reading(shared.data)
+        self.images = open_images(data, shared.train).source
+        if options.out:
+            check_not_among_inputs(options.out, data.train, self.images)
+        if data.tile:
+            logger.info(f"Each row is a tile of {data.tile[0]}x{data.tile[1]}, and its path ends in #top,left.")
+
+        backbone = model.backbone_for(self.images, shared.data)
+        placement = placement_of(shared.runtime)
+        self._extractor = Extractor(backbone, placement, PATCHES if options.patches else POOLED)
+        self.crops = CropSet(self.images, np.arange(len(self.images)), backbone.preprocessing, placement.workers)
+        self.rows = 0
+        self.shapes: dict[str, list[int]] = {}
+
+    def pieces(self) -> Iterator[Piece]:
+        with terminal.counting("Embedding", len(self.images)) as advance:
+            for batch, features in self._extractor.stream(self.crops):
+                arrays = {}
+                for name, values in zip(("embeddings", "patches"), features, strict=False):
+                    arrays[name] = values.cpu().numpy()
+                    self.shapes[name] = list(values.shape[1:])
+                self.rows += len(batch.numbers)
                 advance(len(batch.numbers))
                 yield Piece(batch.numbers, arrays)
-        if not rows:
-            raise crops.none_readable()
+        if not self.rows:
+            raise none_readable(self.images, self.crops.unreadable)
 
-    kept: dict[str, Any] = {}
-    if output:
-        with output.writing() as draft:
-            writer_for(output.path, patches)(draft, source, pieces())
-    else:
-        made = list(pieces())
-        kept = {name: np.concatenate([piece.arrays[name] for piece in made]) for name in shapes}
-        kept["paths"] = [source.path(number) for piece in made for number in piece.numbers.tolist()]
-    return {
-        "out": out and os.fspath(out),
-        "images": rows,
-        "width": shapes["embeddings"][0],
-        **({"patch_shape": shapes["patches"]} if patches else {}),
-        **kept,
-        "skipped_files": sorted(crops.unreadable),
-        "skip_reasons": crops.unreadable,
-        "notices": [*loaded.notices, *notices],
-    }
+    def in_memory(self) -> dict[str, Any]:
+        pieces = list(self.pieces())
+        arrays = {name: np.concatenate([piece.arrays[name] for piece in pieces]) for name in self.shapes}
+        paths = [self.images.path(number) for piece in pieces for number in piece.numbers.tolist()]
+        return {**arrays, "paths": paths}
+
+
+def embed(options: EmbedOptions) -> EmbedResult:
+    shared = options.shared
+    check_accepted("embed", shared)
+    check_architecture_is_needed([options.model], shared.architecture)
+    returned = {}
+    with running_backbones(shared.runtime), messages.recorded() as said:
+        if options.out is None:
+            embedder = _Embedder(options)
+            returned = embedder.in_memory()
+        else:
+            write = writer_for(options.out, options.patches)
+            with OutputFile(options.out, "embed", shared.overwrite).claimed() as output:
+                embedder = _Embedder(options)
+                with output.writing() as draft:
+                    write(draft, embedder.images, embedder.pieces())
+    return EmbedResult(
+        out=os.fspath(options.out) if options.out else None,
+        images=embedder.rows,
+        width=embedder.shapes["embeddings"][0],
+        patch_shape=embedder.shapes.get("patches"),
+        returned=returned,
+        skip_reasons=embedder.crops.unreadable,
+        notices=said.texts,
+    )

@@ -10,8 +10,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from tutee.commands.csv_cells import csv_writer, path_cell, valid_text
 from tutee.data.sources.source import Source
+from tutee.system.csv_cells import csv_writer, path_cell, valid_text
 from tutee.system.errors import InputError, require
 
 
@@ -29,7 +29,8 @@ _ROWS = 8192
 
 def _npz(file: Path, source: Source, pieces: Pieces) -> None:
     """An array's header holds its length, so the rows wait in scratch files until that is known."""
-    numbers, scratch = [], dict[str, tuple[IO[bytes], tuple[int, ...]]]()
+    numbers = []
+    scratch: dict[str, tuple[IO[bytes], tuple[int, ...]]] = {}
     with contextlib.ExitStack() as opened, zipfile.ZipFile(file, "w") as archive:
         for piece in pieces:
             numbers.append(piece.numbers)
@@ -59,9 +60,11 @@ def _parquet(file: Path, source: Source, pieces: Pieces) -> None:
     import pyarrow.parquet
 
     with file.open("wb") as stream, contextlib.ExitStack() as opened:  # pyarrow opens only paths that are text.
-        writer, waiting = None, []
+        writer = None
+        waiting = []
         for numbers, arrays in pieces:
-            paths, features = [valid_text(source.path(number)) for number in numbers.tolist()], arrays["embeddings"]
+            paths = [valid_text(source.path(number)) for number in numbers.tolist()]
+            features = arrays["embeddings"]
             vectors = pyarrow.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
             waiting.append(pyarrow.table({"path": paths, "embedding": vectors}))
             writer = writer or opened.enter_context(pyarrow.parquet.ParquetWriter(stream, waiting[0].schema))

@@ -1,72 +1,105 @@
-"""`tutee eval FITTED --val DATA`: the fitted classifier or segmenter itself, with no training image at hand."""
+"""`tutee eval FITTED --val DATA`: the fitted model itself, with no training image at hand."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tutee.commands.accepted import spelt
-from tutee.commands.answers import Answering, open_for, scored_part
-from tutee.commands.evaluate_masks import result_key
-from tutee.commands.loaded_model import LoadedModel
+from tutee import tasks
+from tutee.commands.answers import Answering, look_for_twins, open_for, scored_part
+from tutee.commands.evaluation_result import FIRST, EvalResult, result_key
+from tutee.commands.named_model import NamedModel
+from tutee.commands.options import SharedOptions
+from tutee.commands.placement import placement_of
+from tutee.commands.results import ScoredResult
 from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
-from tutee.request import Request
-from tutee.runs.fitted import FittedRun
-from tutee.runs.report.page import unreadable_notes, write_page
-from tutee.runs.seen_images import Resemblance
-from tutee.runs.terminal import Terminal
+from tutee.data.sources.source import Source
+from tutee.evaluation.scores import HeldOut
+from tutee.features.extractor import Extractor
+from tutee.system import terminal
 from tutee.system.errors import InputError
 
 _FOR_PROBES = ("views.size", "train.seed", "data.val_share", "data.mask_values", "backbone.name")
 
 
-def _on_new_images(loaded: LoadedModel, given: dict[str, Any], request: Request) -> Answering:
-    images = open_for(loaded, given | {"train": given.get("val", ()), "val": ()}, request.val)
-    answering = Answering(loaded, images.source, given, request)
-    answering.notices += images.rows.notices
-    answering.score_on(scored_part(images))
-    answering.why_unscored = images.catalogue.no_classes or answering.why_unscored
-    return answering
+class _ToScore(NamedTuple):
+    images: Source
+    data: Reading
+    scorable: np.ndarray
+    held_out: HeldOut
 
 
-def _on_its_held_out_images(loaded: LoadedModel, given: dict[str, Any], request: Request) -> Answering:
-    fit = FittedRun(loaded.run.path).read()
+def score_fitted(models: Sequence[NamedModel], options: SharedOptions) -> EvalResult:
+    options.refuse(_FOR_PROBES, "is for a --probe; a fitted model is scored as it is")
+    results = {}
+    verdicts = {}
+    panels = []
+    for place, model in enumerate(models):
+        found = _score(model, options)
+        results[result_key(place, model.name)] = {"model": model.name} | found.model_dump(
+            mode="json", exclude={"notices"}
+        )
+        verdicts[model.name] = found.verdict or ""
+        for panel in found.scores.panels(model.required_task().classes) if found.scores else ():
+            title = f"{panel.title}: {model.name}" if len(models) > 1 else panel.title
+            panels.append(panel._replace(title=title))
+    return EvalResult(
+        model=models[0].name,
+        results=results,
+        headline=results[FIRST],
+        verdicts=verdicts,
+        panels=panels,
+        skip_reasons=results[FIRST]["skip_reasons"],
+    )
+
+
+def _score(model: NamedModel, options: SharedOptions) -> ScoredResult:
+    task = model.required_task()
+    with terminal.waiting("Opening the images"):
+        if options.data.val or options.val:
+            images, data, scorable, held_out = _new_images(model, options)
+        else:
+            images, data, scorable, held_out = _its_held_out_images(model, options)
+        extractor = Extractor(model.backbone_for(images, options.data), placement_of(options.runtime), task.features)
+
+    answering = Answering(task, extractor, images, data)
+    answering.score_on(scorable, held_out)
+    scored = answering.score(f"Scoring {model.name}")
+    if scored is None:
+        raise _unscorable(model, answering.failure or f"no {task.target} of {images.location} can be read")
+    return ScoredResult(**answering.result_fields(scored))
+
+
+def _new_images(model: NamedModel, options: SharedOptions) -> _ToScore:
+    task = model.required_task()
+    data = model.reading(options.data).model_copy(update={"train": options.data.val, "val": ()})
+    opened = open_for(model, data, options.val)
+    chosen = scored_part(opened)
+    scorable = task.scorable(opened.source, chosen)
+    if not scorable.any():
+        raise _unscorable(model, opened.catalogue.no_classes or task.why_unscorable(opened.source, chosen))
+    held_out = look_for_twins(model, opened.source, scorable, data, options.runtime.workers)
+    return _ToScore(opened.source, data, scorable, held_out)
+
+
+def _its_held_out_images(model: NamedModel, options: SharedOptions) -> _ToScore:
+    task = model.required_task()
+    tasks.check_settings(type(task), options.data)
+    fit = model.fitted_run.read()
     if not (fit and fit.data.get("train") and (fit.scores or fit.with_twins)):
-        raise InputError(f"give labelled images to score {loaded.weights.name} on with --val")
-    given = fit.data | given
-    split = open_split(Reading.of(given), kept=loaded.kept(), workers=request.asked("runtime.workers"))
-    if split.val is None:
-        raise InputError(f"the images that {loaded.weights.name} held out are gone; give others with --val")
-    answering = Answering(loaded, split.val, given, request)
-    answering.notices += split.notices
-    answering.score_on(np.ones(len(split.val), bool), Resemblance(split.val.groups(), split.val.twinned()))
-    return answering
+        raise InputError(f"give labelled images to score {model.weights.name} on with --val")
+    data = Reading.of(fit.data | model.reading(options.data).stated())
+    val = open_split(data, kept=model.kept_split(), workers=options.runtime.workers).val
+    if val is None:
+        raise InputError(f"the images that {model.weights.name} held out are gone; give others with --val")
+
+    chosen = np.ones(len(val), bool)
+    scorable = task.scorable(val, chosen)
+    if not scorable.any():
+        raise _unscorable(model, task.why_unscorable(val, chosen))
+    return _ToScore(val, data, scorable, HeldOut(val.groups(), val.twinned()))
 
 
-def evaluate_fitted(
-    models: Mapping[str, LoadedModel], request: Request, report: Path | None, terminal: Terminal
-) -> dict[str, Any]:
-    if idle := [spelt(name) for name in _FOR_PROBES if request.asked(name) is not None]:
-        raise InputError(f"{idle[0]} is for a --probe; a fitted model is scored as it is")
-    results: dict[str, dict[str, Any]] = {}
-    scored, notices = {}, list[str]()
-    for place, (name, loaded) in enumerate(models.items()):
-        given = loaded.data_settings(request)
-        with terminal.waiting("Opening the images"):
-            opening = _on_new_images if given.get("val") or request.val else _on_its_held_out_images
-            answering = opening(loaded, given, request)
-        if len(answering.to_score):
-            with terminal.counting(f"Scoring {name}", len(answering.to_score)) as advance:
-                answering.score(advance)
-        if answering.scored is None:
-            raise InputError(f"{name} cannot be scored: {answering.why_unscored}")
-        results[result_key(place, name)] = {"model": name} | answering.result()
-        scored[name] = answering.scored, answering.head.task
-        notices += [*loaded.notices, *answering.notices]
-    notices = list(dict.fromkeys(notices))
-    if report:
-        notes = [*notices, *unreadable_notes(results["model"]["skip_reasons"])]
-        write_page(report, "scores.html", name="Evaluation", scored=scored, notices=notes)
-    return results["model"] | {"results": results, "notices": notices}
+def _unscorable(model: NamedModel, reason: str) -> InputError:
+    return InputError(f"{model.name} cannot be scored: {reason}")

@@ -1,32 +1,32 @@
 """`tutee export`: write a model for another library, load it back there, and keep it only if it agrees."""
 
-import contextlib
+import logging
 import os
-from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-import timm
 import torch
-from torch import Tensor
+from pydantic import BaseModel
+from torch import Tensor, nn
 
-from tutee.commands.loaded_model import LoadedModel
-from tutee.data.images.picture import full_scale
-from tutee.data.preprocess import Preprocessing
-from tutee.evaluation.predictors import classifier, segmenter
-from tutee.model_io.fitted_folder import Task, timm_classifier, write_fitted
+from tutee.commands.named_model import NamedModel
+from tutee.model_io import loading_back
+from tutee.model_io.fitted_folder import state_with_classifier, write_fitted
 from tutee.model_io.hf_folder import write_hf_folder
 from tutee.model_io.locate import check_architecture_is_needed
 from tutee.model_io.model_card import model_card, public_name, usage
 from tutee.model_io.onnx_file import describe_input, write_onnx
 from tutee.model_io.timm_folder import write_timm_folder
-from tutee.nets.backbones.families import adaptor_for
-from tutee.runs.fitted import FittedRun
+from tutee.nets.backbones.families import adaptor_for, fitted
 from tutee.runs.verdict import verdict
-from tutee.system.errors import InputError, TrainingError, require, some, unknown
-from tutee.system.files import write_json
+from tutee.system import messages
+from tutee.system.errors import InputError, TrainingError, require, unknown
+from tutee.system.files import check_holds_weights, write_json
 from tutee.system.outputs import OutputFile, OutputFolder
+from tutee.tasks.base import Task
+
+logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-3  # LayerNorm's epsilon does not travel between libraries.
 _PACKAGES = {"timm": (), "hf": ("transformers",), "onnx": ("onnx", "onnxscript", "onnxruntime")}
@@ -34,159 +34,183 @@ _ONE_FILE_BYTES = 1536 * 2**20
 _ONNX_NAME = "model.onnx"
 
 
-def _check_preprocessing(found: Tensor, preprocessing: Preprocessing) -> None:
-    """`found` is the target library's input for an image that is grey halfway between black and white."""
-    expected = preprocessing.normalise(torch.full((1, preprocessing.pixel_format.channels, *preprocessing.size), 0.5))
-    if found.shape != expected.shape or not torch.allclose(found.float(), expected, rtol=1e-2, atol=1e-2):
-        raise TrainingError("the exported preprocessing differs from the model's own; nothing was written")
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """The model, and where and in which format it is written."""
+
+    model: str
+    out: Path
+    format: str | None
+    backbone: str | None
+    """The timm architecture of a checkpoint file."""
+    overwrite: bool
+
+    @property
+    def one_file(self) -> bool:
+        return self.out.suffix.lower() == ".onnx"
+
+    @property
+    def kind(self) -> str:
+        """The format, which follows from the name of `out` unless it was given."""
+        return self.format or ("onnx" if self.one_file else "timm")
 
 
-def _mid_grey(preprocessing: Preprocessing) -> Tensor:
-    pixel_format = preprocessing.pixel_format
-    value = np.mean(pixel_format.range or (0, full_scale(pixel_format.dtype)))
-    return torch.full((pixel_format.channels, *preprocessing.resized), float(value))
+class ExportResult(BaseModel):
+    """What was written."""
+
+    out: str
+    format: str
+    error: float
+    """The largest relative difference of the outputs, once the export was loaded back."""
+    usage: str
+    """Code that loads it."""
+    notices: list[str]
 
 
-def _run_timm(folder: Path, images: Tensor, preprocessing: Preprocessing) -> Tensor:
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    unit = _mid_grey(preprocessing) / full_scale(preprocessing.pixel_format.dtype)
-    _check_preprocessing(transform(unit)[None], preprocessing)
-    return model(images)
+class _Exported(NamedTuple):
+    """The model as the format can hold it."""
+
+    backbone: nn.Module
+    whole: nn.Module
+    task: Task | None
+    """Its head, if `whole` includes it."""
+
+    @property
+    def output_name(self) -> str:
+        return self.task.output_name if self.task else "features"
 
 
-@contextlib.contextmanager
-def _without_bars() -> Iterator[None]:
-    from transformers.utils import logging
+def export(options: ExportOptions) -> ExportResult:
+    _check_options(options)
+    output: OutputFile | OutputFolder
+    if options.one_file:
+        output = OutputFile(options.out, "export", options.overwrite)
+    else:
+        output = OutputFolder(options.out, "export", options.overwrite, reads=[options.model])
 
-    shown = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            logging.enable_progress_bar()
-
-
-def _run_hf(folder: Path, images: Tensor, preprocessing: Preprocessing) -> Tensor:
-    from transformers import AutoImageProcessor, AutoModel
-
-    with _without_bars():
-        model, info = AutoModel.from_pretrained(folder, output_loading_info=True, local_files_only=True)
-    if stray := [*info["missing_keys"], *info["unexpected_keys"]]:
-        raise TrainingError(f"transformers did not load the export whole ({some(stray)}); nothing was written")
-    processor = AutoImageProcessor.from_pretrained(folder, local_files_only=True)
-    grey = processor(_mid_grey(preprocessing), input_data_format="channels_first", return_tensors="pt")
-    _check_preprocessing(grey["pixel_values"], preprocessing)
-    output = model(pixel_values=images)
-    return output.pooler_output if "pooler_output" in output else output.last_hidden_state.mean((2, 3))
-
-
-def _run_onnx(file: Path, images: Tensor) -> Tensor:
-    """In batches of sizes that the exporter never saw."""
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(os.fspath(file), providers=["CPUExecutionProvider"])
-    return torch.cat([torch.from_numpy(session.run(None, {"images": x.numpy()})[0]) for x in images.split(3)])
+    with output.claimed(), messages.recorded() as said, torch.no_grad():
+        model = NamedModel(options.model, architecture={"name": options.backbone} if options.backbone else None)
+        exported = _as_format_holds_it(model, options)
+        images = loading_back.probe_images(model.weights.preprocessing)
+        expected = exported.whole(images)
+        card = _card(model, exported, options, expected.shape[1])
+        with output.writing() as draft, torch.random.fork_rng(devices=[]):
+            error = _relative_error(_write_and_run(draft, model, exported, options, card, images), expected)
+            if not error <= TOLERANCE:
+                raise TrainingError(
+                    f"loaded back, the export differs from {options.model} by {error:.1e}, over {TOLERANCE:g}; "
+                    "nothing was written"
+                )
+            if not options.one_file:
+                (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
+    snippet = _usage(model, exported, options.kind, _opened_path(options))
+    return ExportResult(out=os.fspath(options.out), format=options.kind, error=error, usage=snippet, notices=said.texts)
 
 
-def _test_images(preprocessing: Preprocessing) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    coarse = torch.rand(4, preprocessing.pixel_format.channels, 6, 6, generator=generator)
-    smooth = torch.nn.functional.interpolate(coarse, preprocessing.size, mode="bilinear")
-    return preprocessing.normalise(0.8 * smooth + 0.2 * torch.rand(smooth.shape, generator=generator))
+def _check_options(options: ExportOptions) -> None:
+    check_holds_weights(options.out)
+    if options.kind not in _PACKAGES:
+        raise unknown("format", options.kind, _PACKAGES)
+    require(f"--format {options.kind}", *_PACKAGES[options.kind])
+    if options.one_file and options.kind != "onnx":
+        raise InputError(f"--format {options.kind} writes a folder, and {options.out} is named like an ONNX file")
+    check_architecture_is_needed([options.model], options.backbone)
 
 
-def _origin(loaded: LoadedModel) -> str:
-    """How the model was made, for its card."""
-    if fit := FittedRun(loaded.run.path).read():
-        return f"It was fitted on `{public_name(fit.model)}`, whose licence applies. {fit.verdict.sentence}"
-    if not (loaded.settings and (summary := loaded.summary)):
-        return f"It was converted from `{public_name(loaded.weights.name)}`, whose licence applies."
-    tile = loaded.settings.data.tile
-    items = f"tiles of {tile[0]} x {tile[1]} pixels (so give it such tiles)" if tile else "images"
-    start = f", starting from `{public_name(summary.init)}`" if summary.init else ""
-    judged = verdict(summary, loaded.run.read_assessment(summary))
-    if (selection := summary.selection) and not selection.step:
-        return judged.sentence
-    steps = selection.step if selection else summary.backbone_step or summary.steps
-    return (
-        f"It was trained without labels by {summary.method} on {summary.images:,} {items} for "
-        f"{steps:,} steps{start}.\n\n{judged.sentence}"
+def _as_format_holds_it(model: NamedModel, options: ExportOptions) -> _Exported:
+    backbone = model.weights.create()
+    if options.one_file and sum(tensor.nbytes for tensor in backbone.state_dict().values()) > _ONE_FILE_BYTES:
+        raise InputError("this model is too large for one ONNX file; give a folder as --out")
+    task = model.task
+    if task is None:
+        return _Exported(backbone, backbone, None)
+
+    classifier = task.timm_classifier() if options.kind == "timm" else None
+    if options.kind == "onnx" or (classifier and state_with_classifier(model.weights, classifier)):
+        return _Exported(backbone, task.module(backbone, model.weights.preprocessing), task)
+    logger.info(f"The {options.kind} format holds the backbone alone; --format onnx includes the head.")
+    return _Exported(backbone, backbone, None)
+
+
+def _write_and_run(
+    draft: Path, model: NamedModel, exported: _Exported, options: ExportOptions, card: str, images: Tensor
+) -> Tensor:
+    """Write the export, and return what the target library makes of `images` with it."""
+    weights = model.weights
+    preprocessing = weights.preprocessing
+    if options.kind == "hf":
+        write_hf_folder(draft, exported.backbone, preprocessing)
+        return loading_back.run_hf(draft, images, preprocessing)
+
+    if options.kind == "timm":
+        if model.task:
+            write_fitted(draft, weights, model.task.stored(), model.task.timm_classifier())
+        else:
+            architecture = fitted(weights.architecture, preprocessing.size, weights.channels)
+            write_timm_folder(draft, architecture, exported.backbone.state_dict(), preprocessing)
+        return loading_back.run_timm(draft, images, preprocessing)
+
+    description = describe_input(preprocessing) | (exported.task.onnx_metadata() if exported.task else {})
+    file = draft if options.one_file else draft / _ONNX_NAME
+    write_onnx(file, exported.whole, exported.output_name, description, card)
+    if not options.one_file:
+        write_json(draft / "preprocessing.json", description)
+    return loading_back.run_onnx(file, images)
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    differences = (found - expected).flatten(1).norm(dim=1)
+    return float((differences / expected.flatten(1).norm(dim=1).clamp_min(1e-30)).max())
+
+
+def _opened_path(options: ExportOptions) -> Path:
+    """Return the path that the target library is given."""
+    if options.kind == "onnx" and not options.one_file:
+        return options.out / _ONNX_NAME
+    return options.out
+
+
+def _usage(model: NamedModel, exported: _Exported, kind: str, path: Path) -> str:
+    return usage(kind, path, model.weights.preprocessing, adaptor_for(exported.backbone).family, exported.output_name)
+
+
+def _card(model: NamedModel, exported: _Exported, options: ExportOptions, width: int) -> str:
+    # A card gets published, so it names no local folder.
+    name = _opened_path(options).name if options.kind == "onnx" else options.out.resolve().name
+    tag = "image-feature-extraction"
+    purpose = f"A vision backbone, exported by tutee, that gives {width} features for an image."
+    if exported.task:
+        tag = exported.task.hub_tag()
+        purpose = exported.task.purpose()
+    return model_card(
+        options.kind,
+        title=model.summary.backbone if model.summary else public_name(model.name),
+        tag=tag,
+        description=f"{purpose} {_origin(model)}",
+        preprocessing=model.weights.preprocessing,
+        snippet=_usage(model, exported, options.kind, Path(name)),
     )
 
 
-def _with_head(loaded: LoadedModel, kind: str, backbone: Any) -> tuple[Any, Task | None]:
-    """The model as this format can hold it."""
-    if (head := loaded.head) is None:
-        return backbone, None
-    if kind == "onnx" and head.task.name == "segmentation":
-        return segmenter(backbone, loaded.weights.preprocessing, head, fast=False), head.task
-    if kind == "onnx" or (
-        kind == "timm" and head.task.name == "classification" and timm_classifier(loaded.weights, head)
-    ):
-        return classifier(backbone, head), head.task
-    loaded.notices.append(f"The {kind} format holds the backbone alone; --format onnx includes the head.")
-    return backbone, None
+def _origin(model: NamedModel) -> str:
+    """Say how the model was made."""
+    if fit := model.fitted_run.read():
+        return f"It was fitted on `{public_name(fit.model)}`, whose licence applies. {fit.verdict.sentence}"
+    summary = model.summary
+    if not (model.settings and summary):
+        return f"It was converted from `{public_name(model.weights.name)}`, whose licence applies."
 
-
-def export(name: str, kind: str | None, out: Path, backbone: str | None, overwrite: bool) -> dict[str, Any]:
-    one_file = out.suffix.lower() == ".onnx"
-    if (kind := kind or ("onnx" if one_file else "timm")) not in _PACKAGES:
-        raise unknown("format", kind, _PACKAGES)
-    require(f"--format {kind}", *_PACKAGES[kind])
-    if one_file and kind != "onnx":
-        raise InputError(f"--format {kind} writes a folder, and {out} is named like an ONNX file")
-    output = OutputFile(out, "export", overwrite) if one_file else OutputFolder(out, "export", overwrite, reads=[name])
-    check_architecture_is_needed([name], backbone)
-    with output.claimed():
-        return _export(name, kind, output, backbone)
-
-
-@torch.no_grad()
-def _export(name: str, kind: str, door: OutputFile | OutputFolder, backbone: str | None) -> dict[str, Any]:
-    out, one_file = door.path, isinstance(door, OutputFile)
-    loaded = LoadedModel(name, backbone={"name": backbone} if backbone else None)
-    model, preprocessing = loaded.weights.create(), loaded.weights.preprocessing
-    if one_file and sum(x.nbytes for x in model.state_dict().values()) > _ONE_FILE_BYTES:
-        raise InputError("this model is too large for one ONNX file; give a folder as --out")
-    images = _test_images(preprocessing)
-    family, (whole, task) = adaptor_for(model).family, _with_head(loaded, kind, model)
-    expected, output = whole(images), "logits" if task else "features"
-    opened = out / _ONNX_NAME if kind == "onnx" and not one_file else out
-    target = out.resolve()
-    title = loaded.summary.backbone if loaded.summary else public_name(name)
-    snippet = usage(kind, Path(opened.name if kind == "onnx" else target.name), preprocessing, family, output)
-    card = model_card(kind, title, _origin(loaded), expected.shape[1], preprocessing, snippet, task)
-    with door.writing() as draft, torch.random.fork_rng(devices=[]):
-        if kind == "timm" and loaded.head:
-            write_fitted(draft, loaded.weights, loaded.head)
-            found = _run_timm(draft, images, preprocessing)
-        elif kind == "timm":
-            write_timm_folder(draft, loaded.architecture, model.state_dict(), preprocessing)
-            found = _run_timm(draft, images, preprocessing)
-        elif kind == "hf":
-            write_hf_folder(draft, model, preprocessing)
-            found = _run_hf(draft, images, preprocessing)
-        else:
-            write_onnx(file := draft if one_file else draft / _ONNX_NAME, whole, preprocessing, card, task)
-            found = _run_onnx(file, images)
-            if not one_file:
-                write_json(draft / "preprocessing.json", describe_input(preprocessing, task))
-        error = float(
-            ((found - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1).clamp_min(1e-30)).max()
-        )
-        if not error <= TOLERANCE:
-            raise TrainingError(
-                f"loaded back, the export differs from {name} by {error:.1e}, over {TOLERANCE:g}; nothing was written"
-            )
-        if not one_file:
-            (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
-    return {
-        "out": os.fspath(out),
-        "format": kind,
-        "error": error,
-        "usage": usage(kind, opened, preprocessing, family, output),
-        "notices": loaded.notices,
-    }
+    sentence = verdict(summary, model.run.read_assessment(summary)).sentence
+    steps = summary.backbone_step or summary.steps
+    if summary.selection:
+        steps = summary.selection.step
+    if summary.selection and not steps:  # The starting weights were kept.
+        return sentence
+    items = "images"
+    if tile := model.settings.data.tile:
+        items = f"tiles of {tile[0]} x {tile[1]} pixels (so give it such tiles)"
+    start = f", starting from `{public_name(summary.init)}`" if summary.init else ""
+    return (
+        f"It was trained without labels by {summary.method} on {summary.images:,} {items} for "
+        f"{steps:,} steps{start}.\n\n{sentence}"
+    )

@@ -1,33 +1,42 @@
 """A trained backbone ready to use: `tutee.load`."""
 
+import contextlib
 import functools
-import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tutee.arguments import checking_arguments
+from tutee import tasks
 from tutee.config.settings import Settings
 from tutee.config.tables import validate
 from tutee.config.timeline import Timeline
 from tutee.data.images.depth import check_depth
 from tutee.data.images.picture import Picture
 from tutee.data.images.pixels import as_picture, to_unit
-from tutee.evaluation.predictors import classifier, segmenter
-from tutee.evaluation.segmenter import Segmenter
 from tutee.methods import METHODS
 from tutee.methods.base import Method
-from tutee.model_io.fitted_folder import no_head, read_head
+from tutee.model_io.fitted_folder import no_head
 from tutee.model_io.kept_copy import open_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.families import adaptor_for
 from tutee.runs.folder import RunFolder
+from tutee.system import messages, migrations
+from tutee.system.arguments import PathLike, checking_arguments
 from tutee.system.errors import InputError
 from tutee.system.tensor_files import load_checked
+
+
+@contextlib.contextmanager
+def _messages_as_warnings() -> Iterator[None]:
+    """A loaded model has no terminal and no result to say things in."""
+    with messages.recorded() as said:
+        yield
+    for text in said.texts:
+        warnings.warn(text, stacklevel=4)
 
 
 class Model(nn.Module):
@@ -41,18 +50,17 @@ class Model(nn.Module):
         self.backbone: nn.Module = source.create_for_any_size()
         """The timm model."""
         self.num_features: int = adaptor_for(self.backbone)(self.backbone, source.preprocessing.size).width
-        self._preprocessing, self._name, self._run = source.preprocessing, source.name, run
+        self._preprocessing = source.preprocessing
+        self._name = source.name
+        self._run = run
         self._method: Method[Any] | None = None
-        self._known_methods = METHODS | ({own_method.name: own_method} if own_method else {})
+        self._known_methods = dict(METHODS)
+        if own_method:
+            self._known_methods[own_method.name] = own_method
         self._trained_by: str | None = None
-        self._head = read_head(source.name)
-        if head := self._head:
-            dense = head.task.name == "segmentation"
-            self._predictor = (
-                segmenter(self.backbone, source.preprocessing, head, fast=False)
-                if dense
-                else classifier(self.backbone, head)
-            )
+        self._task = tasks.fitted_task(source.name)
+        if self._task:
+            self._predictor = self._task.module(self.backbone, source.preprocessing)
         if run.decoder.is_file():
             self._restore_method(source, run)
         self.eval()
@@ -62,19 +70,16 @@ class Model(nn.Module):
 
     def preprocess(self, image: Any) -> Tensor:
         """A path, Pillow image, (H, W, C) array or (C, H, W) tensor as the (C, H, W) input of this model."""
-        return self._input(self._picture(image))
+        crop = torch.from_numpy(self._preprocessing.crop(self._picture(image)).copy())
+        return self._preprocessing.normalise(to_unit(crop[None]))[0]
 
     def _picture(self, image: Any) -> Picture:
-        reading = self._preprocessing.pixel_format
-        picture = as_picture(image, reading)
+        pixel_format = self._preprocessing.pixel_format
+        picture = as_picture(image, pixel_format)
         remedy = "scale it to the depth that the model knows, or give it to a command with data.range"
-        for notice in check_depth([reading.samples(picture)], reading, self._name, remedy):
-            warnings.warn(notice, stacklevel=3)
+        with _messages_as_warnings():
+            check_depth([pixel_format.samples(picture)], pixel_format, self._name, remedy)
         return picture
-
-    def _input(self, picture: Picture) -> Tensor:
-        crop = torch.from_numpy(self._preprocessing.crop(picture).copy())
-        return self._preprocessing.normalise(to_unit(crop[None]))[0]
 
     @torch.no_grad()
     def predict(self, image: Any) -> Any:
@@ -84,23 +89,9 @@ class Model(nn.Module):
             From a classifier: "prediction", "confidence", and "probabilities" by class. From a segmenter: an array of
             the image's height and width, with the values or the colours of the training masks.
         """
-        if self._head is None:
+        if self._task is None:
             raise no_head(self._name)
-        task, predictor = self._head.task, self._predictor
-        picture = self._picture(image)
-        if isinstance(predictor, Segmenter) and task.code:
-            crops = torch.from_numpy(predictor.windows.crops(picture, self._preprocessing))
-            return task.code.values_of(predictor.segment(crops, picture.size)[0])
-        if task.tile and any(side > 2 * tile for side, tile in zip(picture.size, task.tile, strict=True)):
-            raise InputError(
-                f"{self._name} classifies tiles of {task.tile[0]}x{task.tile[1]}; give one, or use tutee.predict"
-            )
-        chances = predictor(self._input(picture)[None].to(next(self.parameters())))[0].float().softmax(0)
-        return {
-            "prediction": task.classes[int(chances.argmax())],
-            "confidence": float(chances.max()),
-            "probabilities": dict(zip(task.classes, chances.tolist(), strict=True)),
-        }
+        return self._task.predict_picture(self._predictor, self._picture(image), self._preprocessing)
 
     def _restore_method(self, source: Pretrained, run: RunFolder) -> None:
         settings = validate(Settings, run.read_settings())
@@ -113,7 +104,9 @@ class Model(nn.Module):
         with torch.random.fork_rng(devices=[]):
             method = method_type(options, settings, Timeline(1, 1), adaptor, teacher)
         source.load_into(self.backbone)  # A method may initialise the backbone as it builds.
-        kept, heads = load_checked(run.decoder, run.remedy).tensors, method.student.heads()
+        kept, metadata = load_checked(run.decoder, run.remedy)
+        migrations.DECODER.upgrade(metadata, run.decoder, run.remedy)
+        heads = method.student.heads()
         for stage in heads:
             stage.load_state_dict({name: kept[name] for name in stage.state_dict()})
         method.state = {name: kept[f"method.{name}"] for name in method.state}
@@ -145,9 +138,7 @@ class Model(nn.Module):
 
 
 @checking_arguments
-def load(
-    model: str | os.PathLike[str], *, method: type[Method[Any]] | None = None, backbone: str | None = None
-) -> Model:
+def load(model: PathLike, *, method: type[Method[Any]] | None = None, backbone: str | None = None) -> Model:
     """A run, a timm name, a Hugging Face id, a model folder or a checkpoint file as an `nn.Module` in evaluation mode.
 
     Args:
@@ -155,9 +146,6 @@ def load(
         method: The class of your own method, if the model should have the functions that it names in `inference`.
         backbone: The timm architecture of a checkpoint file whose shapes do not settle it.
     """
-    if method is not None and not (isinstance(method, type) and issubclass(method, Method)):
-        raise InputError(f"method must be a subclass of tutee.Method, not {method!r}")
-    source = open_pretrained(model, {"name": backbone} if backbone else {})
-    for notice in source.notices:
-        warnings.warn(notice, stacklevel=2)
+    with _messages_as_warnings():
+        source = open_pretrained(model, {"name": backbone} if backbone else {})
     return Model(source, RunFolder.behind(model), method)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from tutee.request import Request
+from tutee.config.settings import Runtime
+from tutee.features.placement import Placement
 from tutee.system.allocator import keeping_freed_memory
 from tutee.system.devices import (
     choose_device,
@@ -19,31 +20,32 @@ from tutee.system.devices import (
 from tutee.system.errors import InputError
 
 
-def place_of(request: Request) -> tuple[torch.device, int]:
-    """The request's device and its number of loading workers."""
-    runtime = request.given.get("runtime", {})
-    device = choose_device(runtime.get("device", "auto"))
-    return device, runtime.get("workers", default_workers(device))
-
-
-def devices_of(request: Request) -> list[torch.device]:
-    """Those that `--devices` spreads a model's passes over."""
-    (device, _), count = place_of(request), request.asked("runtime.devices") or 1
-    if count == 1 or (device.type == "cpu" and count <= max(2, cores())):
-        return [device] * count
+def placement_of(runtime: Runtime, training: bool = False) -> Placement:
+    """Return the devices that share a model's passes. In a command that is `training`, --devices is for that part."""
+    device = choose_device(runtime.device)
+    workers = default_workers(device) if runtime.workers is None else runtime.workers
+    count = runtime.devices or 1
+    if training or count == 1:
+        return Placement((device,), workers)
+    if device.type == "cpu" and count <= max(2, cores()):
+        return Placement((device,) * count, workers)
     if device != torch.device("cuda") or count > torch.cuda.device_count():
         raise InputError(f"--devices {count} needs as many GPUs, or cores; CUDA_VISIBLE_DEVICES picks the GPUs")
-    return [torch.device("cuda", number) for number in range(count)]
+    return Placement(tuple(torch.device("cuda", number) for number in range(count)), workers)
 
 
 @contextlib.contextmanager
-def running_backbones(request: Request, training: bool = False) -> Iterator[None]:
-    """Around a command that runs backbones. One that is also `training` may do that part in fp64."""
-    (device, _), name = place_of(request), request.asked("runtime.precision") or "fp32"
-    if name == "fp64" and not training:
+def running_backbones(runtime: Runtime, training: bool = False) -> Iterator[None]:
+    """Set the precision and the threads. A command that is also `training` may do that part in fp64."""
+    device = choose_device(runtime.device)
+    precision: str = runtime.precision
+    if precision == "auto":
+        precision = quickest_precision(device)
+    elif precision == "fp64" and training:
+        precision = "fp32"
+    elif precision == "fp64":
         raise InputError("--precision fp64 is for training; give auto, fp32, tf32, bf16 or fp16")
-    name = quickest_precision(device) if name == "auto" else "fp32" if name == "fp64" else name
-    configure_cuda(device, name)
+    configure_cuda(device, precision)
     limit_threads()
-    with inferring_in(name, request.asked("runtime.fast") is not False), keeping_freed_memory(device):
+    with inferring_in(precision, runtime.fast), keeping_freed_memory(device):
         yield

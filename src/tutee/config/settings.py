@@ -109,7 +109,6 @@ SampleType = Literal[
     "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
 ]
 LabelType = Literal["class", "tags", "number"]
-ReaderName = Literal["voc", "mvtec", "coco", "labelme", "yolo", "masks", "table", "shards", "class-folders"]
 Models = Annotated[str | tuple[str, ...], AfterValidator(_bare_if_single)]
 
 
@@ -163,7 +162,7 @@ class Layout(Section):
 
     train: Paths = ()
     """The training images."""
-    layout: ReaderName | None = None
+    layout: str | None = None
     """The reader of the files; the one that explains them if absent."""
     val: Paths = ()
     """Held-out images."""

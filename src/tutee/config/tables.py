@@ -83,14 +83,6 @@ _TO_STAND_INS = {0xDC00 + byte: 0x10FE00 + byte for byte in range(0x80, 0x100)}
 _FROM_STAND_INS = {stand_in: escaped for escaped, stand_in in _TO_STAND_INS.items()}
 
 
-def migrated(stored: Table) -> Table:  # BRIDGE: use `read_config`, or `SETTINGS.upgrade`.
-    return SETTINGS.upgrade(stored, "the settings file") if "format" in stored else stored
-
-
-def with_added(stored: Table, options: type[Section]) -> Table:  # BRIDGE: the migration fills these in.
-    return stored
-
-
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
     """Return a nested table as {"section.key": value}."""
     flat: Table = {}

@@ -93,11 +93,3 @@ def warn_of_slow_shuffle(source: Source, shuffle: str) -> None:
         logger.warning(
             "The shards do not fit in the cache, so a global shuffle is slow; give --set data.shuffle=shards."
         )
-
-
-def order_concerns(source: Source, shuffle: str) -> list[str]:  # BRIDGE
-    from tutee.system.messages import recorded
-
-    with recorded() as messages:
-        warn_of_slow_shuffle(source, shuffle)
-    return messages.texts

@@ -55,7 +55,6 @@ class Survey:
         self.sizes: list[tuple[int, int]] = []
         self.unreadable: dict[str, str] = {}
         """Why an image cannot be read, by its path."""
-        self.warnings: list[str] = []  # BRIDGE
         self._source = source
         self._given = given
         self._blank: list[str] = []
@@ -133,17 +132,6 @@ class Survey:
         if (has_eight_bits or self._given.dtype == "uint8") and not self._given.range:
             self.thumbnails |= self._in_eight_bits
 
-    def _warn(self, text: str) -> None:  # BRIDGE: becomes logger.warning.
-        logger.warning(text)
-        self.warnings.append(text)
-
-    def concerns(self) -> list[str]:  # BRIDGE
-        from tutee.system.messages import recorded
-
-        with recorded() as messages:
-            self.warn_of_blanks_and_repeats()
-        return [*dict.fromkeys(self.warnings), *messages.texts]
-
     def warn_of_blanks_and_repeats(self) -> None:
         """Log what the sample shows of the faults that `tutee check` looks for in every image."""
         for fault, paths in (("are blank", self._blank), ("repeat another", self._repeated)):
@@ -181,7 +169,7 @@ class Survey:
             return Depth(deep_type, self._range(deep_type))
         mix = " and ".join(sorted(types))
         _check_full_ranges(deep, mix)
-        self._warn(f"The images mix {mix} samples; each is read by its type's full range.")
+        logger.warning(f"The images mix {mix} samples; each is read by its type's full range.")
         return Depth(types[0], None)
 
     def _range(self, dtype: str) -> tuple[float, float]:
@@ -225,7 +213,7 @@ class Survey:
         mean, std = self._mean_and_deviation(PixelFormat(channels, depth.dtype, depth.range))
         flat_bands = np.flatnonzero(std < 0.01).tolist()
         if flat_bands and depth.dtype != "uint8":
-            self._warn(
+            logger.warning(
                 f"Bands {flat_bands} fill almost none of the range that all bands share; rescale them, "
                 "set data.range, or leave them out with data.bands."
             )
@@ -242,7 +230,7 @@ class Survey:
     def _warn_of_masks(self) -> None:
         # Where nearly all images look like masks, they are what the user means to train on.
         if 0.2 <= len(self._mask_like) / len(self.sizes) <= 0.8:
-            self._warn(
+            logger.warning(
                 f"{len(self._mask_like)} of {len(self.sizes)} sampled images look like masks "
                 f"({self._mask_like[0]}); if they are, name them with --masks or --exclude."
             )

@@ -1,1 +1,1 @@
-"""Measures of a backbone's features."""
+"""Scores, comparisons and their intervals, the solver, and the probes. All of it works on arrays."""

@@ -1,5 +1,7 @@
 """Making a classifier's confidence mean what it says, and measuring whether it does."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from pydantic import BaseModel
@@ -11,18 +13,25 @@ _SHARPNESSES = torch.logspace(-1.5, 2, 57).tolist()
 _MOST_VALUES = 2**21
 
 
-def best_sharpness(logits: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> tuple[float, float]:
-    """The factor on the logits that gives these labels the least cross-entropy, and that entropy.
+class Sharpness(NamedTuple):
+    """A factor on some logits, and the cross-entropy that it gives."""
+
+    factor: float
+    loss: float
+
+
+def best_sharpness(logits: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Sharpness:
+    """Return the factor on the logits that gives these labels the least cross-entropy.
 
     As in Platt's scaling the labels are smoothed by the rule of succession, so a few hits do not buy certainty.
     """
-    rows = slice(None, None, max(1, min(logits.numel() // _MOST_VALUES, len(labels) // 1000)))
+    stride = max(1, min(logits.numel() // _MOST_VALUES, len(labels) // 1000))
     smoothing = 1 / (len(labels) + 2)
     losses = [
-        float(F.cross_entropy(logits[rows] * factor, labels[rows], class_weights, label_smoothing=smoothing))
+        float(F.cross_entropy(logits[::stride] * factor, labels[::stride], class_weights, label_smoothing=smoothing))
         for factor in _SHARPNESSES
     ]
-    return _SHARPNESSES[int(np.argmin(losses))], min(losses)
+    return Sharpness(_SHARPNESSES[int(np.argmin(losses))], min(losses))
 
 
 class Bin(BaseModel):
@@ -53,5 +62,9 @@ class Reliability:
 
     def result(self) -> Calibration:
         counts, confidence, right = self._sums
-        bins = [Bin(count=round(n), confidence=said / n, accuracy=hits / n) for n, said, hits in self._sums.T if n]
+        bins = [
+            Bin(count=round(count), confidence=claimed / count, accuracy=hits / count)
+            for count, claimed, hits in self._sums.T
+            if count
+        ]
         return Calibration(error=np.abs(confidence - right).sum() / max(counts.sum(), 1), bins=bins)

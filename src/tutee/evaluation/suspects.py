@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.evaluation.linear_head import fit_linear_head
+from tutee.evaluation.solver import EVERY_IMAGE, cross_validated
 
 _UNUSUAL = 3.0  # In robust deviations.
+_MAX_CLUSTERED = 50_000
 
 
 class Ranked(NamedTuple):
@@ -42,11 +43,15 @@ def outliers(similarity: Tensor, blank: np.ndarray) -> Ranked:
 def wrong_labels(features: Tensor, labels: Tensor, groups: np.ndarray, classes: int, device: torch.device) -> Ranked:
     """Images that a classifier which never saw them gives to another class, by that class's lead in probability."""
     rows = torch.where(labels >= 0)[0]
-    head = fit_linear_head(features[rows], labels[rows], groups[rows], classes, 0, device, judge_all=True)
-    rows, chances = rows[head.judged], head.logits.softmax(1)
-    best, said = chances.max(1)
-    lead = best - chances.gather(1, labels[rows, None])[:, 0]
-    return _ranked(*(x[lead > 0].numpy() for x in (rows, said, lead)))
+    fitted = cross_validated(
+        features[rows], labels[rows], groups[rows], classes, seed=0, device=device, effort=EVERY_IMAGE
+    )
+    rows = rows[fitted.judged]
+    probabilities = fitted.logits.softmax(1)
+    highest, predicted = probabilities.max(1)
+    lead = highest - probabilities.gather(1, labels[rows, None])[:, 0]
+    doubted = lead > 0
+    return _ranked(rows[doubted].numpy(), predicted[doubted].numpy(), lead[doubted].numpy())
 
 
 def to_label(features: Tensor, candidates: np.ndarray, labelled: np.ndarray, count: int) -> Ranked:
@@ -55,13 +60,26 @@ def to_label(features: Tensor, candidates: np.ndarray, labelled: np.ndarray, cou
 
     if not len(candidates):
         return Ranked(candidates, candidates, np.empty(0))
-    candidates, labelled = (rows[:: 1 + len(rows) // 50_000] for rows in (candidates, labelled))
-    unit, known = (F.normalize(features[rows].float(), dim=1).numpy() for rows in (candidates, labelled))
-    clusters = min(len(np.unique(unit[:5000], axis=0)), count + min(len(labelled), 3 * count))
+    candidates = _thinned(candidates)
+    unit = F.normalize(features[candidates].float(), dim=1).numpy()
+    known = F.normalize(features[_thinned(labelled)].float(), dim=1).numpy()
+    distinct = len(np.unique(unit[:5000], axis=0))
+    clusters = min(distinct, count + min(len(known), 3 * count))
     means = MiniBatchKMeans(clusters, n_init=3, random_state=0).fit(unit)
+
     sizes = np.bincount(means.labels_, minlength=clusters)
-    covered = np.bincount(means.predict(known), minlength=clusters) if len(known) else np.zeros(clusters)
-    chosen = [cluster for cluster in np.lexsort((-sizes, covered / np.maximum(sizes, 1))) if sizes[cluster]][:count]
-    members = [np.flatnonzero(means.labels_ == cluster) for cluster in chosen]
-    rows = candidates[[m[(unit[m] @ means.cluster_centers_[c]).argmax()] for c, m in zip(chosen, members, strict=True)]]
-    return Ranked(rows, rows, sizes[chosen] / len(unit))
+    covered: np.ndarray = np.zeros(clusters)
+    if len(known):
+        covered = np.bincount(means.predict(known), minlength=clusters)
+    least_covered_first = np.lexsort((-sizes, covered / np.maximum(sizes, 1)))
+    chosen = [cluster for cluster in least_covered_first if sizes[cluster]][:count]
+
+    typical = []
+    for cluster in chosen:
+        members = np.flatnonzero(means.labels_ == cluster)
+        typical.append(members[(unit[members] @ means.cluster_centers_[cluster]).argmax()])
+    return Ranked(candidates[typical], candidates[typical], sizes[chosen] / len(unit))
+
+
+def _thinned(rows: np.ndarray) -> np.ndarray:
+    return rows[:: 1 + len(rows) // _MAX_CLUSTERED]

@@ -1,98 +1,99 @@
 """A backbone with the head that `tutee fit` gave it: a timm folder, and head.safetensors beside its weights."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, NamedTuple
 
 import timm
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.data.masks.code import MaskCode
-from tutee.data.windows import Windows
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.timm_folder import check_loads_back, write_timm_folder
+from tutee.system import migrations
 from tutee.system.errors import InputError
-from tutee.system.files import check_format, standing
+from tutee.system.files import standing
+from tutee.system.stored import damaged
 from tutee.system.tensor_files import load_checked, save_checked
 
-FORMAT = 2
+REMEDY = "run `tutee fit` again, with --overwrite"
 _FILE = "head.safetensors"
-TaskName = Literal["classification", "segmentation"]
 
 
-class Task(BaseModel):
-    """What a head answers, as its file's metadata holds it."""
+class StoredHead(NamedTuple):
+    """The content of head.safetensors."""
 
-    format: int = FORMAT
-    name: TaskName
-    classes: list[str]
-    calibrated: bool = False
-    commonest: int | None = None
-    """The class that most training images, or their pixels, have."""
-    tile: tuple[int, int] | None = None
-    """A classifier of tiles has their size here."""
-    code: MaskCode | None = None
-    windows: Windows | None = None
-
-
-@dataclass(frozen=True)
-class Head:
-    """A classifier's `weight` and `bias`, or a `SegmentationHead`'s state."""
-
-    task: Task
+    about: Mapping[str, Any]
+    """The task's `name`, and whatever else that task stores."""
     state: Mapping[str, Tensor]
 
 
+class TimmClassifier(NamedTuple):
+    """A head that timm can load as its model's own classifier."""
+
+    weight: Tensor
+    bias: Tensor
+    classes: Sequence[str]
+
+
 @torch.no_grad()
-def timm_classifier(backbone: Pretrained, head: Head) -> dict[str, Tensor] | None:
-    """timm's own classifier with this head's weights; None for the few models whose classifier is not linear."""
-    architecture, weight, bias = backbone.architecture, head.state["weight"], head.state["bias"]
+def state_with_classifier(backbone: Pretrained, head: TimmClassifier) -> dict[str, Tensor] | None:
+    """Return the state of timm's model with this classifier, or None for the few models whose own is not linear."""
+    architecture = backbone.architecture
     with torch.random.fork_rng(devices=[]):
-        model = timm.create_model(architecture.name, **{**architecture.args, "num_classes": len(bias)}).eval()
+        model = timm.create_model(architecture.name, **{**architecture.args, "num_classes": len(head.bias)}).eval()
         images = torch.randn(2, backbone.channels, *backbone.preprocessing.size)
+
     state = dict(backbone.state)
-    for name, like in model.state_dict().items():
-        own = weight if like.ndim > 1 else bias
-        if name not in state and own.numel() == like.numel():
-            state[name] = own.reshape(like.shape).clone()
+    for name, wanted in model.state_dict().items():
+        own = head.weight if wanted.ndim > 1 else head.bias
+        if name not in state and own.numel() == wanted.numel():
+            state[name] = own.reshape(wanted.shape).clone()
     if state.keys() != model.state_dict().keys():
         return None
+
     model.load_state_dict(state)
-    expected = F.linear(backbone.create()(images), weight, bias)
-    return state if (model(images) - expected).norm() <= 1e-3 * expected.norm() else None
-
-
-def write_fitted(folder: Path, backbone: Pretrained, head: Head) -> bool:
-    """Returns whether timm loads the head too."""
-    whole = timm_classifier(backbone, head) if head.task.name == "classification" else None
-    classes = head.task.classes if whole else ()
-    write_timm_folder(folder, backbone.architecture, whole or backbone.state, backbone.preprocessing, classes)
-    check_loads_back(folder, backbone.architecture, whole or backbone.state, backbone.preprocessing, len(classes))
-    state = {name: x.float().cpu().contiguous() for name, x in head.state.items()}
-    save_checked(state, folder / _FILE, {"task": json.dumps(head.task.model_dump(mode="json"))})
-    return bool(whole)
-
-
-def read_head(model: str) -> Head | None:
-    """Of a fitted run, its backbone/ or an export of it; None for any other model."""
-    folder = standing(Path(model.removeprefix("local-dir:")).expanduser())
-    file = (inner if (inner := standing(folder / "backbone")).is_dir() else folder) / _FILE
-    if not (file.is_file() or (file.parent.name == "backbone" and file.parent.with_name("fit.json").is_file())):
+    expected = F.linear(backbone.create()(images), head.weight, head.bias)
+    if (model(images) - expected).norm() > 1e-3 * expected.norm():
         return None
-    state, metadata = load_checked(file, "run `tutee fit` again, with --overwrite")
+    return state
+
+
+def write_fitted(folder: Path, backbone: Pretrained, head: StoredHead, classifier: TimmClassifier | None) -> bool:
+    """Write the folder, and return whether timm loads `classifier` with the backbone."""
+    state = backbone.state
+    classes: Sequence[str] = ()
+    if classifier and (whole := state_with_classifier(backbone, classifier)):
+        state = whole
+        classes = classifier.classes
+    write_timm_folder(folder, backbone.architecture, state, backbone.preprocessing, classes)
+    check_loads_back(folder, backbone.architecture, state, backbone.preprocessing, len(classes))
+
+    tensors = {name: tensor.float().cpu().contiguous() for name, tensor in head.state.items()}
+    save_checked(tensors, folder / _FILE, {"task": json.dumps(migrations.HEAD.stamped(head.about))})
+    return bool(classes)
+
+
+def head_file(model: str) -> Path | None:
+    """Return where a fitted run, its backbone/ or an export of it has its head; or None for any other model."""
+    folder = standing(Path(model.removeprefix("local-dir:")).expanduser())
+    if (inner := standing(folder / "backbone")).is_dir():
+        folder = inner
+    in_fitted_run = folder.name == "backbone" and folder.with_name("fit.json").is_file()
+    if in_fitted_run or (folder / _FILE).is_file():
+        return folder / _FILE
+    return None
+
+
+def read_head(file: Path) -> StoredHead:
+    state, metadata = load_checked(file, REMEDY)
     try:
-        task = json.loads(metadata["task"])
-        check_format(file, task["format"], FORMAT)
-        return Head(Task.model_validate(task), state)
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{file} is damaged; run `tutee fit` again, with --overwrite") from None
+        about = json.loads(metadata["task"])
+    except (ValueError, KeyError):
+        raise damaged(file, REMEDY) from None
+    return StoredHead(migrations.HEAD.upgrade(about, file, REMEDY), state)
 
 
 def no_head(model: str) -> InputError:

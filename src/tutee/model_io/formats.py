@@ -220,17 +220,14 @@ def _read_transformers_folder(name: str, config: Mapping[str, Any], fetch: Fetch
     channels = architecture.args["in_chans"]
     preprocessing = read_processor(name, processor, family.processor, family.moments, native_size, channels)
     preprocessing = _with_reading_record(name, preprocessing, config.get("tutee"))
-    notices: tuple[str, ...] = ()  # BRIDGE
     if not (processor or config.get("tutee")):
-        notice = (
+        logger.info(
             f"{name} has no image processor, so its family's mean ({rounded_values(preprocessing.mean)}) and "
             f"deviation ({rounded_values(preprocessing.std)}) are used."
         )
-        logger.info(notice)
-        notices = (notice,)  # BRIDGE
 
     projection = theirs.get("visual_projection.weight")
-    return Pretrained(name, architecture, state, preprocessing, projection, family.antialias, notices=notices)
+    return Pretrained(name, architecture, state, preprocessing, projection, family.antialias)
 
 
 def _read_processor_config(fetch: Fetch) -> Mapping[str, Any]:

@@ -5,9 +5,7 @@ from pathlib import Path
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
-from tutee.model_io.fitted_folder import Task
 from tutee.model_io.timm_folder import loading_snippet
-from tutee.system.errors import some
 
 _LIBRARIES = {"timm": "timm", "hf": "transformers", "onnx": "onnx"}
 
@@ -74,32 +72,13 @@ def public_name(model: str) -> str:
     return model
 
 
-def _purpose(width: int, task: Task | None) -> tuple[str, str]:
-    """Return the hub's tag for the model's task, and a sentence that says what the model gives."""
-    if task is None:
-        return (
-            "image-feature-extraction",
-            f"A vision backbone, exported by tutee, that gives {width} features for an image.",
-        )
-    logits = f"exported by tutee, that gives logits for {width} classes ({some(task.classes, 20)})"
-    if not (task.windows and task.windows.span):
-        return "image-classification", f"A classifier, {logits}."
-    return "image-segmentation", (
-        f"A segmenter, {logits} at each pixel. Give it parts of about {task.windows.span[0]} x {task.windows.span[1]} "
-        "pixels of a larger image, and resize its logits bilinearly to each part's size."
-    )
-
-
-def model_card(
-    kind: str, title: str, origin: str, width: int, preprocessing: Preprocessing, snippet: str, task: Task | None = None
-) -> str:
-    """Return the card as Markdown. `origin` says how the model was made, and `snippet` how to run it."""
-    tag, purpose = _purpose(width, task)
+def model_card(kind: str, *, title: str, tag: str, description: str, preprocessing: Preprocessing, snippet: str) -> str:
+    """Return the card as Markdown. `tag` is the hub's name for the model's task, and `snippet` says how to run it."""
     return "\n".join(
         [
             f"---\nlibrary_name: {_LIBRARIES[kind]}\npipeline_tag: {tag}\ntags: [tutee]\n---\n",
             f"# {title}\n",
-            f"{purpose} {origin}\n",
+            f"{description}\n",
             "## Preprocessing\n",
             *_preprocessing_steps(kind, preprocessing),
             f"\n## Use\n\n```python\n{snippet}\n```\n",

@@ -1,4 +1,4 @@
-"""A backbone, a classifier or a segmenter as an ONNX graph with a free batch size."""
+"""A backbone, alone or with its head, as an ONNX graph with a free batch size."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from torch import nn
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
-from tutee.model_io.fitted_folder import Task
+from tutee.system import migrations
 from tutee.system.errors import TrainingError, first_line
 from tutee.system.files import strict_json
 
@@ -30,16 +30,11 @@ def _hushed() -> Iterator[None]:
         logging.disable(level)
 
 
-def _describe_task(task: Task) -> dict[str, Any]:
-    if task.windows is None or task.code is None:
-        return {"classes": task.classes}
-    return {"classes": task.classes, "window_span": task.windows.span}
-
-
-def describe_input(preprocessing: Preprocessing, task: Task | None = None) -> dict[str, Any]:
+def describe_input(preprocessing: Preprocessing) -> dict[str, Any]:
+    """Return the preprocessing as plain values, for a user who has no tutee."""
     pixel_format = preprocessing.pixel_format
     return {
-        "format": 1,
+        "format": migrations.ONNX_PREPROCESSING.version,
         "bands": pixel_format.bands,
         "range": pixel_format.range or (0, full_scale(pixel_format.dtype)),
         "resize": preprocessing.resized,
@@ -48,19 +43,19 @@ def describe_input(preprocessing: Preprocessing, task: Task | None = None) -> di
         "input_size": (pixel_format.channels, *preprocessing.size),
         "mean": preprocessing.mean,
         "std": preprocessing.std,
-    } | (_describe_task(task) if task else {})
+    }
 
 
-def write_onnx(file: Path, model: nn.Module, preprocessing: Preprocessing, card: str, task: Task | None = None) -> None:
-    """The preprocessing and the card are in the file's metadata. Weights over 2 GB go to a second file beside it."""
-    example = torch.zeros(2, preprocessing.pixel_format.channels, *preprocessing.size)
+def write_onnx(file: Path, model: nn.Module, output: str, description: dict[str, Any], card: str) -> None:
+    """`description` and the card go into the file's metadata. Weights over 2 GB go to a second file beside it."""
+    example = torch.zeros(2, *description["input_size"])
     with _hushed():
         try:
             program = torch.onnx.export(
                 model,
                 (example,),
                 input_names=["images"],
-                output_names=["logits" if task else "features"],
+                output_names=[output],
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,
@@ -73,5 +68,5 @@ def write_onnx(file: Path, model: nn.Module, preprocessing: Preprocessing, card:
         for node in program.model.graph:  # Stack traces, which name this machine's folders.
             node.metadata_props.clear()
         program.model.doc_string = card
-        program.model.metadata_props["preprocessing"] = strict_json(describe_input(preprocessing, task))
+        program.model.metadata_props["preprocessing"] = strict_json(description)
         program.save(file)

@@ -1,6 +1,5 @@
 """Trained weights with their architecture and preprocessing, and loading them whole or not at all."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,18 +10,14 @@ from timm.models import adapt_input_conv
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
-from tutee.config.defaults import round_size
 from tutee.config.settings import Data
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.preprocess import Preprocessing
 from tutee.nets.backbones.architecture import Architecture
-from tutee.nets.backbones.families import adaptor_for, fitted
+from tutee.nets.backbones.families import fitted
 from tutee.nets.layers.positions import ResizedOnce, resize_positions, whole_patches
 from tutee.system.errors import InputError, some
 from tutee.system.tensor_files import checksum
-
-SMALLEST_FAIR_SIDE = 112  # Public models see little in fewer pixels.
-_LARGEST_FAIR_SIDE = 224
 
 
 def mismatch(name: str, *, missing: Any = (), unexpected: Any = (), reshaped: Any = ()) -> InputError:
@@ -31,9 +26,13 @@ def mismatch(name: str, *, missing: Any = (), unexpected: Any = (), reshaped: An
     return InputError(f"the weights of {name} do not fit the backbone ({found})")
 
 
+def _patch_grid(model: Any) -> tuple[int, int] | None:
+    return getattr(getattr(model, "patch_embed", None), "grid_size", None)
+
+
 @dataclass(frozen=True)
 class Pretrained:
-    """A model that was read from a run, a folder or the hub."""
+    """What a run, a folder, a file or the hub holds of a model. `features.backbone.Backbone` puts it to use."""
 
     name: str
     architecture: Architecture
@@ -45,8 +44,6 @@ class Pretrained:
     antialias: bool = True
     """How the source library resizes positions: timm filters them, transformers does not."""
     made_by_tutee: bool = False
-    notices: tuple[str, ...] = ()
-    """What had to be assumed in reading it."""
     revision: str | None = None
     """The commit that it was downloaded at."""
 
@@ -59,25 +56,32 @@ class Pretrained:
 
     def load_into(self, model: Any) -> None:
         """Adapt positions to the model's size and the first layer to its channels; refuse any other difference."""
-        state, wanted = dict(self.state), model.state_dict()
-        grids = [
-            getattr(getattr(m, "patch_embed", None), "grid_size", None) for m in (self.architecture.meta_model, model)
-        ]
+        wanted = model.state_dict()
         first_layer = next((key for key, x in wanted.items() if x.ndim == 4 and key.endswith("weight")), None)
-        for key in state.keys() & wanted.keys():
-            have, want = state[key], wanted[key]
-            if key == "pos_embed" and all(grids) and have.ndim == 3:
-                state[key] = resize_positions(have.double(), grids[0], grids[1], self.antialias)  # type: ignore[arg-type]
-            elif key == first_layer and have.ndim == 4 and have.shape[1] == 3 != want.shape[1]:
-                state[key] = adapt_input_conv(want.shape[1], have)
-            elif key.endswith("relative_position_bias_table") and len(have) != len(want):  # Swin, in a smaller window.
-                window = model.get_submodule(key.rpartition(".")[0]).window_size
-                state[key] = resize_rel_pos_bias_table(have, new_window_size=window, new_bias_shape=want.shape)
-        missing = [key for key in wanted.keys() - state.keys() if not key.endswith("num_batches_tracked")]
-        reshaped = [key for key in state.keys() & wanted.keys() if state[key].shape != wanted[key].shape]
-        if missing or reshaped or state.keys() - wanted.keys():
-            raise mismatch(self.name, missing=missing, unexpected=state.keys() - wanted.keys(), reshaped=reshaped)
+        state = dict(self.state)
+        shared = state.keys() & wanted.keys()
+        for key in shared:
+            state[key] = self._adapted(key, wanted[key], model, is_first_layer=key == first_layer)
+
+        missing = [key for key in wanted.keys() - shared if not key.endswith("num_batches_tracked")]
+        unexpected = state.keys() - shared
+        reshaped = [key for key in shared if state[key].shape != wanted[key].shape]
+        if missing or unexpected or reshaped:
+            raise mismatch(self.name, missing=missing, unexpected=unexpected, reshaped=reshaped)
         model.load_state_dict(wanted | state)
+
+    def _adapted(self, key: str, wanted: Tensor, model: Any, is_first_layer: bool) -> Tensor:
+        own = self.state[key]
+        if key == "pos_embed" and own.ndim == 3:
+            own_grid = _patch_grid(self.architecture.meta_model)
+            if own_grid and (grid := _patch_grid(model)):
+                return resize_positions(own.double(), own_grid, grid, self.antialias)
+        if is_first_layer and own.ndim == 4 and own.shape[1] == 3 != wanted.shape[1]:
+            return adapt_input_conv(wanted.shape[1], own)
+        if key.endswith("relative_position_bias_table") and len(own) != len(wanted):  # Swin, in a smaller window.
+            window = model.get_submodule(key.rpartition(".")[0]).window_size
+            return resize_rel_pos_bias_table(own, new_window_size=window, new_bias_shape=wanted.shape)
+        return own
 
     def create(self, size: tuple[int, int] | None = None, channels: int | None = None) -> Any:
         """The timm model in evaluation mode, for its own input or for another size or number of channels."""
@@ -86,15 +90,10 @@ class Pretrained:
         self.load_into(model)
         return model.eval()
 
-    def as_seen(self, preprocessing: Preprocessing) -> "Pretrained":
-        """The same model, rebuilt for this input."""
-        size, channels = preprocessing.size, preprocessing.pixel_format.channels
-        architecture, state = fitted(self.architecture, size, channels), self.create(size, channels).state_dict()
-        return replace(self, architecture=architecture, state=state, preprocessing=preprocessing)
-
     def create_for_any_size(self) -> Any:
         """As `create`, and at other input sizes it still gives the source library's features."""
-        model, own = self.create(), self.architecture.meta_model
+        model = self.create()
+        own = self.architecture.meta_model
         if isinstance(model, VisionTransformer) and model.pos_embed is not None and model.dynamic_img_size:
             grids = own.patch_embed.grid_size, model.patch_embed.grid_size
             if not self.antialias:
@@ -104,23 +103,10 @@ class Pretrained:
                 model.patch_embed.register_forward_hook(ResizedOnce(tables, grids, self.antialias))
         return model
 
-    @property
-    def size_step(self) -> int:
-        return adaptor_for(self.architecture.meta_model).size_step(self.architecture.meta_model)
-
-    def rounded(self, size: tuple[float, float]) -> tuple[int, int]:
-        """The nearest size that the model takes."""
-        model = self.architecture.meta_model
-        return round_size(size, adaptor_for(model).multiple(model))
-
-    def fair_size(self, image_side: int) -> tuple[int, int]:
-        """A size that loses nothing of such images and is not too small for the model; at most its own, or 224."""
-        side = math.ceil(min(max(image_side, SMALLEST_FAIR_SIDE), _LARGEST_FAIR_SIDE) / self.size_step) * self.size_step
-        return self.preprocessing.size if side >= min(self.preprocessing.size) else self.rounded((side, side))
-
     def preprocessing_for(self, data: Data, size: tuple[int, int]) -> Preprocessing:
         """How the model sees the whole of a run's images. Its first layer is spread over any further bands."""
-        own, reading = self.preprocessing.showing_all(size), PixelFormat.of(data)
+        own = self.preprocessing.showing_all(size)
+        reading = PixelFormat.of(data)
         if data.channels == self.channels or {data.channels, self.channels} == {1, 3}:
             return replace(own, pixel_format=replace(reading, channels=self.channels))
         return replace(own, mean=data.mean, std=data.std, pixel_format=reading)

@@ -9,7 +9,6 @@ import sys
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path, PosixPath
 from typing import Any, NamedTuple
 
@@ -283,7 +282,7 @@ def _as_pretrained(name: str, prefix: str, weights: _Weights, tag: str | None) -
         std = rounded_values(pretrained.preprocessing.std)
         notice += f" It does not state its normalisation, so the mean is taken as {mean} and the deviation as {std}."
     logger.info(notice)
-    return replace(pretrained, notices=(notice,))  # BRIDGE: return `pretrained`.
+    return pretrained
 
 
 def _assumed_cfg(architecture: Architecture, tag: str | None) -> dict[str, Any]:

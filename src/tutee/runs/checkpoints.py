@@ -269,7 +269,7 @@ def _verified(path: Path) -> Checkpoint | None:
     return Checkpoint(path, state.progress)
 
 
-def newest(folder: Path, warn: Callable[[str], None] | None = None) -> Checkpoint | None:  # BRIDGE: `warn`.
+def newest(folder: Path) -> Checkpoint | None:
     """Return the newest checkpoint that passes its checksums, or None if the folder has no checkpoint at all."""
     paths = saved(folder)
     if not paths:
@@ -278,7 +278,7 @@ def newest(folder: Path, warn: Callable[[str], None] | None = None) -> Checkpoin
         checkpoint = _verified(path)
         if checkpoint:
             return checkpoint
-        (warn or logger.warning)(f"{path} is damaged; trying the checkpoint before it.")
+        logger.warning(f"{path} is damaged; trying the checkpoint before it.")
     raise InputError(f"every checkpoint in {folder} is damaged; restore one, or give a new --out")
 
 

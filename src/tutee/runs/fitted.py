@@ -1,32 +1,32 @@
 """The folder that `tutee fit` writes, and fit.json: what was fitted, and how well it does."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, SerializeAsAny, ValidationInfo, field_validator
 
+from tutee import tasks
 from tutee.data.catalogue.stored import Kept
-from tutee.evaluation.scores import Scored, Scores, WithTwins
+from tutee.evaluation.scores import WithTwins
 from tutee.methods.assessment import Verdict
-from tutee.model_io.fitted_folder import TaskName
-from tutee.system.errors import InputError, LaterFormat
-from tutee.system.files import check_format, check_holds_weights, write_json
+from tutee.system import migrations
+from tutee.system.errors import InputError
+from tutee.system.files import check_holds_weights, write_json
 from tutee.system.outputs import OutputFolder
+from tutee.system.stored import Damaged
+from tutee.tasks.tally import Scored, Scores
 
-FORMAT = 2
 _ALIKE = "images of this same collection. Another day, place or camera may score far lower"
 
 
 class Fit(BaseModel):
     """The content of fit.json."""
 
-    format: int = FORMAT
     status: Literal["running", "finished"] = "running"
     model: str
     revision: str | None = None
     """The commit that it was downloaded at."""
-    task: TaskName
+    task: str
     finetune: bool
     taught: bool = False
     """Whether the backbone has learned from labels, here or in the fitted run that it came from."""
@@ -36,78 +36,89 @@ class Fit(BaseModel):
     regularisation: float | None = None
     """What the training images chose for a frozen backbone's head: the L2 strength, or a segmenter's dropout."""
     cross_validated: float | None = None
-    """A classifier's accuracy on training images that it was not fitted to."""
-    scores: Scores | None = None
+    """The score on training images that the head was not fitted to."""
+    scores: SerializeAsAny[Scores] | None = None
     with_twins: WithTwins | None = None
     data: dict[str, Any] = {}
     """The settings that find its images again."""
     skipped_files: list[str] = []
     skip_reasons: dict[str, str] = {}
     notices: list[str] = []
+    has_output_record: bool = Field(default=True, exclude=True)
+    """False for a folder from before tutee kept a record of the files that it wrote."""
+
+    @field_validator("scores", mode="before")
+    @classmethod
+    def _as_the_tasks_own(cls, scores: Any, info: ValidationInfo) -> Any:
+        return scores and tasks.named(info.data.get("task", "")).scores_type.model_validate(scores)
+
+    def stored(self) -> dict[str, Any]:
+        return migrations.FIT.stamped(self.model_dump(mode="json"))
 
     @property
     def verdict(self) -> Verdict:
+        metric = tasks.named(self.task).metric
         if not (self.scores or self.with_twins):
             sentence = "Nothing was held out, so the score is unknown; --val 0.2 measures it."
             if self.cross_validated is not None:
-                sentence += f" Cross-validation suggests {self.cross_validated:.0%}, as an estimate for other {_ALIKE}."
+                estimate = metric.text(self.cross_validated)
+                sentence += f" Cross-validation suggests {estimate}, as an estimate for other {_ALIKE}."
             return Verdict("unsure", sentence)
-        sentence = Scored(self.scores, self.with_twins).sentence()
-        if (scores := self.scores) is None:
+
+        sentence = Scored(metric, self.scores, self.with_twins).sentence()
+        if self.scores is None:
             return Verdict("unsure", sentence)
         if self.data.get("val_share"):
             sentence += f" The score is an estimate for other {_ALIKE}."
-        if scores.interval[0] > scores.commonest:
+        if all(metric.is_better(end, self.scores.commonest) for end in self.scores.interval):
             return Verdict("good", sentence)
-        return Verdict("bad" if scores.headline <= scores.commonest else "unsure", sentence)
+        if metric.is_better(self.scores.score, self.scores.commonest):
+            return Verdict("unsure", sentence)
+        return Verdict("bad", sentence)
 
 
 class FittedRun:
-    """The paths of its files."""
+    """The paths of its files, and the reading and writing of its record."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.record, self.report = path, path / "fit.json", path / "report.html"
-        self.backbone, self.training = path / "backbone", path / "training"
-        self.catalogue, self.seen = path / "catalogue.jsonl.gz", path / "seen.safetensors"
+        self.path = path
+        self.record = path / "fit.json"
+        self.report = path / "report.html"
+        self.backbone = path / "backbone"
+        self.training = path / "training"
+        self.catalogue = path / "catalogue.jsonl.gz"
+        self.seen = path / "seen.safetensors"
 
     def read(self) -> Fit | None:
+        """Return None if the folder is not a fitted run."""
         if not self.record.is_file():
             return None
-        try:
-            stored = json.loads(self.record.read_bytes())
-            check_format(self.record, stored["format"], FORMAT)
-            return Fit.model_validate(stored)
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{self.record} is damaged; the model beside it still loads. To fit again, give --overwrite"
-            ) from None
+        return migrations.FIT.read(self.record, Fit, "the model beside it still loads. To fit again, give --overwrite")
 
     def readable(self) -> Fit | None:
-        """For using the model, which does not need it."""
+        """Return None for a damaged record too. Using the model does not need it."""
         try:
             return self.read()
-        except LaterFormat:
-            raise
-        except InputError:
+        except Damaged:
             return None
 
     def kept_split(self) -> Kept | None:
-        """None for a run of format 1, which stored none."""
-        if not ((fit := self.readable()) and fit.data):
+        """Return the run's groups and held-out share, if it stored them."""
+        fit = self.readable()
+        if not (fit and fit.data):
             return None
-        kept = Kept.read(self.catalogue, "restore it, or fit again with a new --out")
-        kept.trains_all, kept.taught = False, fit.finetune
+        kept = Kept.read(self.catalogue, "restore it, or fit again with --overwrite")
+        kept.trains_all = False
+        kept.taught = fit.finetune
         return kept
 
     def output(self, overwrite: bool) -> OutputFolder:
-        """A run of format 1 has no record of its files, and may still be fitted again."""
         check_holds_weights(self.path)
         if (self.path / "run.json").is_file():
             raise InputError(f"{self.path} is a training run, and was not made by `tutee fit`; give a new --out")
-        first_format = bool((fit := self.readable()) and fit.format == 1)
-        return OutputFolder(self.path, "fit", overwrite, adopts=first_format, keeps=(self.training.name,))
+        fit = self.readable()
+        adopts = fit is not None and not fit.has_output_record
+        return OutputFolder(self.path, "fit", overwrite, adopts=adopts, keeps=(self.training.name,))
 
     def write(self, fit: Fit) -> None:
-        write_json(self.record, fit.model_dump(mode="json"))
+        write_json(self.record, fit.stored())

@@ -99,7 +99,6 @@ class RunFolder:
         self._lock = self.path / ".lock"
         self.remedy = f"the command that made {self.path} rebuilds it"
         self._warned: set[str] = set()
-        self.notices: list[str] = []  # BRIDGE: these are logged.
 
     @classmethod
     def behind(cls, model: str | os.PathLike[str]) -> Self:
@@ -184,9 +183,8 @@ class RunFolder:
                     shutil.copy(file, draft)
         return folder
 
-    def start(self, origin: Origin | Table, settings: Settings, manifest: bytes, catalogue: bytes) -> None:
+    def start(self, origin: Origin, settings: Settings, manifest: bytes, catalogue: bytes) -> None:
         """Write a new run's first files. The settings come last, so a kill in between leaves a run that starts anew."""
-        origin = Origin.model_validate(origin)  # BRIDGE: for callers that pass a table.
         self._write_origin(origin.model_copy(update={"images_crc32": zlib.crc32(manifest)}))
         write_bytes(self.manifest, manifest)
         write_bytes(self.catalogue, catalogue)
@@ -195,9 +193,6 @@ class RunFolder:
     def origin(self) -> Origin:
         """Read run.json."""
         return RUN.read(self.marker, _StoredOrigin, _START_AGAIN)
-
-    def read_origin(self) -> Table:  # BRIDGE: use `origin`.
-        return self.origin().model_dump()
 
     def _write_origin(self, origin: Origin) -> None:
         write_json(self.marker, {"tutee": "run"} | RUN.stamped(origin.model_dump(exclude_none=True)))
@@ -272,7 +267,7 @@ class RunFolder:
 
     def write_summary(self, summary: Summary, assessment: Assessment) -> None:
         write_json(self.assessment, ASSESSMENT.stamped(assessment.model_dump()))
-        write_json(self.summary, SUMMARY.stamped(summary.model_dump()))
+        write_json(self.summary, summary.stored())
 
     def read_summary(self) -> Summary | None:
         """Return the summary, or None if it is missing or damaged. A resume writes it anew."""
@@ -313,8 +308,6 @@ class RunFolder:
 
     def _warn_once(self, message: str) -> None:
         """One command reads the same file several times."""
-        if message not in self.notices:  # BRIDGE
-            self.notices.append(message)
         if message not in self._warned:
             self._warned.add(message)
             logger.warning(message)

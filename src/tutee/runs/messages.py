@@ -10,7 +10,6 @@ from tutee.config.presets import PUBLIC_MODEL
 from tutee.config.settings import Settings
 from tutee.config.timeline import Length, Timeline
 from tutee.methods.base import Method
-from tutee.runs import comparison_table
 from tutee.runs.assessment import Assessment
 from tutee.runs.summary import Summary
 from tutee.runs.verdict import verdict
@@ -133,10 +132,8 @@ def result_lines(summary: Summary, assessment: Assessment, folder: Path) -> list
 def _tables(summary: Summary) -> list[str]:
     """Each table stands between empty lines."""
     lines = []
-    if summary.comparison:
-        lines += [*comparison_table.lines(summary.comparison), ""]
-    if summary.segmentation:
-        lines += [*comparison_table.mask_lines(summary.segmentation), ""]
+    for table in summary.tables:
+        lines += [*table.lines(), ""]
     return ["", *lines] if lines else []
 
 

@@ -7,14 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.utils import make_grid
 
+from tutee.data.thumbnails import as_rgb
+
 _SMALLEST_CELL = 96
-
-
-def as_rgb(images: Tensor) -> Tensor:
-    """Return (N, C, H, W) images with any number of bands as RGB: the first three, or the first as grey."""
-    if images.shape[1] < 3:
-        images = images[:, :1].expand(-1, 3, -1, -1)
-    return images[:, :3].float().clamp(0, 1)
 
 
 def contact_sheet(rows: Sequence[Tensor], most: int = 8) -> Tensor:

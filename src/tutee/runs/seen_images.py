@@ -12,18 +12,10 @@ from tutee.data.groups.finding import joined, twins_of
 from tutee.data.groups.sketches import Sketches, read_sketches
 from tutee.data.sources.index import Column
 from tutee.data.sources.source import Source
-from tutee.system.files import check_format
+from tutee.evaluation.scores import HeldOut
+from tutee.system import migrations
 from tutee.system.tensor_files import load_checked, save_checked
 from tutee.system.urls import lasting_path
-
-FORMAT = 1
-
-
-class Resemblance(NamedTuple):
-    """Of some new images."""
-
-    groups: np.ndarray
-    twinned: np.ndarray
 
 
 class SeenImages(NamedTuple):
@@ -46,12 +38,12 @@ class SeenImages(NamedTuple):
         arrays = {"pixels": self.sketches.pixels, "digests": self.sketches.digests.view(np.int64)}
         names = np.frombuffer(json.dumps([self.paths, self.groups]).encode(), np.uint8).copy()
         tensors = {name: torch.from_numpy(array) for name, array in (arrays | {"names": names}).items()}
-        save_checked(tensors, file, {"format": str(FORMAT)})
+        save_checked(tensors, file, migrations.SEEN_IMAGES.metadata())
 
     @classmethod
     def load(cls, file: Path) -> "SeenImages":
         tensors, metadata = load_checked(file, "run `tutee fit` again, with --overwrite")
-        check_format(file, int(metadata["format"]), FORMAT)
+        migrations.SEEN_IMAGES.upgrade(metadata, file)
         sketches = Sketches(tensors["pixels"].numpy(), tensors["digests"].numpy().view(np.uint64))
         return cls(sketches, *json.loads(tensors["names"].numpy().tobytes()))
 
@@ -59,9 +51,9 @@ class SeenImages(NamedTuple):
         sketches = Sketches.joined([earlier.sketches, self.sketches])
         return SeenImages(sketches, earlier.paths + self.paths, earlier.groups + self.groups)
 
-    def beside(self, earlier: "SeenImages | None") -> Resemblance:
-        """The groups of these images, and whether each has a twin among the earlier ones."""
+    def beside(self, earlier: "SeenImages | None") -> HeldOut:
+        """Return the groups of these images, and whether each has a twin among the earlier ones."""
         sketches, paths, groups = self.after(earlier) if earlier else self
         first = joined(twins_of(sketches, paths), Column.of(groups).codes, sketches.digests)
         start = len(paths) - len(self.paths)
-        return Resemblance(first[start:], first[start:] < start)
+        return HeldOut(first[start:], first[start:] < start)

@@ -1,43 +1,53 @@
 """summary.json: how far a run has come, and what it has measured."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
 
-from tutee.evaluation.comparison import Comparison
+from tutee import tasks
 from tutee.evaluation.health import feature_symptom
-from tutee.evaluation.iou import MaskComparison
 from tutee.methods.assessment import Findings
+from tutee.system import migrations
+from tutee.tasks.probe_table import ProbeTable
 
 Status = Literal["running", "finished", "interrupted", "collapsed", "failed"]
 
 
 class Selection(BaseModel):
-    """Which weights a run that continued a model has kept, by its training labels and masks."""
+    """Which weights a run that continued a model has kept, by its training targets.
+
+    It also has one count for each judge, of the training images behind its score, under that judge's `counted_as`.
+    """
+
+    model_config = ConfigDict(extra="allow")
 
     step: int
     """0 for the starting weights."""
     size: tuple[int, int]
-    images: int
     start: float
     trained: float
     """The score of the best trained weights."""
-    masks: int = 0
 
     @property
     def measure(self) -> str:
-        return "kNN accuracy" if not self.masks else "mean of kNN accuracy and mIoU" if self.images else "mIoU"
+        measures = [judge.table_type.measure for judge in tasks.judges() if self._count(judge.counted_as)]
+        if len(measures) == 1:
+            return measures[0]
+        return f"mean of {' and '.join(measures)}"
 
     @property
     def evidence(self) -> str:
-        counts = {"labels": self.images, "masks": self.masks}
+        counts = {judge.evidence: self._count(judge.counted_as) for judge in tasks.judges()}
         return " and ".join(f"{count:,} training {kind}" for kind, count in counts.items() if count)
+
+    def _count(self, name: str) -> int:
+        return int(getattr(self, name, 0))
 
 
 class Summary(BaseModel):
     """The file's content, in its order. Accuracies are fractions, and a number that was not finite is None."""
 
-    format: int = 2
     status: Status
     method: str
     backbone: str
@@ -48,9 +58,9 @@ class Summary(BaseModel):
     loss: float | None
     backbone_step: int | None
     """The step of the last evaluation, which wrote backbone/ and the next three fields."""
-    knn: dict[str, float]
+    knn: dict[str, float] = {}
     """By the number of neighbours."""
-    knn_images: int
+    knn_images: int = 0
     validation: dict[str, float | None]
     """The method's own scores."""
     held_out: bool
@@ -66,22 +76,28 @@ class Summary(BaseModel):
     skipped_steps: int
     warnings: list[str]
     notices: list[str]
-    comparison: Comparison | None = None
     selection: Selection | None = None
     time_budget: float | None = None
-    segmentation: MaskComparison | None = None
     judged_on: int | None = None
-    """A checksum of the held-out images, the labels and the masks behind the scores."""
+    """A checksum of the held-out images and of the targets behind the scores."""
+    tables: list[ProbeTable] = Field(default=[], exclude=True)
+    """One for each judge that had held-out images. The file holds each under its own key."""
 
     @model_validator(mode="before")
     @classmethod
-    def _migrate(cls, stored: Any) -> Any:
-        """The first release filed the score of `--init` under "untrained"."""
-        if isinstance(stored, dict) and "comparison" not in stored and stored.get("init") and stored.get("baselines"):
-            baselines = dict(stored["baselines"])
-            baselines["init"] = baselines.pop("untrained", baselines.get("init"))
-            return stored | {"baselines": baselines}
-        return stored
+    def _gather_tables(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or "tables" in stored:
+            return stored
+        kinds = [judge.table_type for judge in tasks.judges()]
+        return stored | {"tables": [kind.model_validate(stored[kind.key]) for kind in kinds if stored.get(kind.key)]}
+
+    @model_serializer(mode="wrap")
+    def _spread_tables(self, fields: Callable[["Summary"], dict[str, Any]]) -> dict[str, Any]:
+        absent = {judge.table_type.key: None for judge in tasks.judges()}
+        return fields(self) | absent | {table.key: table.model_dump(mode="json") for table in self.tables}
+
+    def stored(self) -> dict[str, Any]:
+        return migrations.SUMMARY.stamped(self.model_dump(mode="json"))
 
     @property
     def start_knn(self) -> float | None:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tutee.system.errors import InputError, LaterFormat
+from tutee.system.errors import InputError
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK}
 """How network file systems refuse to lock a file or to sync a folder."""
@@ -22,18 +22,6 @@ OUTPUT_RECORD = ".tutee"
 """The name of the hidden record in a folder that tutee wrote."""
 _PREVIOUS = ".previous.partial"
 _VISIBLE_SECONDS = 90  # NFS keeps what it knows of a folder for up to a minute.
-
-
-def check_format(stored: object, version: int, readable: int) -> None:  # BRIDGE
-    """Refuse what a later release stored."""
-    if version > readable:
-        raise LaterFormat(f"{stored} has format {version}, and this tutee reads {readable}; upgrade tutee")
-
-
-def cache_file(kind: str, identity: bytes, suffix: str) -> Path:  # BRIDGE
-    from tutee.system.cache import Entry, cache_folder
-
-    return Path(cache_folder(), kind, Entry(kind, identity, suffix).name)
 
 
 def _draft_of(target: Path) -> Path:

@@ -60,9 +60,43 @@ def _settings_1_to_2(settings: Table) -> None:
         method["code"] = {"labels": [], "ignored_labels": [], "instances": False} | method["code"]
 
 
+def _one_supervised_method(settings: Table) -> None:
+    """Fine-tuning had a method for each task. It is now one method, with the task's objective as an option."""
+    tasks = {"classify": "classification", "segment": "segmentation"}
+    method = settings.get("method", {})
+    if method.get("name") not in tasks or "labels_checksum" not in method:  # The latter would be a user's own method.
+        return
+    task = tasks[method.pop("name")]
+    settings["method"] = {"name": "supervised", "task": task, "objective": method}
+
+
+def _settings_2_to_3(settings: Table) -> None:
+    _one_supervised_method(settings)
+
+
 def _run_1_to_2(run: Table) -> None:
     """Such a run has only its list of images, and held_out.json if it held out a share."""
     run["has_catalogue"] = False
+
+
+def _run_2_to_3(run: Table) -> None:
+    _one_supervised_method(run["request"])
+
+
+def _baselines_1_to_2(baselines: Table) -> None:
+    """Each judge now has one list, whose entries hold both the held-out answers and the training score."""
+    by_labels = baselines.pop("predictions", [])
+    for start in baselines.pop("start_scores", []):
+        entry = next((own for own in by_labels if own["role"] == "start" and own["size"] == start["size"]), None)
+        if entry is None:  # Nothing was held out, so no table shows its name or its cost.
+            entry = {"role": "start", "name": "", "size": start["size"], "gflop": 0.0, "parameters": 0}
+            by_labels.append(entry)
+        entry["training"] = start["score"]
+
+    by_masks = baselines.pop("masks", [])
+    for entry in by_masks:
+        entry["training"] = [entry.get("training", 0.0), 0.0]
+    baselines["measurements"] = {"comparison": by_labels, "segmentation": by_masks}
 
 
 def _summary_1_to_2(summary: Table) -> None:
@@ -86,15 +120,21 @@ def _fit_1_to_2(fit: Table) -> None:
     fit["has_output_record"] = False
 
 
+def _fit_2_to_3(fit: Table) -> None:
+    """Every task's scores now have its main one under the same name."""
+    if scores := fit.get("scores"):
+        scores["score"] = scores["accuracy"] if scores.get("miou") is None else scores["miou"]
+
+
 def _head_1_to_2(head: Table) -> None:
     """The commonest class of the training images was not stored."""
     head.setdefault("commonest", None)
 
 
 # A training run.
-RUN = Format((_run_1_to_2,))
+RUN = Format((_run_1_to_2, _run_2_to_3))
 """run.json."""
-SETTINGS = Format((_settings_1_to_2,))
+SETTINGS = Format((_settings_1_to_2, _settings_2_to_3))
 """config.toml, and the copies of it in run.json and in an alignment record."""
 SUMMARY = Format((_summary_1_to_2,))
 """summary.json."""
@@ -102,7 +142,7 @@ ASSESSMENT = Format()
 """assessment.json."""
 CHECKPOINT = Format((_checkpoint_1_to_2,))
 """checkpoints/*/state.json."""
-BASELINES = Format()
+BASELINES = Format((_baselines_1_to_2,))
 """baselines.json."""
 BEST_SCORE = Format()
 """best/*/score.json and earlier/*/score.json."""
@@ -124,7 +164,7 @@ HELD_OUT = Format()
 """held_out.json, which runs had before they had a catalogue. It is no longer written."""
 
 # A fitted run.
-FIT = Format((_fit_1_to_2,))
+FIT = Format((_fit_1_to_2, _fit_2_to_3))
 """fit.json."""
 HEAD = Format((_head_1_to_2,))
 """The JSON under "task" in the metadata of head.safetensors."""

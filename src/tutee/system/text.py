@@ -1,9 +1,12 @@
 """Reading text files that people and spreadsheets saved."""
 
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
 from tutee.system.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 # Unicode, and what Excel's plain "CSV" is in the west. A second code page cannot be told from it in a few labels: with
 # Windows-1251 on offer, the "à" of "sac à dos" is read as a Cyrillic letter.
@@ -15,8 +18,8 @@ class Text(NamedTuple):
     """A file's text."""
 
     content: str
-    guessed: str | None
-    """The code page that it was taken to be in; None for Unicode, which needs no guess."""
+    guess: str | None
+    """A sentence that names the code page that it was taken to be in. Unicode needs no guess."""
 
 
 def read_text(path: str | Path) -> Text:
@@ -33,8 +36,10 @@ def read_text(path: str | Path) -> Text:
     if "\0" in content:
         raise InputError(f"{path} holds zero bytes, so it is damaged or is not text")
     if raw.isascii() or encoding.lower().startswith("utf"):
-        return Text(content, guessed=None)
-    return Text(content, guessed=encoding)
+        return Text(content, guess=None)
+    guess = f"{path} is not UTF-8, and was read as {encoding}; if names look wrong, save it as UTF-8"
+    logger.info(f"{guess}.")
+    return Text(content, guess)
 
 
 def _read_bytes(path: Path) -> bytes:

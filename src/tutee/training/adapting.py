@@ -1,27 +1,22 @@
 """What `tutee adapt` chooses from the data and the budget: the input size, the batch and the augmentation."""
 
-import math
-
 import numpy as np
 import torch
 
+from tutee import tasks
 from tutee.config.settings import Data
 from tutee.config.tables import Table
 from tutee.data.survey import Survey
-from tutee.evaluation.cost import cost_of
-from tutee.evaluation.feature_cache import CachedFeatures
-from tutee.evaluation.knn import leave_one_out
-from tutee.evaluation.labelled import match_classes
-from tutee.model_io.pretrained import SMALLEST_FAIR_SIDE, Pretrained
+from tutee.features.backbone import Backbone
+from tutee.features.input_size import CHEAPEST, LARGEST_SIDE, Size, input_size, nearest_size, size_step
+from tutee.model_io.pretrained import Pretrained
 from tutee.training.allowance import images_afforded
-from tutee.training.given import Size
 from tutee.training.inputs import OpenedInputs
+from tutee.training.judges import larger_fair_size
 
 _ENOUGH_IMAGES = 40_000  # A larger size pays only once the budget trains on this many images at it.
-_LARGEST_SIDE = 224
 
 _TRIAL_SHARE = 0.04  # Of the budget, for trying the start at its fair size.
-_LEAST_TRIED = 100
 _MOST_TRIED = 400
 _CLEARLY_BETTER = 0.06
 
@@ -40,49 +35,32 @@ _MILD_COLOUR = {
 
 def choose_size(init: Pretrained, survey: Survey, gflop: float | None) -> Size:
     """Return the largest input at which `gflop` still trains on enough images; without a budget, the smallest."""
-    side = _smallest_side(init, survey)
-    if gflop:
-        largest = min(_LARGEST_SIDE, *init.preprocessing.size)
-        for larger in range(side + init.size_step, largest + 1, init.size_step):
-            if images_afforded(init, init.rounded((larger, larger)), gflop) < _ENOUGH_IMAGES:
-                break
-            side = larger
-    return init.rounded((side, side))
-
-
-def _smallest_side(init: Pretrained, survey: Survey) -> int:
-    """Return the images' own size, as far as 112 pixels. A ViT gets at least four patches a side."""
-    step = init.size_step
-    own_side = min(max(survey.typical_size), SMALLEST_FAIR_SIDE)
-    least_steps = 4 if step < 32 else 2
-    side = max(own_side // step, least_steps) * step
-    return min(side, *init.preprocessing.size)
+    size = input_size(init.architecture, init.preprocessing.size, max(survey.typical_size), CHEAPEST)
+    if not gflop:
+        return size
+    step = size_step(init.architecture)
+    for side in range(min(size) + step, min(LARGEST_SIDE, *init.preprocessing.size) + 1, step):
+        larger = nearest_size(init.architecture, (side, side))
+        if images_afforded(init, larger, gflop) < _ENOUGH_IMAGES:
+            break
+        size = larger
+    return size
 
 
 def fair_size_if_better(inputs: OpenedInputs, data: Data, size: Size, device: torch.device, gflop: float) -> Size:
-    """Return `size`, unless the start classifies so much better at its fair size that training could not catch up."""
+    """Return `size`, unless the start scores so much better at its fair size that training could not catch up."""
     init = inputs.init
     assert init
-    fair = init.fair_size(max(inputs.survey.typical_size))
-    if math.prod(fair) <= math.prod(size):
+    fair = larger_fair_size(init, max(inputs.survey.typical_size), size)
+    if fair is None:
         return size
-    labelled = match_classes(inputs.train, None)
-    if labelled is None:
-        return size
-    affordable = int(_TRIAL_SHARE * gflop / cost_of(init.architecture, fair, init.channels).gflop)
-    numbers = labelled.bank[: min(_MOST_TRIED, affordable)]
-    if len(numbers) < _LEAST_TRIED:
-        return size
-
-    def accuracy_at(tried: Size) -> float:
-        cached = CachedFeatures(init, init.preprocessing_for(data, tried), device)
-        read, features = cached.of(inputs.train, numbers, 0, lambda _: None)
-        labels = torch.from_numpy(labelled.labels[0][read])
-        groups = torch.from_numpy(inputs.train.groups()[read])
-        return leave_one_out(features.float(), labels, groups)[0]
-
-    own_accuracy = accuracy_at(size)
-    return fair if accuracy_at(fair) - own_accuracy > _CLEARLY_BETTER else size
+    small, large = (Backbone(init, init.preprocessing_for(data, tried)) for tried in (size, fair))
+    images = min(_MOST_TRIED, int(_TRIAL_SHARE * gflop / large.cost.gflop))
+    for judge in tasks.judges():
+        scores = judge.quick_scores([small, large], inputs.train, images, device)
+        if scores and scores[1] - scores[0] > _CLEARLY_BETTER:
+            return fair
+    return size
 
 
 def choose_batch_size(images: int, images_seen: float | None) -> int:

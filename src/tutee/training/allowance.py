@@ -9,7 +9,7 @@ import torch
 
 from tutee.config import defaults
 from tutee.config.tables import Table
-from tutee.evaluation.cost import cost_of
+from tutee.features.cost import cost_of
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.blocks import block_count
 from tutee.nets.layers.linear import linear

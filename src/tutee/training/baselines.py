@@ -1,183 +1,151 @@
 """What a run is compared with: its start, its teachers, the user's baselines, an untrained network and raw pixels.
 
-Their predictions are made once and stored, so that a resume needs none of those models.
+They are measured once and stored, so that a resume needs none of those models.
 """
 
-import json
-import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
-import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializeAsAny, field_validator
 from torch import Tensor
 
-from tutee.evaluation.comparison import Predictions, Role
-from tutee.evaluation.features import fit_batch_norm, pixel_encoder
-from tutee.evaluation.iou import MaskPredictions
+from tutee import tasks
+from tutee.features.backbone import Backbone
 from tutee.model_io.locate import lasting_name
-from tutee.model_io.pretrained import Pretrained
 from tutee.runs.folder import RunFolder
+from tutee.system import migrations
 from tutee.system.errors import InputError
-from tutee.system.files import check_format, strict_json, write_bytes
+from tutee.system.files import strict_json, write_bytes
+from tutee.system.stored import Damaged
+from tutee.tasks.judge import Candidate, Judge
+from tutee.tasks.probe_table import Measurement
 from tutee.training.evaluator import Evaluator
+from tutee.training.judges import Alternative, alternatives
 from tutee.training.resolve import ResolvedRun
-from tutee.training.targets import is_fair, teacher_size
-
-FORMAT = 1
-Size = tuple[int, int]
-
-
-class Alternative(NamedTuple):
-    """A trained model that the user already had, at a size that is fair to it."""
-
-    role: Role
-    model: Pretrained
-    size: Size
-    made_targets: bool = False
-    """Whether its features of the training images are in the cache already."""
-
-
-class StartScore(BaseModel):
-    """How the starting weights do on the training labels."""
-
-    size: Size
-    score: tuple[float, float]
 
 
 class Baselines(BaseModel):
     """The content of baselines.json."""
 
-    format: int = FORMAT
     identity: int
-    """A checksum of the images and labels that they were measured on."""
+    """A checksum of the images and the targets that they were measured on."""
     evidence: int | None = None
     """Another, which covers the files' contents."""
-    predictions: list[Predictions] = []
-    start_scores: list[StartScore] = []
-    masks: list[MaskPredictions] = []
-    """The segmentation probe's, with the run's start first."""
+    measurements: dict[str, list[SerializeAsAny[Measurement]]] = {}
+    """Each judge's, under the key of its table."""
     checksums: dict[str, int] = {}
-    """Of each of the user's baselines, by name."""
+    """Of the weights of each of the user's baselines, by name."""
+
+    @field_validator("measurements", mode="before")
+    @classmethod
+    def _as_the_judges_own(cls, stored: Mapping[str, Any]) -> dict[str, list[Measurement]]:
+        kinds = {judge.table_type.key: judge.measurement_type for judge in tasks.judges()}
+        return {key: list(map(kind.model_validate, stored[key])) for key, kind in kinds.items() if key in stored}
+
+    def of(self, judge: Judge) -> list[Measurement]:
+        """Return the judge's own list, which may be added to."""
+        return self.measurements.setdefault(judge.table_type.key, [])
 
 
-def start_fair_size(resolved: ResolvedRun) -> Size | None:
-    """Where the run's own size would be unfair to its start."""
-    if (init := resolved.inputs.init) is None:
-        return None
-    fair = init.fair_size(max(resolved.inputs.survey.typical_size))
-    return fair if math.prod(fair) > math.prod(resolved.settings.views.size) else None
+def measure_baselines(evaluator: Evaluator, run: RunFolder, start: Mapping[str, Tensor]) -> Baselines:
+    """Read what is stored, and measure the rest. All ranks must call it, with the weights that the run began with."""
+    resolved = evaluator.resolved
+    world = evaluator.world
+    evidence = world.on_first(lambda: resolved.inputs.evidence)
+    stored = world.on_first(lambda: read_baselines(run))
+    if stored and (stored.identity != evaluator.checksum or stored.evidence not in (None, evidence)):
+        stored = None
+    baselines = Baselines(identity=evaluator.checksum, evidence=evidence)
+    if stored:
+        baselines = stored.model_copy(deep=True)
+    if not evaluator.judges:
+        return baselines
 
+    if any(judge.has_held_out for judge in evaluator.judges):
+        _check_nothing_drops_out(resolved, stored)
+    _forget_changed_models(baselines, resolved)
+    for judge in evaluator.judges:
+        measured = baselines.of(judge)
+        # A teacher is known by its weights, so it may have moved since it was measured.
+        teachers_are_measured = bool(measured)
+        if not measured:
+            measured += _of_the_start(evaluator, judge, start)
+        for other in alternatives(resolved):
+            if not (other.role == "teacher" and teachers_are_measured) and _is_missing(other, judge, measured):
+                measured.append(_of_alternative(evaluator, judge, other))
 
-def alternatives(resolved: ResolvedRun) -> list[Alternative]:
-    """All but the start at the run's own size."""
-    inputs, stored, found = resolved.inputs, resolved.stored_targets, []
-    if inputs.init and (fair := start_fair_size(resolved)):
-        found.append(Alternative("start", inputs.init, fair))
-    for teacher in inputs.teachers:
-        used = teacher_size(teacher, inputs, stored.size) if stored else None
-        size = used if used and is_fair(teacher, inputs, used) else teacher_size(teacher, inputs, None)
-        found.append(Alternative("teacher", teacher, size, size == used))
-    side = max(*inputs.survey.typical_size, *resolved.settings.views.size)
-    return found + [Alternative("baseline", model, model.fair_size(side)) for model in inputs.baselines]
+    if baselines != stored:
+        content = strict_json(migrations.BASELINES.stamped(baselines.model_dump())).encode()
+        world.on_first(lambda: write_bytes(run.baselines, content))
+    return baselines
 
 
 def read_baselines(run: RunFolder) -> Baselines | None:
+    """Return None if the file is missing or damaged, as they are then measured again."""
     try:
-        stored = Baselines.model_validate(json.loads(run.baselines.read_text()))
-    except (OSError, ValueError):
+        return migrations.BASELINES.read(run.baselines, Baselines)
+    except Damaged:
         return None
-    check_format(run.baselines, stored.format, FORMAT)
-    return stored
-
-
-def _of_the_start(evaluator: Evaluator, start: Mapping[str, Tensor], baselines: Baselines) -> None:
-    resolved, size = evaluator.resolved, evaluator.preprocessing.size
-    init, train = resolved.settings.backbone.init, resolved.settings.train
-    if init:
-        bank, queries = evaluator.features(evaluator.model(start))
-        baselines.start_scores.append(StartScore(size=size, score=evaluator.training_score(bank)))
-        if queries:
-            baselines.predictions.append(
-                evaluator.predictions("start", init, resolved.architecture, size, bank, queries)
-            )
-    if not evaluator.queries:
-        return
-    if not (init and train.hold_from == 0):  # Beside trained weights it says little, so a time budget leaves it out.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(train.seed)
-            model = evaluator.model(resolved.architecture.create().state_dict() if init else start)
-        fit_batch_norm(model, evaluator.whole_bank, evaluator.preprocessing)
-        found = evaluator.features(model, same_trunk=False)
-        baselines.predictions.append(
-            evaluator.predictions("untrained", "untrained", resolved.architecture, size, *found)
-        )
-    pixels = evaluator.encoded(pixel_encoder(evaluator.preprocessing))
-    baselines.predictions.append(evaluator.predictions("pixels", "raw pixels", None, size, *pixels))
-
-
-def _by_masks(evaluator: Evaluator, start: Mapping[str, Tensor], baselines: Baselines) -> None:
-    resolved, world, monitor = evaluator.resolved, evaluator.world, evaluator.masks
-    assert monitor
-    if not baselines.masks and (init := resolved.inputs.init):
-        baselines.masks.append(monitor.measure(world, "start", replace(init, name=lasting_name(init.name))))
-    elif not baselines.masks:
-        fit_batch_norm(untrained := evaluator.model(start), evaluator.whole_sample, evaluator.preprocessing)
-        baselines.masks.append(monitor.of_weights(world, "untrained", untrained.cpu().state_dict()))
-    known = {(entry.role, entry.name) for entry in baselines.masks}
-    for role, model, _, _ in alternatives(resolved) if monitor.probe.val else ():
-        if role != "start" and (role, name := lasting_name(model.name)) not in known:
-            baselines.masks.append(monitor.measure(world, role, replace(model, name=name)))
 
 
 def _check_nothing_drops_out(resolved: ResolvedRun, stored: Baselines | None) -> None:
     """A model that cannot be read any more must have been scored already, or the verdict would leave it out."""
-    scored = {"--init"} | ({"--teacher", *(f"--baseline {name}" for name in stored.checksums)} if stored else set())
-    if resolved.inputs.teachers:  # The run's own copy.
+    scored = {"--init"}
+    if stored:
+        scored.update(f"--baseline {name}" for name in stored.checksums)
+    if stored or resolved.inputs.teachers:  # The latter is then the run's own copy.
         scored.add("--teacher")
     for option, error in resolved.inputs.gone.items():
         if option not in scored:
             raise InputError(f"the verdict needs {option.partition(' ')[0]} for these held-out images: {error}")
 
 
-def measure_baselines(evaluator: Evaluator, run: RunFolder, start: Mapping[str, Tensor]) -> Baselines:
-    """Read what is stored, and measure the rest. All ranks must call it."""
-    resolved, world, identity = evaluator.resolved, evaluator.world, evaluator.labels_checksum
-    stored, evidence = world.on_first(lambda: (read_baselines(run), resolved.inputs.evidence))
-    if stored and (stored.identity != identity or stored.evidence not in (None, evidence)):
-        stored = None
-    baselines = stored.model_copy(deep=True) if stored else Baselines(identity=identity, evidence=evidence)
-    if not (evaluator.bank or evaluator.masks):
-        return baselines
-    if evaluator.queries or (evaluator.masks and evaluator.masks.probe.val):
-        _check_nothing_drops_out(resolved, stored)
-    if evaluator.bank and not stored:
-        _of_the_start(evaluator, start, baselines)
+def _forget_changed_models(baselines: Baselines, resolved: ResolvedRun) -> None:
     for model in resolved.inputs.baselines:
-        name, checksum = lasting_name(model.name), model.checksum()
-        if baselines.checksums.get(name) != checksum:
-            baselines.predictions = [p for p in baselines.predictions if (p.role, p.name) != ("baseline", name)]
-            baselines.masks = [p for p in baselines.masks if (p.role, p.name) != ("baseline", name)]
-            baselines.checksums[name] = checksum
-    if evaluator.masks:
-        _by_masks(evaluator, start, baselines)
-    for role, model, size, _ in alternatives(resolved) if evaluator.bank else ():
         name = lasting_name(model.name)
-        if role == "start":
-            needed = bool(evaluator.queries) or resolved.settings.monitor.resize_start
-            known = any(entry.size == size for entry in baselines.start_scores)
-        else:
-            # A teacher is known by its weights, so it may have moved.
-            needed, known = bool(evaluator.queries), role == "teacher" and bool(stored)
-            known = known or any((entry.role, entry.name) == (role, name) for entry in baselines.predictions)
-        if known or not needed:
+        checksum = model.checksum()
+        if baselines.checksums.get(name) == checksum:
             continue
-        bank, queries = evaluator.features_of(model, size)
-        if role == "start":
-            baselines.start_scores.append(StartScore(size=size, score=evaluator.training_score(bank)))
-        if queries:
-            baselines.predictions.append(evaluator.predictions(role, name, model.architecture, size, bank, queries))
-    if baselines != stored:
-        world.on_first(lambda: write_bytes(run.baselines, strict_json(baselines.model_dump()).encode()))
-    return baselines
+        baselines.checksums[name] = checksum
+        for measured in baselines.measurements.values():
+            measured[:] = [entry for entry in measured if (entry.role, entry.name) != ("baseline", name)]
+
+
+def _of_the_start(evaluator: Evaluator, judge: Judge, state: Mapping[str, Tensor]) -> list[Measurement]:
+    """Measure the starting weights at the run's own size, and the baselines that need no trained model."""
+    resolved = evaluator.resolved
+    world = evaluator.world
+    settings = resolved.settings
+    own = evaluator.backbone(state)
+    measured = []
+    if (init := resolved.inputs.init) and settings.backbone.init:
+        start = Backbone(init, evaluator.preprocessing, own.module)
+        candidate = Candidate("start", settings.backbone.init, start, evaluator.trunk)
+        measured.append(judge.measure(world, candidate, all_probes=True))
+    if not judge.has_held_out:
+        return measured
+
+    # Beside trained weights an untrained network says little, so a time budget leaves it out.
+    is_timed = settings.train.hold_from == 0
+    if not init or (judge.is_cheap and not is_timed):
+        if init:
+            untrained = own.untrained(judge.training_sample(), settings.train.seed, world.device)
+        else:
+            untrained = own.with_statistics_of(judge.training_sample(), world.device)
+        measured.append(judge.measure(world, Candidate("untrained", "untrained", untrained)))
+    return measured + judge.baselines_without_model(world)
+
+
+def _is_missing(other: Alternative, judge: Judge, measured: list[Measurement]) -> bool:
+    """Return whether the judge needs this model, and has not measured it."""
+    if other.role == "start":
+        is_needed = judge.is_cheap and (judge.has_held_out or judge.job.settings.monitor.resize_start)
+        return is_needed and not any(entry.role == "start" and entry.size == other.size for entry in measured)
+    known = {(entry.role, entry.name) for entry in measured}
+    return judge.has_held_out and (other.role, lasting_name(other.model.name)) not in known
+
+
+def _of_alternative(evaluator: Evaluator, judge: Judge, other: Alternative) -> Measurement:
+    backbone = Backbone(other.model, other.model.preprocessing_for(evaluator.resolved.settings.data, other.size))
+    candidate = Candidate(other.role, lasting_name(other.model.name), backbone, cached=True)
+    return judge.measure(evaluator.world, candidate, all_probes=True)

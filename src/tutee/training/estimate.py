@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tutee.evaluation.cost import cost_of
+from tutee.features.cost import cost_of
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import World
 from tutee.training.build import BuiltRun, make_loader

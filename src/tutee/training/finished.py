@@ -11,8 +11,8 @@ from tutee.runs.summary import Summary
 from tutee.system import terminal
 from tutee.system.errors import InputError, LaterFormat
 from tutee.system.tensor_files import load_checked
+from tutee.training.baselines import read_baselines
 from tutee.training.given import Given
-from tutee.training.monitors.evaluation import scored_baselines
 from tutee.training.resolve import ResolvedRun
 from tutee.training.resume import Resumed, has_more_time
 
@@ -45,7 +45,8 @@ def _verdict_holds(given: Given, resolved: ResolvedRun, run: RunFolder, summary:
         return False
 
     inputs = resolved.inputs
-    scored = scored_baselines(run)
+    stored = read_baselines(run)
+    scored = stored.checksums if stored else {}
     for model in inputs.baselines:
         if scored.get(lasting_name(model.name)) not in (None, model.checksum()):
             return False

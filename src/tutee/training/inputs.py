@@ -20,7 +20,7 @@ from tutee.model_io.pretrained import Pretrained
 from tutee.runs.folder import RunFolder
 from tutee.system.errors import InputError
 from tutee.training.given import Given
-from tutee.training.request import TrainingRequest, as_training_request
+from tutee.training.request import TrainingRequest
 
 
 @dataclass
@@ -70,7 +70,6 @@ class OpenedInputs:
 
 def open_inputs(request: TrainingRequest, resumed: RunFolder | None = None) -> OpenedInputs:
     """List and survey the images, and read the models. `resumed` is the run that the request is to continue."""
-    request = as_training_request(request)  # BRIDGE
     given = request.given
     split = _open_images(request) if resumed is None else _reopen_images(request, resumed)
 

@@ -11,6 +11,7 @@ import torch
 
 from tutee.config.settings import Data
 from tutee.config.tables import Table, merge, validate
+from tutee.features.input_size import nearest_size
 from tutee.system.devices import configure_cuda
 from tutee.training import adapting
 from tutee.training.allowance import Allowance, held_length, images_afforded, matrix_speed
@@ -56,7 +57,9 @@ def plan_within_budget(request: TrainingRequest, inputs: OpenedInputs, device: t
     chosen: Table = {}
     if request.adapting and inputs.init:
         size = request.given.size or _affordable_size(request, inputs, allowance, device)
-        images_seen = images_afforded(inputs.init, inputs.init.rounded(size), allowance.training_gflop)
+        images_seen = images_afforded(
+            inputs.init, nearest_size(inputs.init.architecture, size), allowance.training_gflop
+        )
         chosen = _adapted_settings(request, inputs, size, images_seen)
     if inputs.teachers and can_store_targets(request.method_type):
         chosen = merge(chosen, _affordable_targets(request, inputs, chosen, allowance))
@@ -102,8 +105,6 @@ def _affordable_size(
 ) -> Size:
     assert inputs.init
     size = adapting.choose_size(inputs.init, inputs.survey, allowance.training_gflop)
-    if not inputs.train.classes:
-        return size
     measured = measure_data(request.method_type, inputs, request.given)
     data = validate(Data, measured | request.given.data, "data")
     return adapting.fair_size_if_better(inputs, data, size, device, allowance.gflop)

@@ -1,9 +1,7 @@
 """What the user asks of a training run, before any data is opened."""
 
 import contextlib
-import os
 import time
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +16,9 @@ from tutee.methods.base import Method
 from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import Logger
 from tutee.system import terminal
+from tutee.system.arguments import PathLike, checking_arguments
 from tutee.system.errors import InputError
+from tutee.system.processes import check_main_guard
 from tutee.training.given import Given
 
 _ADAPTING_SECONDS = 600.0
@@ -71,6 +71,7 @@ class TrainingRequest:
     """The end of a time budget that the run must leave for its caller."""
 
     @classmethod
+    @checking_arguments
     def of(
         cls,
         data: Any = None,
@@ -78,7 +79,7 @@ class TrainingRequest:
         val: Any = None,
         method: Any = None,
         recipe: str | None = None,
-        config: str | os.PathLike[str] | None = None,
+        config: PathLike | None = None,
         settings: Mapping[str, Any] | None = None,
         overwrite: bool | None = False,
         adapting: bool = False,
@@ -88,7 +89,7 @@ class TrainingRequest:
 
         From the weakest to the strongest, the layers are a recipe, a file, the options by name, and `settings`.
         """
-        _check_main_guard()
+        check_main_guard()
         settings = settings or {}
         own_method = _own_method(method)
 
@@ -146,23 +147,6 @@ class TrainingRequest:
         if self.out is None or not RunFolder(self.out).started:
             defaults["train"] = {"time": _ADAPTING_SECONDS}
         return self.with_defaults(defaults)
-
-
-def as_training_request(request: Any) -> TrainingRequest:  # BRIDGE: for callers that hold a `tutee.request.Request`.
-    if isinstance(request, TrainingRequest):
-        return request
-    names = ("spelt_out", "copied", "own_method", "train", "val", "adapting", "overwrite", "began")
-    return TrainingRequest(given=Given.of(request.given), **{name: getattr(request, name) for name in names})
-
-
-def _check_main_guard() -> None:
-    """A spawned worker or rank imports the user's script, under this name, and must not start the same work again."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__") == "__mp_main__" and frame.f_code.co_name == "<module>":
-            raise SystemExit(
-                "error: a new process has imported this script and run it again; "
-                "put its calls of tutee under `if __name__ == '__main__':`"
-            )
 
 
 def _handed_over(images: Any, name: str, labelled: bool) -> Source | None:

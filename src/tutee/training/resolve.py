@@ -14,17 +14,17 @@ from tutee.config.tables import SECTIONS, Table, flatten, merge, validate
 from tutee.config.timeline import Timeline
 from tutee.data.sources.derived import Subset
 from tutee.data.sources.source import Source
-from tutee.evaluation.labelled import shuffled
 from tutee.methods.base import Method, StoredTargets
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import check_size, fitted
 from tutee.system.devices import choose_device, quickest_precision
 from tutee.system.errors import InputError
+from tutee.tasks.judge import sampling_order
 from tutee.training.allowance import Allowance
 from tutee.training.given import Given
 from tutee.training.inputs import OpenedInputs
-from tutee.training.request import TrainingRequest, as_training_request
+from tutee.training.request import TrainingRequest
 from tutee.training.sizing import Sizing, size_run
 
 # From this many epochs on, choosing among checkpoints is cheap beside the training.
@@ -71,7 +71,7 @@ class ResolvedRun:
         source = self.inputs.train
         most = self.settings.train.images
         if most and most < len(source):
-            return Subset(source, shuffled(source)[:most].tolist())
+            return Subset(source, sampling_order(source)[:most].tolist())
         return source
 
 
@@ -79,7 +79,6 @@ def resolve(
     request: TrainingRequest, inputs: OpenedInputs, chosen: Table | None = None, allowance: Allowance | None = None
 ) -> ResolvedRun:
     """Return the run with the user's settings over the `chosen` ones, and those over the defaults."""
-    request = as_training_request(request)  # BRIDGE
     given = request.given.over_choices(chosen or {})
     sizing = size_run(request.method_type, inputs, given, allowance)
     return _with_recipe(request, inputs, given, sizing)

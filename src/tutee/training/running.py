@@ -18,9 +18,10 @@ from tutee.system.errors import InputError
 from tutee.system.files import wait_until_visible
 from tutee.training.budget import Budget
 from tutee.training.build import BuiltRun, step_inputs
+from tutee.training.evaluator import Evaluator
 from tutee.training.finished import grows, keep_earlier_result
 from tutee.training.monitors.base import LiveRun, Monitor
-from tutee.training.monitors.evaluation import EvaluationMonitor, Evaluator
+from tutee.training.monitors.evaluation import EvaluationMonitor
 from tutee.training.monitors.health import HealthMonitor
 from tutee.training.monitors.logs import LogMonitor
 from tutee.training.monitors.profile import ProfileMonitor

@@ -8,7 +8,7 @@ from tutee.config import defaults
 from tutee.config.settings import Reading, Train
 from tutee.config.tables import Table, merge, validate
 from tutee.config.timeline import Timeline
-from tutee.evaluation.cost import cost_of
+from tutee.features.cost import cost_of
 from tutee.methods.base import Method
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.architecture import AS_INIT, Architecture

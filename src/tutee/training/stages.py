@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from tutee import tasks
 from tutee.config.settings import Settings
 from tutee.parallel.launch import launch
 from tutee.parallel.layout import arrange_ranks
@@ -21,9 +22,9 @@ from tutee.system.devices import choose_device, inference_precision, inferring_i
 from tutee.system.errors import require
 from tutee.training.announcing import announce, announce_estimate
 from tutee.training.build import BuiltRun, build_run, with_settings
+from tutee.training.evaluator import Evaluator
 from tutee.training.finished import check_replaceable, is_complete
 from tutee.training.inputs import OpenedInputs
-from tutee.training.monitors.evaluation import make_evaluator
 from tutee.training.opening import OpenedRun, open_run
 from tutee.training.planning import Choices, plan_length, plan_within_budget, plan_without_clock
 from tutee.training.request import TrainingRequest
@@ -97,7 +98,7 @@ def _train_on_rank(
         if choices.allowance:
             choices = _plan_length(request, built, choices, world)
             built = with_settings(built, with_length(resolved, request, choices.settings))
-        evaluator = make_evaluator(built)
+        evaluator = Evaluator(built.resolved, built.method, built.workers)
 
     announce(request, opened, built)
     if request.dry_run:
@@ -143,6 +144,6 @@ def _plan_length(request: TrainingRequest, built: BuiltRun, choices: Choices, wo
 
 def _find_twins(inputs: OpenedInputs) -> None:
     """Choosing among weights needs the groups of twins. They are found before the time that is left is divided."""
-    if inputs.init and (inputs.train.classes or len(inputs.train.masked())):
+    if inputs.init and any(task.judge and task.has_targets(inputs.train).any() for task in tasks.TASKS):
         with terminal.waiting("Looking for twins"):
             inputs.train.groups()

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.evaluation.cost import cost_of
-from tutee.model_io.pretrained import SMALLEST_FAIR_SIDE, Pretrained
+from tutee.features.cost import cost_of
+from tutee.features.input_size import SMALLEST_FAIR_SIDE, input_size, size_step
+from tutee.model_io.pretrained import Pretrained
 from tutee.training.given import Size
 from tutee.training.inputs import OpenedInputs
 
@@ -29,9 +30,7 @@ class TargetAdvice(NamedTuple):
 
 def teacher_size(teacher: Pretrained, inputs: OpenedInputs, size: Size | None) -> Size:
     """Return the nearest to `size` that the teacher takes or, for None, the size that is fair to it."""
-    if size:
-        return teacher.rounded(size)
-    return teacher.fair_size(max(inputs.survey.typical_size))
+    return input_size(teacher.architecture, teacher.preprocessing.size, max(inputs.survey.typical_size), asked=size)
 
 
 def is_fair(teacher: Pretrained, inputs: OpenedInputs, size: Size) -> bool:
@@ -69,7 +68,7 @@ def _affordable_size(inputs: OpenedInputs, gflop: float) -> Size | None:
     side = min(teacher_size(first, inputs, None))
     size = None
     while len(inputs.train) * teachers_gflop(inputs, size) > TEACHERS_SHARE * gflop:
-        side -= first.size_step
+        side -= size_step(first.architecture)
         if side < _SMALLEST_SIDE:
             break
         size = (side, side)

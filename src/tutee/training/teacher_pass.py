@@ -6,7 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee.evaluation.feature_cache import CachedFeatures
+from tutee.features.backbone import Backbone
+from tutee.features.crops import CropSet
+from tutee.features.extractor import Extractor
+from tutee.features.placement import Placement
 from tutee.model_io.pretrained import Pretrained
 from tutee.parallel.world import World
 from tutee.runs.folder import RunFolder
@@ -57,11 +60,13 @@ def _run_teacher(teacher: Pretrained, resolved: ResolvedRun, world: World, worke
     source = resolved.trained_on
     size = teacher_size(teacher, resolved.inputs, resolved.stored_targets.size)
     preprocessing = teacher.preprocessing_for(resolved.settings.data, size)
-    own_numbers = np.arange(len(source))[world.rank :: world.size]
-    with terminal.counting(f"Running {teacher.name}", len(own_numbers)) as advance:
-        own_share = CachedFeatures(teacher, preprocessing, world.device).of(source, own_numbers, workers, advance)
+    own_images = CropSet(source, np.arange(len(source)), preprocessing, workers).share(world.rank, world.size)
+    extractor = Extractor(Backbone(teacher, preprocessing), Placement((world.device,), workers), cached=True)
+    with terminal.counting(f"Running {teacher.name}", len(own_images)) as advance:
+        own_share = extractor.table(own_images, advance)
 
-    shares = [(numbers, values) for numbers, values in world.gather(own_share) if len(numbers)]
+    in_fp16 = own_share._replace(values=own_share.values.half())  # That is all that the cache keeps of them.
+    shares = [share for share in world.gather(in_fp16) if len(share.numbers)]
     if not shares:
         raise InputError(f"{teacher.name} can read no image of {source.location}")
     _, some_values = shares[0]

@@ -15,7 +15,6 @@ from tests.data.catalogue.support import (
 from tests.pictures import picture, save
 from tests.support import teacher_folder
 from tutee.data.masks.survey import survey_masks
-from tutee.evaluation import dense_head
 from tutee.system.messages import recorded
 
 
@@ -117,7 +116,7 @@ def test_labelmes_polygons():
 
 @pytest.mark.parametrize("case", sorted(path.name for path in CASES.glob("m_*")))
 def test_each_case_is_fitted_as_a_segmenter(tmp_path, monkeypatch, case):
-    monkeypatch.setattr(dense_head.HeadFitter, "_steps", lambda *_: 4)
+    monkeypatch.setattr("tutee.tasks.masks.head_fitter.MAX_STEPS", 4)
     found = tutee.fit(
         teacher_folder("vit"), CASES / case / "data", tmp_path / "run", val=0.25, quiet=True, image_size=32
     )

@@ -8,9 +8,13 @@ from torch import nn
 
 from tests.support import CPU, EVA, open_source
 from tutee.data.preprocess import Preprocessing
-from tutee.evaluation.features import CropSet, backbone_stages, model_encoder
-from tutee.evaluation.trunk import TrunkOutputs
+from tutee.features.backbone import Backbone
+from tutee.features.crops import CropSet
+from tutee.features.extractor import Extractor
+from tutee.features.placement import Placement
+from tutee.features.trunk import TrunkOutputs
 from tutee.nets.backbones.adaptor import grid_of
+from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.backbones.vit import VISIBLE, hidden_in
 from tutee.nets.stage import Context, Network
@@ -86,7 +90,9 @@ def test_a_frozen_trunks_kept_outputs_carry_the_rotary_angles(images):
     for block in model.blocks:
         block.attn.qkv.weight.data *= 30  # So that positions matter.
     crops = CropSet(open_source([str(images)]), np.arange(4), Preprocessing((16, 16), (0.5,) * 3, (0.2,) * 3))
-    _, (expected,) = crops.encode(model_encoder(model, crops.preprocessing))
-    trunk = TrunkOutputs([stage.name for stage in backbone_stages(model, (16, 16))[:2]])
+    backbone = Backbone.of_module("eva", Architecture(EVA["backbone.name"]), model, crops.preprocessing)
+    extractor = Extractor(backbone, Placement((torch.device("cpu"),)))
+    expected = extractor.table(crops).values
+    trunk = TrunkOutputs([stage.name for stage in adaptor_for(model)(model, (16, 16)).stages()[:2]])
     for _ in range(2):
-        torch.testing.assert_close(trunk.encode(model, crops, lambda _: None)[1], expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(extractor.table(crops, trunk=trunk).values, expected, atol=1e-4, rtol=0)

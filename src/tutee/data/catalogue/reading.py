@@ -61,6 +61,8 @@ def read_catalogue(
     """
     layout = layout.model_copy(update={"exclude": absolute_excludes(layout)})
     with held_back() as messages:
+        for handed in filter(None, (train, val)):
+            handed.log_what_is_unread()
         catalogue = Catalogue(open_roots(layout, train, val), known_classes)
         result = assign_roles(catalogue, layout, strict)
         read_labels(catalogue, layout, result.folders_are_classes, strict)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,11 @@ from tutee.data.catalogue.scored_part import choose_scored_part
 from tutee.data.catalogue.share import hold_out_share, undo_drawn_share
 from tutee.data.catalogue.stored import Entry, Kept, catalogue_bytes
 from tutee.data.groups.held_out import TRAINED
-from tutee.data.sources.derived import Tiled
 from tutee.data.sources.source import Source
+from tutee.data.sources.tiles import Tiled
 from tutee.data.words import Role
 from tutee.system.errors import InputError
-from tutee.system.messages import held_back, recorded
+from tutee.system.messages import held_back
 from tutee.system.urls import lasting_path
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,6 @@ class Split:
     val: Source | None
     unscored: Source | None
     """Held-out images that are not used, as those of test/ are beside val/."""
-    notices: list[str] = field(default_factory=list)  # BRIDGE: they are logged.
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -243,7 +242,6 @@ def open_split(
         train=tiled(training, given),
         val=held_out and tiled(held_out, given),
         unscored=unscored and tiled(unscored, given),
-        notices=messages.texts,  # BRIDGE
     )
 
 
@@ -270,12 +268,10 @@ def open_images(
     layout = _layout_of(given)
     if not layout.train and handed is None:
         raise InputError("name the images")
-    with recorded() as messages:  # BRIDGE
-        catalogue = read_catalogue(layout, handed, None, strict=False, known_classes=known)
+    catalogue = read_catalogue(layout, handed, None, strict=False, known_classes=known)
 
     chosen = catalogue.pictures
     if lone_masks:
         chosen |= catalogue.lone_masks
     rows = Rows(catalogue, chosen & ~catalogue.excluded)
-    rows.notices = messages.texts  # BRIDGE: they are logged.
     return Images(catalogue, rows, tiled(rows, given))

@@ -19,7 +19,6 @@ from PIL import (
     WebPImagePlugin,
 )
 
-from tutee.arguments import checking_arguments
 from tutee.config.limits import USUAL, Limits
 from tutee.data.images.dicom import read_dicom
 from tutee.data.images.formats import FORMATS, HEAD, format_of
@@ -28,6 +27,7 @@ from tutee.data.images.jpeg import read_jpeg
 from tutee.data.images.picture import Picture, Pixels, Reduction, bands_last
 from tutee.data.images.pillow import open_header, orientation_of, pillow_picture
 from tutee.data.images.tiff import read_tiff
+from tutee.system.arguments import PathLike, checking_arguments
 from tutee.system.errors import UnreadableImage, first_line
 
 _Reader = Callable[[bytes, Limits], Picture]
@@ -157,7 +157,7 @@ def read_picture(path: str | os.PathLike[str], limits: Limits = USUAL) -> Pictur
 
 
 @checking_arguments
-def read_image(path: str | os.PathLike[str], *, max_pixels: int = USUAL.max_pixels) -> Pixels:
+def read_image(path: PathLike, *, max_pixels: int = USUAL.max_pixels) -> Pixels:
     """Read an image file as an upright height x width x channels array, in the file's own sample type.
 
     Raises:

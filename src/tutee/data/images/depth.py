@@ -113,15 +113,7 @@ class Range:
         return float(f"{black:.7g}") + 0.0, float(f"{white:.7g}")  # Adding zero turns -0.0 into 0.0.
 
 
-def check_depth(samples: Sequence[Pixels], reading: PixelFormat, model: str, remedy: str) -> list[str]:  # BRIDGE
-    from tutee.system.messages import recorded
-
-    with recorded() as messages:
-        _check_depth(samples, reading, model, remedy)
-    return messages.texts
-
-
-def _check_depth(samples: Sequence[Pixels], reading: PixelFormat, model: str, remedy: str) -> None:
+def check_depth(samples: Sequence[Pixels], reading: PixelFormat, model: str, remedy: str) -> None:
     """Refuse images that a model would see as nearly black or white, and log a notice of a lesser mismatch.
 
     Args:

@@ -35,7 +35,6 @@ class MaskSurvey:
     """The number of pixels of each class."""
     checksum: int
     """It changes when any of the masks does."""
-    notices: list[str] = field(default_factory=list)  # BRIDGE: they are logged.
 
     @property
     def weights(self) -> list[float]:
@@ -312,5 +311,4 @@ def survey_masks(
         else:
             survey = _survey_numbered(statistics, layout)
     messages.pass_on()
-    survey.notices = messages.texts  # BRIDGE
     return survey

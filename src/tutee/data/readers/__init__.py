@@ -10,7 +10,7 @@ are not laid out its way. Otherwise it returns `dataclasses.replace(found, ...)`
 `ReaderResult` if the layout has no use for mask files. It changes neither argument. `mvtec.py` is a short example.
 
 Every reader is tried, and the one that explains the most files wins. A reader logs its notices as usual, and the user
-sees only those of the winner. `--layout` skips the choice, and accepts the names in `config.settings.ReaderName`.
+sees only those of the winner. `--layout` skips the choice, and takes the names in `READERS`.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from tutee.config.settings import Layout
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.readers import coco, labelme, mask_files, mvtec, plain, voc, yolo
 from tutee.data.readers.result import ReaderResult
-from tutee.system.errors import InputError, some
+from tutee.system.errors import InputError, some, unknown
 from tutee.system.messages import Messages, held_back
 
 Reader = Callable[[Catalogue, ReaderResult], ReaderResult | None]
@@ -57,6 +57,8 @@ def may_have_mask_files(layout: Layout) -> bool:
 
 def _try_readers(catalogue: Catalogue, found: ReaderResult, layout: Layout) -> list[_Attempt]:
     """Return the attempts of the readers that recognise the files."""
+    if layout.layout and layout.layout not in READERS:
+        raise unknown("layout", layout.layout, READERS)
     names = [layout.layout] if layout.layout else list(READERS)
     attempts = []
     for name in names:

@@ -10,7 +10,6 @@ from tutee.config.limits import USUAL, Limits
 from tutee.data.images.picture import Picture, Reduction
 from tutee.data.sources.index import Chain, Numbers, Part
 from tutee.data.sources.source import MaskSource, Source
-from tutee.data.sources.tiles import Tiled as Tiled  # BRIDGE
 from tutee.system.errors import some
 
 

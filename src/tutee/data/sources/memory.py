@@ -83,8 +83,11 @@ class FromDataset(Source):
         self.dataset = dataset
         labels = self._labels() if labelled else None
         super().__init__(name, _numbered(len(dataset), labels))
-        if labelled and np.ndim(self._item(0).target) > 1:
-            logger.info(f"The masks of {name} are not read; for segmentation, give images and masks as files.")
+        self._has_masks = labelled and np.ndim(self._item(0).target) > 1
+
+    def log_what_is_unread(self) -> None:
+        if self._has_masks:
+            logger.info(f"The masks of {self.location} are not read; for segmentation, give images and masks as files.")
 
     def _item(self, number: int) -> _Item:
         item = self.dataset[number]

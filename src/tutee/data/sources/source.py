@@ -40,7 +40,6 @@ class Source(ABC):
     def __init__(self, location: str, index: Index) -> None:
         self.location = location
         self.index = index
-        self.notices: list[str] = []  # BRIDGE
         self.passed_over: Counter[str] = Counter()
         """The number of files that are not images, by extension."""
         self.documents: list[str] = []
@@ -62,6 +61,9 @@ class Source(ABC):
     def stamp(self, number: int) -> str | None:
         """Return text that changes when the image does, without reading it. Return None if there is no such text."""
         return None
+
+    def log_what_is_unread(self) -> None:  # noqa: B027
+        """Say what a source that was handed over holds beside its images and labels. It was made before any command."""
 
     def prefetch(self, numbers: Iterable[int]) -> None:  # noqa: B027
         """Start to fetch the blocks that hold these images, if they are remote."""

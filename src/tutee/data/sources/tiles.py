@@ -54,7 +54,6 @@ class Tiled(Source):
             entries += self._cut(image)
         super().__init__(whole.location, Listed(entries))
         self.index.columns = {name: column.take(self.images) for name, column in whole.index.columns.items()}
-        self.notices = whole.notices  # BRIDGE
 
     def _cut(self, image: int) -> list[tuple[str, int]]:
         """Add the places of an image's tiles, and return their names and their sizes in bytes."""

@@ -62,10 +62,7 @@ class DelimitedCells(Cells):
         self._text = text.content
         self.line = 0
         """The number of the line on which the latest row starts."""
-        if text.guessed:
-            self.encoding_notice = (
-                f"{file} is not UTF-8, and was read as {text.guessed}; if names look wrong, save it as UTF-8"
-            )
+        self.encoding_notice = text.guess
 
     def is_quoted(self, cell: str) -> bool:
         return f'"{cell}"' in self._text

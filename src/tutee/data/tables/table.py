@@ -70,8 +70,6 @@ class _TableReader:
 
     def read(self) -> Table:
         columns = self.columns
-        if self.cells.encoding_notice:
-            logger.info(f"{self.cells.encoding_notice}.")
 
         images: list[str] = []
         labels: list[str | None] = []

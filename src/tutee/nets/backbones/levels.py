@@ -1,7 +1,7 @@
 """A backbone's features at several scales or depths, for dense heads."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from tutee.nets.backbones.adaptor import Adaptor, grid_of
 from tutee.nets.stage import Context, Flow, Network, Stage
-from tutee.system.errors import InputError
+from tutee.system.errors import InputError, unknown
 
 _LEVEL = "_level."
 
@@ -22,7 +22,8 @@ def levels_in(flow: Flow, stream: str) -> list[Tensor]:
 
 
 def carried_levels(flow: Flow) -> list[str]:
-    return sorted(name for name in flow if name.startswith(_LEVEL))
+    names = (name for name in flow if name.startswith(_LEVEL))
+    return sorted(names, key=lambda name: int(name.removeprefix(_LEVEL)))
 
 
 def _normed(grid: Tensor) -> Tensor:
@@ -34,7 +35,8 @@ class _Carry(Stage):
 
     def __init__(self, prefix: str, number: int, as_grid: Callable[[Tensor], Tensor]) -> None:
         super().__init__(f"{prefix}.level.{number}", {})
-        self.entry, self.as_grid = f"{_LEVEL}{number}", as_grid
+        self.entry = f"{_LEVEL}{number}"
+        self.as_grid = as_grid
 
     def run(self, stream: str, flow: Flow) -> Flow:
         return {self.entry: _normed(self.as_grid(flow[stream]))}
@@ -92,17 +94,38 @@ def _tried(backbone: Adaptor, stages: list[Stage], channels: int, training: bool
     return Levels(stages, [tuple(level.shape[1:]) for level in levels])
 
 
-def dense_levels(backbone: Adaptor, channels: int, training: bool = False) -> Levels:
-    """For `training`, the weights that only serve the pooled feature are frozen, as DDP would wait for them."""
-    prefix, ends, stages = backbone.prefix, backbone.level_ends(), []
-    if backbone.family == Adaptor.family:
-        with contextlib.suppress(
-            AttributeError, AssertionError, TypeError
-        ):  # It has no such function, or fewer levels.
-            return _tried(backbone, [_Intermediates(prefix, {prefix: backbone.model})], channels, training)
-    for stage in backbone.stages(grid=True):
-        stages += [stage, _Carry(prefix, ends.index(stage.name), backbone.as_grid)] if stage.name in ends else [stage]
-    levels = _tried(backbone, [*stages, _Last(f"{prefix}.level.last", {})], channels, training)
+def stages_carrying(backbone: Adaptor, depths: Sequence[str], grid: bool) -> list[Stage]:
+    """Return the backbone's stages, with the outputs of those named in `depths` carried along to the end."""
+    own = backbone.stages(grid=grid)
+    readable = [stage.name for stage in own[:-1]]
+    stages = []
+    for name in depths:
+        if name not in readable:
+            raise unknown("depth", name, readable)
+    for stage in own:
+        stages.append(stage)
+        if stage.name in depths:
+            stages.append(_Carry(backbone.prefix, depths.index(stage.name), backbone.as_grid))
+    return stages
+
+
+def dense_levels(
+    backbone: Adaptor, channels: int, training: bool = False, depths: Sequence[str] | None = None
+) -> Levels:
+    """Return the stages that give the grids of `depths`, or of the family's usual ones, and then the last grid.
+
+    For `training`, the weights that only serve the pooled feature are frozen, as DDP would wait for them.
+    """
+    prefix = backbone.prefix
+    if depths is None:
+        depths = backbone.level_ends()
+        if backbone.family == Adaptor.family:
+            # These errors say that the model has no such function, or fewer levels.
+            with contextlib.suppress(AttributeError, AssertionError, TypeError):
+                return _tried(backbone, [_Intermediates(prefix, {prefix: backbone.model})], channels, training)
+
+    stages = [*stages_carrying(backbone, depths, grid=True), _Last(f"{prefix}.level.last", {})]
+    levels = _tried(backbone, stages, channels, training)
     if len(levels.shapes[-1]) != 3:
         raise InputError(
             f"{type(backbone.model).__name__} gives no grid of features; take a ViT or a convolutional model"

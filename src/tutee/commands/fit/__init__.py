@@ -1,1 +1,0 @@
-"""`tutee fit`: a classifier or a segmenter from a backbone and labelled images."""

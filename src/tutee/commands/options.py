@@ -1,0 +1,89 @@
+"""The typed options that all verbs share which run a model over images without training it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tutee.config.settings import Reading, Runtime
+from tutee.config.tables import OPTIONS, Table, checked, flatten, from_options, from_settings, merge, read_config
+from tutee.data.sources.memory import FromDataset
+from tutee.data.sources.source import Source, is_dataset
+from tutee.system.arguments import PathLike, checking_arguments
+from tutee.system.errors import InputError
+from tutee.system.processes import check_main_guard
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedOptions:
+    """What the user gave, by option, by setting or in a file. Everything else has its default."""
+
+    data: Reading
+    train: Source | None
+    """The images, if they were handed over as a Dataset and not named in `data`."""
+    val: Source | None
+    runtime: Runtime
+    image_size: tuple[int, int] | None
+    architecture: Table
+    """The `backbone` settings, which say what a checkpoint file holds."""
+    seed: int
+    overwrite: bool
+    given: Table
+    """All of the above that are settings, as they were given. Fine-tuning passes them on to its run."""
+
+    @classmethod
+    @checking_arguments
+    def parse(
+        cls,
+        data: Any,
+        *,
+        overwrite: bool = False,
+        labelled: bool = False,
+        config: PathLike | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Layer, from weakest to strongest: a file, the options by name, and {"section.key": value} settings.
+
+        A Dataset's labels are read only if it is `labelled` or there is a `val`, as that may decode every image.
+        """
+        check_main_guard()
+        options["data"] = data
+        labelled = labelled or options.get("val") is not None
+        handed = {}
+        for name in ("data", "val"):
+            if is_dataset(options.get(name)):
+                handed[name] = FromDataset(options.pop(name), labelled, name=name)
+
+        file = checked(read_config(Path(config))) if config else {}
+        given = merge(file, from_options(options), from_settings(settings or {}))
+        return cls(
+            data=Reading.of(given.get("data", {})),
+            train=handed.get("data"),
+            val=handed.get("val"),
+            runtime=Runtime(**given.get("runtime", {})),
+            image_size=given.get("views", {}).get("size"),
+            architecture=given.get("backbone", {}),
+            seed=given.get("train", {}).get("seed", 0),
+            overwrite=overwrite,
+            given=given,
+        )
+
+    @property
+    def names_images(self) -> bool:
+        return self.train is not None or bool(self.data.train)
+
+    def refuse(self, settings: Iterable[str], reason: str) -> None:
+        """Refuse the first of these settings that was given. `reason` follows its name, as in "is for --model"."""
+        given = flatten(self.given)
+        for setting in settings:
+            if setting in given:
+                raise InputError(f"{spelt(setting)} {reason}")
+
+
+def spelt(setting: str) -> str:
+    """Return a setting as its option, if it has one."""
+    for option, name in OPTIONS.items():
+        if name == setting:
+            return f"--{option.replace('_', '-')}"
+    return setting

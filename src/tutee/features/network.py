@@ -1,0 +1,79 @@
+"""Which features are wanted of a backbone, and the network that gives them."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tutee.data.preprocess import Preprocessing
+from tutee.nets.backbones.adaptor import grid_of
+from tutee.nets.backbones.families import adaptor_for
+from tutee.nets.backbones.levels import carried_levels, dense_levels, levels_in, stages_carrying
+from tutee.nets.inference import for_inference
+from tutee.nets.stage import Context, Flow, Network
+from tutee.system.errors import InputError
+
+STREAM = "x"
+"""The name under which the images, and then their features, pass between the stages."""
+
+
+class FeatureSpec(NamedTuple):
+    """What is read from a backbone. Features are always a list of tensors, with one row for each input."""
+
+    kind: Literal["pooled", "patches", "dense"]
+    """`pooled` is one (rows, width) tensor. `patches` adds the last (rows, h, w, width) grid to it. `dense` is one
+    normalised grid for each depth, and then the last."""
+    depths: tuple[str, ...] | None = None
+    """The stages that are read before the last, such as "backbone.blocks.5". Pooled features begin with their means.
+    If None, dense features come from the two that suit the backbone's family, and the others from none."""
+
+
+POOLED = FeatureSpec("pooled")
+PATCHES = FeatureSpec("patches")
+DENSE = FeatureSpec("dense")
+
+
+class FeatureNetwork(nn.Module):
+    """Takes normalised images to the features of `spec`.
+
+    With `fast` it runs a rearranged twin of the model, so it must be made again when the model's weights change.
+    """
+
+    def __init__(self, model: Any, preprocessing: Preprocessing, spec: FeatureSpec, fast: bool) -> None:
+        super().__init__()
+        self.spec = spec
+        self._model_name = type(model).__name__
+        if fast:
+            model = for_inference(model)
+        adaptor = adaptor_for(model)(model, preprocessing.size, fast=fast)
+        self.grid_shapes: list[tuple[int, ...]] = []
+        if spec.kind == "dense":
+            stages, self.grid_shapes = dense_levels(adaptor, preprocessing.pixel_format.channels, depths=spec.depths)
+        else:
+            stages = stages_carrying(adaptor, spec.depths or (), grid=spec.kind == "patches")
+        self.network = Network(stages).eval()
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return self.features_in(self.network({STREAM: images}, inference_context(images)))
+
+    def features_in(self, flow: Flow) -> list[Tensor]:
+        """Pick the features out of the last stage's output."""
+        if self.spec.kind == "dense":
+            return levels_in(flow, STREAM)
+
+        pooled = flow[STREAM]
+        if earlier := carried_levels(flow):
+            pooled = torch.cat([*(flow[name].mean((1, 2)) for name in earlier), pooled], dim=1)
+        if self.spec.kind == "pooled":
+            return [pooled]
+
+        grid = flow[grid_of(STREAM)]
+        if not isinstance(grid, Tensor) or grid.ndim != 4:
+            raise InputError(f"{self._model_name} gives no grid of patch features")
+        return [pooled, grid]
+
+
+def inference_context(images: Tensor) -> Context:
+    """Stages need a context, but only training draws random numbers from it."""
+    return Context(0, 0, np.arange(1), images.device)

@@ -1,0 +1,100 @@
+"""Writing answers as they are made. Most tasks write a table with one row for each image."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from tutee.data.sources.source import Source
+from tutee.system.csv_cells import csv_writer, label_cell, path_cell, valid_text
+from tutee.system.errors import InputError, require
+from tutee.system.outputs import OutputFile, OutputFolder
+
+Row = Mapping[str, Any]
+"""One image's answer, by column."""
+NumberedRows = Iterable[tuple[int, Row]]
+"""With each image's number, in rising order. An image that could not be read is missing."""
+
+_ROW_GROUP = 8192
+_DIGITS = 6
+
+
+class AnswerWriter(ABC):
+    """The form of `tutee predict`'s output."""
+
+    noun: ClassVar[str]
+    """What it writes, in the plural."""
+    example: ClassVar[str]
+    """A name for --out."""
+
+    @abstractmethod
+    def output(self, out: Path, model: str, overwrite: bool) -> OutputFile | OutputFolder:
+        """Return the output at `out`, or refuse a name that does not suit it."""
+
+    @abstractmethod
+    def write(self, draft: Path, out: Path, images: Source, rows: NumberedRows, names: Sequence[str]) -> None:
+        """Write the draft of `out`. `names` are all the texts that the rows can hold, such as the classes."""
+
+
+class AnswerTable(AnswerWriter):
+    """A .csv or .parquet file, with "path" and then `columns`. An unreadable image keeps its row, with empty cells."""
+
+    noun = "predictions"
+    example = "predictions.csv"
+
+    def __init__(self, columns: Mapping[str, type[str | float | bool]]) -> None:
+        self._columns = columns
+
+    def output(self, out: Path, model: str, overwrite: bool) -> OutputFile:
+        if out.suffix.lower() not in (".csv", ".parquet"):
+            raise InputError(f"this model writes a table, so --out must end in .csv or .parquet, and {out} does not")
+        if out.suffix.lower() == ".parquet":
+            require("writing Parquet", "pyarrow")
+        return OutputFile(out, "predict", overwrite)
+
+    def write(self, draft: Path, out: Path, images: Source, rows: NumberedRows, names: Sequence[str]) -> None:
+        cells = self._cells(images, rows)
+        if out.suffix.lower() == ".parquet":
+            self._write_parquet(draft, cells)
+            return
+
+        texts = itertools.chain(names, map(images.path, range(len(images))))
+        with csv_writer(draft, texts) as writer:
+            writer.writerow(["path", *self._columns])
+            for path, *values in cells:
+                writer.writerow([path_cell(path), *map(_csv_cell, values)])
+
+    def _cells(self, images: Source, rows: NumberedRows) -> Iterator[list[Any]]:
+        empty = [None] * len(self._columns)
+        following = 0
+        for number, row in rows:
+            for skipped in range(following, number):
+                yield [images.path(skipped), *empty]
+            yield [images.path(number), *(row[column] for column in self._columns)]
+            following = number + 1
+        for skipped in range(following, len(images)):
+            yield [images.path(skipped), *empty]
+
+    def _write_parquet(self, file: Path, cells: Iterator[list[Any]]) -> None:
+        import pyarrow
+        import pyarrow.parquet
+
+        types = {str: pyarrow.string(), float: pyarrow.float32(), bool: pyarrow.bool_()}
+        schema = pyarrow.schema([("path", types[str]), *((name, types[kind]) for name, kind in self._columns.items())])
+        with file.open("wb") as stream, pyarrow.parquet.ParquetWriter(stream, schema) as writer:
+            while group := list(itertools.islice(cells, _ROW_GROUP)):
+                columns = [list(map(_parquet_cell, column)) for column in zip(*group, strict=True)]
+                writer.write_table(pyarrow.table(columns, schema=schema))
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return label_cell(value)
+    if isinstance(value, float):
+        return float(f"{value:.{_DIGITS}g}")
+    return value
+
+
+def _parquet_cell(value: Any) -> Any:
+    return valid_text(value) if isinstance(value, str) else value

@@ -1,0 +1,223 @@
+"""The protocol of a task: its targets and features, and how it fits, answers, scores, writes and exports."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor, nn
+
+from tutee.config.settings import Reading
+from tutee.data.catalogue.split import Split
+from tutee.data.images.picture import Picture
+from tutee.data.preprocess import Preprocessing
+from tutee.data.sources.source import Source
+from tutee.data.survey import Survey
+from tutee.evaluation.scores import HeldOut, Metric
+from tutee.features.backbone import Backbone
+from tutee.features.crops import CropSet, FeatureTable, none_readable
+from tutee.features.extractor import Extractor
+from tutee.features.network import POOLED, FeatureSpec
+from tutee.features.placement import Placement
+from tutee.model_io.fitted_folder import StoredHead, TimmClassifier
+from tutee.system import terminal
+from tutee.system.errors import InputError
+from tutee.tasks.answer_files import AnswerTable, AnswerWriter, Row
+from tutee.tasks.judge import Judge
+from tutee.tasks.objective import FineTuner, Objective
+from tutee.tasks.prober import Prober
+from tutee.tasks.tally import Answer, Scores, Tally
+
+
+class Claim(enum.IntEnum):
+    """How strongly some data and its settings call for a task."""
+
+    NONE = 0
+    HAS_TARGETS = 1
+    ASKED = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitJob:
+    """What a task is given to fit. The held-out images are there to be checked, and must choose nothing."""
+
+    split: Split
+    data: Reading
+    survey: Survey
+    """Of the training images."""
+    backbone: Backbone
+    size_was_asked: bool
+    """Whether the user chose the backbone's input size."""
+    earlier: "Task | None"
+    """The head that the model came with, if it is a fitted run."""
+    placement: Placement
+    seed: int
+    fine_tuner: FineTuner | None
+    """None unless the backbone is to be trained too."""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """The task adds the images that it had to skip."""
+
+    def pooled_features(self, numbers: np.ndarray, backbone: Backbone | None = None) -> FeatureTable:
+        """Return the features of those of these training images that can be read, by way of the cache."""
+        backbone = backbone or self.backbone
+        images = CropSet(self.split.train, numbers, backbone.preprocessing, self.placement.workers)
+        with terminal.counting("Embedding", len(numbers)) as advance:
+            table = Extractor(backbone, self.placement, cached=True).table(images, advance)
+        self.unreadable.update(images.unreadable)
+        if not len(table.numbers):
+            raise none_readable(images.source, images.unreadable)
+        return table
+
+
+class Fitted(NamedTuple):
+    """The model to keep, and what its record says of the fit."""
+
+    task: "Task"
+    backbone: Backbone
+    train_images: int
+    regularisation: float | None = None
+    """What the training images chose for the head, such as an L2 strength."""
+    cross_validated: float | None = None
+    """The score on training images that the head was not fitted to."""
+
+
+class Task(BaseModel, ABC):
+    """One kind of answer. The class knows how to fit a head, and an instance is a fitted head.
+
+    The fields are stored in the metadata of head.safetensors. A subclass must define `name`, `target`, `metric` and
+    the four abstract methods. All else has a default that suits one linear layer on pooled features, with one row of
+    a table for each image.
+    """
+
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
+
+    name: ClassVar[str]
+    """As --task and the stored files spell it."""
+    target: ClassVar[str]
+    """What one image's target is called, such as "label"."""
+    metric: ClassVar[Metric]
+    features: ClassVar[FeatureSpec] = POOLED
+    own_settings: ClassVar[tuple[str, ...]] = ("tile",)
+    """The `data` settings that it takes, among those that some tasks have no use for."""
+    reads_masks: ClassVar[bool] = False
+    """If not, a file that looks like a mask but belongs to no image gets an answer like any other image."""
+    writer: ClassVar[AnswerWriter] = AnswerTable({"prediction": float})
+    scores_type: ClassVar[type[Scores]] = Scores
+    output_name: ClassVar[str] = "logits"
+    """Of the exported model."""
+    objective: ClassVar[type[Objective] | None] = None
+    """The head and the loss for --finetune."""
+    prober: ClassVar[type[Prober] | None] = None
+    """Measures any backbone by these targets, for `tutee eval --probe`."""
+    judge: ClassVar[type[Judge] | None] = None
+    """Does so while a run trains, to choose its weights and to give its verdict."""
+
+    state: Mapping[str, Tensor] = Field(exclude=True, repr=False)
+    """The head's weights."""
+    classes: list[str] = []
+    tile: tuple[int, int] | None = None
+    """The size of the tiles that it was fitted on, if any."""
+
+    # Targets and fitting.
+
+    @classmethod
+    @abstractmethod
+    def has_targets(cls, images: Source) -> np.ndarray:
+        """Return whether each image has a target in this task's column of the catalogue."""
+
+    @classmethod
+    def claim(cls, split: Split, data: Reading) -> Claim:
+        """Say how strongly the data calls for this task, for a `fit` that was given no --task."""
+        if cls.has_targets(split.train).any():
+            return Claim.HAS_TARGETS
+        return Claim.NONE
+
+    @classmethod
+    def classes_in(cls, images: Source) -> list[str]:
+        """Return the classes that a fit would have, if they are known without reading any file."""
+        return []
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, job: FitJob) -> Fitted:
+        """Fit a head on the training images."""
+
+    def stored(self) -> StoredHead:
+        return StoredHead({"name": self.name, **self.model_dump(mode="json")}, self.state)
+
+    # Answers.
+
+    def head(self) -> nn.Module:
+        """Return the module that takes the features to the output."""
+        outputs, width = self.state["weight"].shape
+        layer = nn.Linear(width, outputs, device="meta")
+        layer.load_state_dict(self.state, assign=True)
+        return layer.requires_grad_(False).eval()
+
+    def answers(
+        self, extractor: Extractor, images: Source, numbers: np.ndarray, unreadable: dict[str, str]
+    ) -> Iterator[Answer]:
+        """Yield an answer for each of these images in turn. One that cannot be read goes to `unreadable` instead."""
+        crops = CropSet(images, numbers, extractor.backbone.preprocessing, extractor.placement.workers)
+        crops.unreadable = unreadable
+        head = self.head().to(extractor.placement.device)
+        for batch, features in extractor.stream(crops):
+            yield from map(Answer, batch.numbers.tolist(), head(*features).cpu())
+
+    @abstractmethod
+    def describe(self, output: Any) -> Row:
+        """Turn one answer's output into what `writer` writes for it: by default, a value for each of its columns."""
+
+    def caveat(self) -> str | None:
+        """Return what `predict` should say of all this head's answers."""
+        return None
+
+    # Scores.
+
+    def scorable(self, images: Source, chosen: np.ndarray) -> np.ndarray:
+        """Return whether each image is among the chosen ones and has a target that this head could get right."""
+        return chosen & self.has_targets(images)
+
+    def why_unscorable(self, images: Source, chosen: np.ndarray) -> str:
+        """Say why `scorable` found none."""
+        return f"no image of {images.location} has a {self.target}"
+
+    @abstractmethod
+    def tally(self, images: Source, held_out: HeldOut, data: Reading, preprocessing: Preprocessing) -> Tally:
+        """Return an empty tally, which compares answers for these images with their targets."""
+
+    # `tutee.load` and exports.
+
+    def module(self, backbone: nn.Module, preprocessing: Preprocessing) -> nn.Module:
+        """Return the timm model and the head as one module, which takes normalised images."""
+        return nn.Sequential(backbone, self.head()).eval()
+
+    def predict_picture(self, module: nn.Module, picture: Picture, preprocessing: Preprocessing) -> Any:
+        """Return what `tutee.load(RUN).predict` gives for one image. `module` comes from `self.module`."""
+        return self.describe(self.output_for(module, picture, preprocessing))
+
+    def output_for(self, module: nn.Module, picture: Picture, preprocessing: Preprocessing) -> Tensor:
+        if self.tile and any(side > 2 * tile for side, tile in zip(picture.size, self.tile, strict=True)):
+            raise InputError(f"the model takes tiles of {self.tile[0]}x{self.tile[1]}; give one, or use tutee.predict")
+        crops = torch.from_numpy(preprocessing.crop(picture).copy())[None]
+        return module(preprocessing.inputs(crops, next(module.parameters())))[0].float().cpu()
+
+    def timm_classifier(self) -> TimmClassifier | None:
+        """Return the head in the form in which timm could load it with the backbone."""
+        return None
+
+    def onnx_metadata(self) -> dict[str, Any]:
+        """Return what a user of the ONNX file needs beside the preprocessing."""
+        return {}
+
+    def hub_tag(self) -> str:
+        """Return the `pipeline_tag` of the model card."""
+        return "other"
+
+    def purpose(self) -> str:
+        """Return the first sentence of the model card."""
+        return f"A model for {self.name}, exported by tutee."
