@@ -49,7 +49,7 @@ def test_held_out_labels_choose_nothing(run, split, tmp_path):
         tutee.evaluate(run, split / "train", val, probe="linear")["results"]["model"]["linear"]
         for val in (split / "val", rotated)
     )
-    assert true["lr"] == false["lr"]
+    assert true["strength"] == false["strength"]
     assert true["top1"] > 0.75 > 0.25 > false["top1"]
 
 

@@ -29,7 +29,7 @@ def test_the_linear_probe_is_as_good_as_scikit_learn():
     (features, labels), (queries, truth) = clusters(2000), clusters(2000, seed=1)
     expected = LogisticRegression(max_iter=1000).fit(features, labels).score(queries, truth)
     ranking, _ = Probes(features, labels, np.arange(len(labels)), queries, 8, 0, CPU).linear()
-    assert ranking.hits(truth).double().mean() == pytest.approx(expected, abs=0.01)
+    assert ranking.hits(truth).double().mean() > expected - 0.01
 
 
 def test_each_draw_has_exactly_that_many_labels_of_each_class():

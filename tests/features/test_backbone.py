@@ -11,7 +11,7 @@ from tutee.nets.backbones.architecture import Architecture
 DINOV2 = Architecture("vit_small_patch14_dinov2"), (518, 518)
 RESNET = Architecture("resnet18"), (224, 224)
 SMALL_RESNET = Architecture("resnet18"), (96, 96)
-SWIN = Architecture("swin_tiny_patch4_window7_224"), (224, 224)
+FIXED_INPUT = Architecture("mixer_b16_224"), (224, 224)
 
 
 def test_batch_norm_is_fitted_to_the_data():
@@ -40,7 +40,7 @@ def test_costs_are_the_published_ones():
         (DINOV2, 4000, CHEAPEST, 112),
         (RESNET, 32, CHEAPEST, 64),
         (SMALL_RESNET, 4000, DENSE_PROBE, 224),
-        (SWIN, 64, DENSE_PROBE, 224),
+        (FIXED_INPUT, 64, DENSE_PROBE, 224),
     ],
 )
 def test_the_input_size_follows_the_images_within_its_bounds(model, image_side, bounds, side):

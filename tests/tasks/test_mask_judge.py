@@ -45,7 +45,7 @@ def test_a_run_from_scratch_is_judged_by_its_masks(scenes, tmp_path, capsys):
         quiet=False,
         baseline=teacher_folder("convnext"),
     )
-    assert [entry["role"] for entry in summary["segmentation"]["entries"]] == ["model", "untrained", "baseline"]
+    assert [entry["role"] for entry in summary["segmentation"]["entries"]] == ["model", "baseline", "untrained"]
     assert "mIoU is" in capsys.readouterr().out
     assert 'id="segmentation"' in (tmp_path / "run/report.html").read_text()
 

@@ -138,7 +138,12 @@ class Model(nn.Module):
 
 
 @checking_arguments
-def load(model: PathLike, *, method: type[Method[Any]] | None = None, backbone: str | None = None) -> Model:
+def load(
+    model: PathLike,
+    *,
+    method: type[Method] | None = None,  # type: ignore[type-arg]  # pydantic cannot check a subscripted class.
+    backbone: str | None = None,
+) -> Model:
     """A run, a timm name, a Hugging Face id, a model folder or a checkpoint file as an `nn.Module` in evaluation mode.
 
     Args:

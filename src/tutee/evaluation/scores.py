@@ -139,17 +139,20 @@ def compare(models: Sequence[Statistics], metric: Metric, held_out: HeldOut) -> 
 
     rows = [Compared(first, None)]
     for model in paired[1:]:
-        found = score(model, metric, held_out)
-        lead = first.value - found.value
-        low, high = _lead_interval(own, model.of_images(first.images).values, lead, groups, metric)
-        rows.append(Compared(found, Difference(mean=lead, low=low, high=high)))
+        lead = _lead(own, model.of_images(first.images).values, groups, metric)
+        rows.append(Compared(score(model, metric, held_out), lead))
     return rows
 
 
-def _lead_interval(own: np.ndarray, other: np.ndarray, lead: float, groups: np.ndarray, metric: Metric) -> Interval:
+def _lead(own: np.ndarray, other: np.ndarray, groups: np.ndarray, metric: Metric) -> Difference:
     if metric.counts_hits:
-        return paired_interval(own.mean(1) - other.mean(1), groups)
-    if len(np.unique(groups)) > 1:
-        return middle(resampled(own, groups, metric.reduce) - resampled(other, groups, metric.reduce), lead)
-    widest = metric.bounds.high - metric.bounds.low
-    return Interval(-widest, widest)
+        differences = own.mean(1) - other.mean(1)
+        low, high = paired_interval(differences, groups)
+        return Difference(mean=float(differences.mean()), low=low, high=high)
+
+    lead = metric.reduce(own.mean(0)) - metric.reduce(other.mean(0))
+    if len(np.unique(groups)) < 2:
+        widest = metric.bounds.high - metric.bounds.low
+        return Difference(mean=lead, low=-widest, high=widest)
+    low, high = middle(resampled(own, groups, metric.reduce) - resampled(other, groups, metric.reduce), lead)
+    return Difference(mean=lead, low=low, high=high)

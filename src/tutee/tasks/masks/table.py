@@ -101,5 +101,5 @@ class MaskComparison(ProbeTable):
         by_class = Grid(self.class_rows(_CLASSES_IN_REPORT))
         return [
             ReportPanel("segmentation", "Segmentation", self.caption(), [Grid(self.rows())]),
-            ReportPanel("segmentation-classes", "Segmentation by class", "IoU, weakest first.", [by_class]),
+            ReportPanel("segmentation-classes", "IoU by class", "Weakest first.", [by_class]),
         ]
