@@ -94,7 +94,7 @@ def test_each_rank_saves_its_part_and_one_process_goes_on(images, tmp_path, plan
 
 
 def test_a_stored_checkpoint_in_parts_opens_whole():
-    path, progress = checkpoints.newest(FIXTURES / "stored/checkpoint-2", pytest.fail)
+    path, progress = checkpoints.newest(FIXTURES / "stored/checkpoint-2")
     assert progress.step == 3
     assert_same(checkpoints.load_tensors(path), {"split": torch.arange(10.0).view(5, 2), "scalar": torch.tensor(3.0)})
 

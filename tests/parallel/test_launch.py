@@ -44,7 +44,7 @@ def test_sigterm_checkpoints_and_a_killed_rank_is_named(images, tmp_path):
     family = await_step(process, out, 3)
     process.terminate()
     printed, complaint = process.communicate(timeout=60)
-    stopped_at = checkpoints.newest(out / "checkpoints", print)[1].step
+    stopped_at = checkpoints.newest(out / "checkpoints")[1].step
     assert (process.returncode, printed.count("Backbone ")) == (1, 1)
     assert f"Stopped at step {stopped_at} " in complaint
     assert not survivors(family)
@@ -98,7 +98,7 @@ def test_two_torchrun_nodes_train_and_one_process_resumes(images, tmp_path):
     nodes[1].terminate()  # One node's signal stops both.
     printed = [node.communicate(timeout=60)[0] for node in nodes]
     assert "ddp on 2 devices" in printed[0] and not printed[1]
-    assert 3 <= checkpoints.newest(out / "checkpoints", print)[1].step < 40
+    assert 3 <= checkpoints.newest(out / "checkpoints")[1].step < 40
     pretrain(images, out, settings)
     pretrain(images, tmp_path / "whole", settings)
     assert_same(final_state(out), final_state(tmp_path / "whole"), 1e-8)

@@ -114,5 +114,5 @@ def test_odd_objects_in_place_of_images(run):
         model.preprocess(np.full((16, 16), "a"))
     with pytest.raises(tutee.InputError, match="must be a path, or a Dataset"):
         tutee.embed(run, {"a": 1})
-    with pytest.raises(tutee.InputError, match="probe must be a name"):
+    with pytest.raises(tutee.InputError, match="probe = "):
         tutee.evaluate(run, probe=[run])

@@ -28,6 +28,7 @@ from tutee.evaluation.knn import TrainingScore
 from tutee.features import trunk
 from tutee.methods.simclr import Simclr
 from tutee.model_io.locate import open_pretrained
+from tutee.system.migrations import SETTINGS
 from tutee.training import adapting
 
 SHORT = {
@@ -142,7 +143,7 @@ def test_later_evaluations_run_the_last_blocks_only_and_score_what_timm_gives(ru
 def test_settings_that_the_first_release_stored_train_and_keep_what_they_did(run, images, tmp_path):
     pretrain(images, tmp_path, SHORT | {"train.steps": 1}, init=run)
     added = ("select", "trained_blocks", "freeze_statistics", "head_steps", "head_lr_factor", "layer_decay")
-    lines = (tmp_path / "config.toml").read_text().replace("format = 2", "format = 1").splitlines()
+    lines = (tmp_path / "config.toml").read_text().replace(f"format = {SETTINGS.version}", "format = 1").splitlines()
     (tmp_path / "old.toml").write_text("\n".join(line for line in lines if not line.startswith(added)))
     old = pretrain(None, None, None, config=tmp_path / "old.toml", dry_run=True)
     assert (old["monitor"]["select"], old["backbone"]["trained_blocks"]) == (False, "all")
@@ -217,7 +218,9 @@ def test_a_new_run_shows_the_whole_image_as_timm_does(tmp_path):
     torch.testing.assert_close(tutee.load(tmp_path / "run").preprocess(data / "0.png"), seen)
     assert seen[:, :, 0].min() > seen[:, :, 8].max() + 1
     config = tmp_path / "run/config.toml"
-    as_the_first_release_wrote_it = config.read_text().replace('fit = "squash"', "").replace("format = 2", "format = 1")
+    as_the_first_release_wrote_it = (
+        config.read_text().replace('fit = "squash"', "").replace(f"format = {SETTINGS.version}", "format = 1")
+    )
     config.write_text(as_the_first_release_wrote_it)
     assert pretrain(None, None, None, config=config, dry_run=True)["views"]["fit"] == "crop"
 

@@ -11,7 +11,7 @@ from sklearn.preprocessing import normalize
 
 import tutee
 from tests.support import assert_same, final_state, pretrain, resolved_for, teacher_folder, tiny, train_step_for
-from tutee.features.extractor import Extractor
+from tutee.features.cache import FeatureCache
 from tutee.methods.base import STORED_TARGET
 from tutee.training.build import make_loader
 
@@ -39,7 +39,8 @@ def test_the_cache_spares_the_teacher_and_changes_nothing(images, tmp_path, monk
     monkeypatch.setenv("TUTEE_CACHE", str(tmp_path / "cache"))
     pretrain(images, tmp_path / "cold", settings)
     with monkeypatch.context() as patch:
-        patch.setattr(Extractor, "_forward", None)
+        get = FeatureCache.get
+        patch.setattr(FeatureCache, "get", lambda cache, pixels, compute: get(cache, pixels, None))
         pretrain(shutil.copytree(images, tmp_path / "moved"), tmp_path / "warm", settings)
     entries = sorted((tmp_path / "cache").glob("features-*/*/*.bin"))
     assert len(entries) == 24

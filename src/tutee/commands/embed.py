@@ -51,7 +51,7 @@ class EmbedResult(Result):
 
     def as_dict(self) -> dict[str, Any]:
         absent = set() if self.patch_shape else {"patch_shape"}
-        return self.model_dump(mode="json", exclude=absent) | self.returned
+        return self.model_dump(exclude=absent) | self.returned
 
 
 class _Embedder:

@@ -37,9 +37,7 @@ def score_fitted(models: Sequence[NamedModel], options: SharedOptions) -> EvalRe
     panels = []
     for place, model in enumerate(models):
         found = _score(model, options)
-        results[result_key(place, model.name)] = {"model": model.name} | found.model_dump(
-            mode="json", exclude={"notices"}
-        )
+        results[result_key(place, model.name)] = {"model": model.name} | found.model_dump(exclude={"notices"})
         verdicts[model.name] = found.verdict or ""
         for panel in found.scores.panels(model.required_task().classes) if found.scores else ():
             title = f"{panel.title}: {model.name}" if len(models) > 1 else panel.title

@@ -156,7 +156,7 @@ def _add_findings(result: EvalResult, keys: Sequence[str], prober: Prober) -> No
     for key, own in zip(keys, figures, strict=True):
         result.results.setdefault(key, {}).update(own)
     counts: dict[str, Any] = {"train_images": table.train_images, "val_images": table.val_images}
-    result.headline = counts | result.headline | headline | {table.key: table.model_dump(mode="json")}
+    result.headline = counts | result.headline | headline | {table.key: table.model_dump()}
     result.panels += table.panels()
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field, SkipValidation
 
 from tutee.commands.results import Result
+from tutee.system.files import json_values
 from tutee.tasks.panels import ReportPanel
 
 FIRST = "model"
@@ -31,4 +32,4 @@ class EvalResult(Result):
     panels: SkipValidation[list[ReportPanel]] = Field(exclude=True)
 
     def as_dict(self) -> dict[str, Any]:
-        return self.headline | super().as_dict()
+        return json_values(self.headline) | super().as_dict()

@@ -48,6 +48,9 @@ class SharedOptions:
         A Dataset's labels are read only if it is `labelled` or there is a `val`, as that may decode every image.
         """
         check_main_guard()
+        for name in ("method", "recipe"):
+            if options.pop(name, None) is not None:
+                raise InputError(f"--{name} is for pretrain and adapt; leave it out here")
         options["data"] = data
         labelled = labelled or options.get("val") is not None
         handed = {}

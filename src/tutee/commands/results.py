@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, SerializeAsAny, computed_field
 
 from tutee.evaluation.scores import WithTwins
+from tutee.system.files import json_values
 from tutee.tasks.tally import Scores
 
 
@@ -23,7 +24,7 @@ class Result(BaseModel):
         return sorted(self.skip_reasons)
 
     def as_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        return json_values(self.model_dump())
 
 
 class ScoredResult(Result):

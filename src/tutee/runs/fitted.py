@@ -11,7 +11,7 @@ from tutee.evaluation.scores import WithTwins
 from tutee.methods.assessment import Verdict
 from tutee.system import migrations
 from tutee.system.errors import InputError
-from tutee.system.files import check_holds_weights, write_json
+from tutee.system.files import check_holds_weights, json_values, write_json
 from tutee.system.outputs import OutputFolder
 from tutee.system.stored import Damaged
 from tutee.tasks.tally import Scored, Scores
@@ -53,7 +53,7 @@ class Fit(BaseModel):
         return scores and tasks.named(info.data.get("task", "")).scores_type.model_validate(scores)
 
     def stored(self) -> dict[str, Any]:
-        return migrations.FIT.stamped(self.model_dump(mode="json"))
+        return migrations.FIT.stamped(json_values(self.model_dump()))
 
     @property
     def verdict(self) -> Verdict:

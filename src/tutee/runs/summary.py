@@ -9,6 +9,7 @@ from tutee import tasks
 from tutee.evaluation.health import feature_symptom
 from tutee.methods.assessment import Findings
 from tutee.system import migrations
+from tutee.system.files import json_values
 from tutee.tasks.probe_table import ProbeTable
 
 Status = Literal["running", "finished", "interrupted", "collapsed", "failed"]
@@ -94,10 +95,10 @@ class Summary(BaseModel):
     @model_serializer(mode="wrap")
     def _spread_tables(self, fields: Callable[["Summary"], dict[str, Any]]) -> dict[str, Any]:
         absent = {judge.table_type.key: None for judge in tasks.judges()}
-        return fields(self) | absent | {table.key: table.model_dump(mode="json") for table in self.tables}
+        return fields(self) | absent | {table.key: table.model_dump() for table in self.tables}
 
     def stored(self) -> dict[str, Any]:
-        return migrations.SUMMARY.stamped(self.model_dump(mode="json"))
+        return migrations.SUMMARY.stamped(json_values(self.model_dump()))
 
     @property
     def start_knn(self) -> float | None:

@@ -190,3 +190,8 @@ def settle(target: Path) -> None:
         remove_folder(previous)
     else:
         previous.rename(target)
+
+
+def json_values(value: Any) -> Any:
+    """Return a value as JSON gives it back. pydantic's JSON mode would refuse a file name that is not text."""
+    return json.loads(strict_json(value))
