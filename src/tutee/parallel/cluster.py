@@ -11,12 +11,12 @@ _ROUTES = Path("/proc/net/route")
 
 
 def _first_host(hosts: str) -> str:
-    """Of a list such as "gpu[007-009,012],other3"."""
+    """Return the first host of a Slurm list such as "gpu[007-009,012],other3"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
 def _tasks_on(node: int, counts: str) -> int:
-    """From a list such as "8(x2),4"."""
+    """Return the number of tasks on a node, from a Slurm list such as "8(x2),4"."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
     return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))][node]
 
@@ -41,7 +41,10 @@ def adopt_slurm_tasks() -> None:
 
 
 def _interface_towards(host: str) -> str:
-    """By the most specific route. A host that knows itself only as 127.0.1.1 thus gets the default route."""
+    """Return the network interface of the most specific route to a host.
+
+    A host that knows itself only as 127.0.1.1 thus gets the default route.
+    """
     address = int.from_bytes(socket.inet_aton(socket.gethostbyname(host)), sys.byteorder)
     routes = [line.split() for line in _ROUTES.read_text().splitlines()[1:]]
     fitting = [route for route in routes if address & int(route[7], 16) == int(route[1], 16)]
@@ -49,7 +52,10 @@ def _interface_towards(host: str) -> str:
 
 
 def choose_gloo_interface() -> None:
-    """For several machines. gloo listens on what the host's name resolves to, which is often a loopback address."""
+    """Tell gloo which network interface reaches the other machines.
+
+    By default it listens on what the host's name resolves to, which is often a loopback address.
+    """
     if "GLOO_SOCKET_IFNAME" not in os.environ:
         with contextlib.suppress(OSError, KeyError, ValueError):
             os.environ["GLOO_SOCKET_IFNAME"] = _interface_towards(os.environ["MASTER_ADDR"])

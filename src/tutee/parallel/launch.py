@@ -43,7 +43,8 @@ def _rank_main(
             "message": first_line(error),
             "trace": traceback.format_exc(),
         }
-        (draft := reports / f"{rank}.draft").write_text(json.dumps(report))
+        draft = reports / f"{rank}.draft"
+        draft.write_text(json.dumps(report))
         draft.rename(draft.with_suffix(".json"))
         sys.stdout.flush()
         # The launcher blames the first exit that it sees and ends the other ranks. So wait for the first rank to write
@@ -54,7 +55,10 @@ def _rank_main(
 
 
 def _explain(reports: Path, failure: ChildFailedError | SignalException) -> Exception:
-    """The survivors fail too, on a closed connection: a death by signal, or else the earliest error, is the cause."""
+    """Return the error that made the job fail.
+
+    The other ranks fail too, on a closed connection, so the cause is a death by signal or else the earliest error.
+    """
     told = sorted((json.loads(path.read_text()) for path in reports.glob("*.json")), key=lambda report: report["time"])
     if told and told[0]["kind"] in _OURS:
         return _OURS[told[0]["kind"]](told[0]["message"])
@@ -73,7 +77,7 @@ def _explain(reports: Path, failure: ChildFailedError | SignalException) -> Exce
 
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """The launcher logs every exit at length, and keeps the signal handlers that it installs."""
+    """Silence the launcher, which logs every exit at length, and afterwards restore the signal handlers."""
     names = [name for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
     handlers = {number: signal.getsignal(number) for number in (getattr(signal, name) for name in names)}
     level = logging.root.manager.disable

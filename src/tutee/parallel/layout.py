@@ -10,7 +10,7 @@ from tutee.config.settings import Runtime
 from tutee.methods.base import Method
 from tutee.parallel.pipeline.partition import Partition, partition_stages
 from tutee.parallel.pipeline.schedule import ScheduleName, Workload, make_schedule
-from tutee.parallel.world import has_its_own_gpu, launched
+from tutee.parallel.world import RankCount, has_its_own_gpu, launched
 from tutee.system.errors import InputError
 
 
@@ -40,9 +40,11 @@ class Layout:
         return self.schedule == "tspipe" and step >= self.sync_steps
 
     def work(self, method: Method[Any], micro_batches: int) -> Workload:
-        """A step in the middle of the run."""
+        """Return the workload of a typical step, in the middle of the run."""
         assert self.partition
-        taught, ahead, runtime = method.teacher is not None, self.schedule == "tspipe", method.settings.runtime
+        taught = method.teacher is not None
+        ahead = self.schedule == "tspipe"
+        runtime = method.settings.runtime
         return Workload(
             micro_batches,
             self.partition.teacher,
@@ -58,7 +60,9 @@ class Layout:
 
     def describe(self, method: Method[Any]) -> dict[str, str]:
         if self.partition is None or self.schedule is None:
-            return {"Plan": f"{self.plan} on {self.devices} devices"} if self.devices > 1 else {}
+            if self.devices == 1:
+                return {}
+            return {"Plan": f"{self.plan} on {self.devices} devices"}
         settings = method.settings
         work = self.work(method, math.ceil(settings.train.batch_size / settings.micro_batch_size))
         forecast = make_schedule(self.schedule, work)
@@ -69,9 +73,7 @@ class Layout:
         ]
         for rank, cost in enumerate(costs):
             held = [name for name, place in self.partition.ranks.items() if place == rank]
-            runs = ([name for name in held if name.startswith("frozen") == frozen] for frozen in (False, True))
-            spans = (names[0] + (f" to {names[-1]}" if names[1:] else "") for names in runs if names)
-            lines[f"Stage {rank}"] = f"{' and '.join(spans)} ({cost / sum(costs):.0%} of the work)"
+            lines[f"Stage {rank}"] = f"{_describe_stages(held)} ({cost / sum(costs):.0%} of the work)"
         lines["Forecast"] = (
             f"simulated: {self.depth * (1 - forecast.idle_share):.2f}x one device, {forecast.idle_share:.0%} idle, "
             f"activations of {forecast.peak_activations} of {work.micro_batches} micro-batches at the peak"
@@ -81,27 +83,63 @@ class Layout:
         return lines
 
 
-def arrange_ranks(runtime: Runtime, device: torch.device) -> Layout:
-    """Return the part of a layout that needs no network: its plan, its ranks and the depth of a pipeline."""
-    devices, local = launched() or (runtime.devices or 1,) * 2
-    if runtime.devices not in (None, devices, local):
-        raise InputError(f"--devices is {runtime.devices}, but the launcher started {devices} ranks; leave it out")
-    piped = [name for name in ("stages", "schedule", "cut") if getattr(runtime, name)]
-    plan = runtime.plan or ("pipeline" if piped else "ddp")
-    if piped and plan != "pipeline":
-        raise InputError(f"runtime.{piped[0]} is for --plan pipeline, not {plan}")
-    if devices == 1:
-        if runtime.plan or piped:
-            raise InputError(f"--plan {plan} needs two devices or more; give --devices, or leave the plan out")
-        return Layout()
+def _describe_stages(names: list[str]) -> str:
+    """Name the first and the last of a rank's trained stages, and likewise of its frozen teacher's."""
+    trained = [name for name in names if not name.startswith("frozen")]
+    frozen = [name for name in names if name.startswith("frozen")]
+    ranges = []
+    for group in (trained, frozen):
+        if len(group) == 1:
+            ranges.append(group[0])
+        elif group:
+            ranges.append(f"{group[0]} to {group[-1]}")
+    return " and ".join(ranges)
+
+
+def _count_ranks(runtime: Runtime) -> RankCount:
+    """Return the number of ranks that a launcher started, or else the number that the settings ask for."""
+    ranks = launched()
+    if ranks is None:
+        devices = runtime.devices or 1
+        ranks = RankCount(total=devices, local=devices)
+    if runtime.devices not in (None, ranks.total, ranks.local):
+        raise InputError(f"--devices is {runtime.devices}, but the launcher started {ranks.total} ranks; leave it out")
+    return ranks
+
+
+def _requested_plan(runtime: Runtime) -> str | None:
+    """Return the plan that the settings name or imply, if any."""
+    pipeline_settings = [name for name in ("stages", "schedule", "cut") if getattr(runtime, name)]
+    if not pipeline_settings:
+        return runtime.plan
+    if runtime.plan and runtime.plan != "pipeline":
+        raise InputError(f"runtime.{pipeline_settings[0]} is for --plan pipeline, not {runtime.plan}")
+    return "pipeline"
+
+
+def _check_device(device: torch.device, local_ranks: int) -> None:
+    """Refuse a device that cannot serve several ranks."""
     if device.type == "mps" or device.index is not None:
         raise InputError(f"several ranks need --device cpu or cuda, not {device}; CUDA_VISIBLE_DEVICES picks the GPUs")
-    if device.type == "cuda" and local > torch.cuda.device_count() and not has_its_own_gpu():
-        raise InputError(f"{local} ranks need as many GPUs, and torch sees {torch.cuda.device_count()}")
-    layout = Layout(plan, devices, (runtime.stages or devices) if plan == "pipeline" else 1)
-    if plan == "pipeline" and (layout.depth < 2 or devices % layout.depth):
-        raise InputError(f"--stages {layout.depth} must be at least 2 and divide the {devices} devices")
-    return layout
+    if device.type == "cuda" and local_ranks > torch.cuda.device_count() and not has_its_own_gpu():
+        raise InputError(f"{local_ranks} ranks need as many GPUs, and torch sees {torch.cuda.device_count()}")
+
+
+def arrange_ranks(runtime: Runtime, device: torch.device) -> Layout:
+    """Return the part of a layout that needs no network: its plan, its ranks and the depth of a pipeline."""
+    ranks = _count_ranks(runtime)
+    plan = _requested_plan(runtime)
+    if ranks.total == 1:
+        if plan:
+            raise InputError(f"--plan {plan} needs two devices or more; give --devices, or leave the plan out")
+        return Layout()
+    _check_device(device, ranks.local)
+    if plan != "pipeline":
+        return Layout(plan or "ddp", ranks.total)
+    depth = runtime.stages or ranks.total
+    if depth < 2 or ranks.total % depth:
+        raise InputError(f"--stages {depth} must be at least 2 and divide the {ranks.total} devices")
+    return Layout(plan, ranks.total, depth)
 
 
 def plan_layout(method: Method[Any], device: torch.device) -> Layout:

@@ -17,7 +17,7 @@ _BOOKS = ("totals", "counts", "guesses", "divisors")
 
 
 def _divisor(count: Tensor) -> Tensor:
-    """A mean over nothing is zero."""
+    """Return the count, or one where it is zero, so that a mean over nothing is zero."""
     return count.where(count != 0, 1)
 
 
@@ -52,16 +52,23 @@ class LossAccumulator:
                     "or `Sum` one total"
                 )
             if name not in self._guessed:
-                guess = (term.nominal or term.count) * self.batch_size / images
-                self._guessed[name] = _divisor(_like(term, guess)) if isinstance(guess, Tensor) else guess or 1.0
+                self._guessed[name] = self._guess_divisor(term, images)
             if name not in self.guesses:
                 self.guesses[name] = _like(term, self._guessed[name])
-            _add(self.divisors, name, _like(term, term.nominal if term.approximate and term.nominal else term.count))
+            count = term.nominal if term.approximate and term.nominal else term.count
+            _add(self.divisors, name, _like(term, count))
             shares.append(term.total / self._guessed[name])
         for name, entry in (loss.terms | loss.statistics).items():
             _add(self.totals, name, entry.total.detach())
             _add(self.counts, name, _like(entry, entry.count))
         return sum(shares[1:], shares[0]) if shares else None
+
+    def _guess_divisor(self, term: Sum, images: float) -> Tensor | float:
+        """Estimate a term's count over the whole batch from its count over `images` images."""
+        guess = (term.nominal or term.count) * self.batch_size / images
+        if isinstance(guess, Tensor):
+            return _divisor(_like(term, guess))
+        return guess or 1.0
 
     def add_whole(self, loss: Loss, replicas: int) -> Tensor | None:
         """Record a loss of the whole batch that every replica computes alike, and return it."""
@@ -85,7 +92,7 @@ class LossAccumulator:
         self._mean_guess = next(pieces)[0] / replicas
 
     def pack(self) -> dict[str, Tensor]:
-        """As tensors, for the ranks of a pipeline that computed no loss."""
+        """Return all entries as named tensors, to be sent to the ranks of a pipeline that computed no loss."""
         packed = {f"{book}/{name}": value for book in _BOOKS for name, value in getattr(self, book).items()}
         return packed | {"mean guess": self._first_guess()}
 
@@ -115,9 +122,14 @@ class LossAccumulator:
 
 
 def _like(entry: Sum, count: Tensor | float) -> Tensor:
-    """A count in the type and on the device of the entry's total."""
-    return count.detach().to(entry.total.dtype) if isinstance(count, Tensor) else entry.total.new_full((), count)
+    """Return the count as a tensor of the type, and on the device, of the entry's total."""
+    if isinstance(count, Tensor):
+        return count.detach().to(entry.total.dtype)
+    return entry.total.new_full((), count)
 
 
 def _add(book: dict[str, Tensor], name: str, value: Tensor) -> None:
-    book[name] = book[name] + value if name in book else value
+    if name in book:
+        book[name] = book[name] + value
+    else:
+        book[name] = value

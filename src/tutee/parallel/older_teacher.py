@@ -14,7 +14,7 @@ class OlderTeacher:
         self.weights = {name: weight.clone() for name, weight in weights.items()}
 
     def remember(self) -> None:
-        """Call once a step, before the EMA update."""
+        """Copy the teacher's present weights. Call it once a step, before the EMA update."""
         for name, weight in self._current.items():
             self.weights[name].copy_(weight)
 

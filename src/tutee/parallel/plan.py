@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -36,26 +36,29 @@ class MicroBatch:
     """One replica's part of a micro-batch."""
 
     positions: np.ndarray
-    """In the step's whole batch."""
+    """The images' places in the step's whole batch."""
     rows: slice
-    """In the part of the batch that this replica loads."""
+    """The images' rows in the part of the batch that this replica loads."""
 
 
 def micro_batches(batch: int, size: int, replica: int = 0, replicas: int = 1) -> list[MicroBatch]:
-    """Each micro-batch is the same images however many replicas share it, which is what BatchNorm sees."""
+    """Return one replica's part of each micro-batch of a batch.
+
+    A micro-batch holds the same images however many replicas share it, so BatchNorm sees the same ones.
+    """
 
     found = []
     for start in range(0, batch, size):
         stop = min(start + size, batch)
-        found.append(
-            MicroBatch(np.split(np.arange(start, stop), replicas)[replica], slice(start // replicas, stop // replicas))
-        )
+        positions = np.split(np.arange(start, stop), replicas)[replica]
+        rows = slice(start // replicas, stop // replicas)
+        found.append(MicroBatch(positions, rows))
     return found
 
 
 @dataclass(frozen=True)
 class _WholeBatch:
-    """What `Method.summarise_targets` joins its tensors with."""
+    """Reduces tensors over all micro-batches and replicas, for `Method.summarise_targets`."""
 
     over_replicas: Callable[[Tensor, Literal["sum", "max"]], Tensor]
 
@@ -81,7 +84,8 @@ class Plan:
     def __init__(self, method: Method[Any], world: World, layout: Layout | None = None) -> None:
         self.method = method
         self.settings = method.settings
-        self.world, self.device = world, world.device
+        self.world = world
+        self.device = world.device
         self.layout = layout or Layout()
         self.replica = world.rank // self.layout.depth
         self.precision = Precision(self.settings.runtime.precision, self.device)
@@ -102,7 +106,7 @@ class Plan:
         self.forward: nn.Module = self.student
 
     def place(self, network: Network) -> Network:
-        """Recompute, then compile, then move or shard: a stage at a time, so that the whole need never be held."""
+        """Prepare a network for training on the device, a stage at a time so that it need never be held whole."""
         runtime = self.settings.runtime
         network.skip_unused = runtime.fast
         if runtime.fast:
@@ -135,8 +139,10 @@ class Plan:
             return context.tapped("views", batch.views(micro.rows, self.precision.dtype))
 
     def teaches(self, step: int) -> bool:
-        """The plain twin runs a teacher even while nothing uses it."""
-        return self.method.needs_teacher(step) if self.settings.runtime.fast else self.method.teacher is not None
+        """Whether the teacher runs in this step. Without `runtime.fast` it runs even if nothing uses it."""
+        if self.settings.runtime.fast:
+            return self.method.needs_teacher(step)
+        return self.method.teacher is not None
 
     @torch.no_grad()
     def teach(self, flow: Flow, context: Context) -> Flow:
@@ -153,18 +159,21 @@ class Plan:
     def score(
         self, output: Flow, target: Flow, context: Context, losses: LossAccumulator, pull: Flow | None = None
     ) -> Tensor:
-        """What to differentiate for one pass. `pull` is its part of the batch loss's gradient, from `couple`."""
+        """Return the loss to differentiate for one pass. `pull` is its part of the gradient that `couple` gives."""
         with self.spans("loss"):
             output = self.precision.widen(output)
             own = losses.add(self.method.loss(output, self.precision.widen(target), context), len(context))
             shares = [(output[name] * gradient).sum() for name, gradient in (pull or {}).items() if name in output]
-            if own is None and not shares:
+            if shares:
+                pulled = sum(shares[1:], shares[0])
+                return pulled + (0 if own is None else own)
+            if own is None:
                 raise InputError(f"the loss of {self.method.name} has no terms")
-            return sum(shares[1:], shares[0]) + (0 if own is None else own) if shares else cast(Tensor, own)
+            return own
 
     @torch.no_grad()
     def preview(self, flow: Flow, context: Context) -> Flow:
-        """A pass of the student that leaves no trace. Keyed dropout makes the real one compute the same."""
+        """Run the student without gradient or changes to its buffers. Keyed dropout makes the real pass agree."""
         with spare_buffers(self.student), self.spans("student"), self.precision.autocast():
             return self.student(flow, context)
 
@@ -181,7 +190,8 @@ class Plan:
         context = Context(self.settings.train.seed, step, np.arange(batch), self.device)
         with self.spans("loss"), torch.enable_grad():
             loss = self.method.batch_loss(dict(whole), self.precision.widen(wide), context)
-            if (total := losses.add_whole(loss, self.layout.replicas)) is None:
+            total = losses.add_whole(loss, self.layout.replicas)
+            if total is None:
                 return [{} for _ in outputs]
             gradients = torch.autograd.grad(total, list(whole.values()), materialize_grads=True)
         by_view = {name: x.unflatten(0, (-1, batch)) for name, x in zip(whole, gradients, strict=True)}
@@ -189,7 +199,7 @@ class Plan:
         return [{name: x[:, own].flatten(0, 1) for name, x in by_view.items()} for own in rows]
 
     def whole_batch(self, targets: Sequence[Flow], step: int) -> Flow:
-        """The method's batch-wide targets and its summary of them, from each micro-batch's."""
+        """Return the method's batch-wide targets and its summary of them, given each micro-batch's targets."""
         wide = {name: self.join_rows([target[name] for target in targets]) for name in self.method.batch_wide}
         if not self.method.summarises_targets:
             return wide
@@ -197,26 +207,30 @@ class Plan:
             return wide | self.method.summarise_targets(targets, _WholeBatch(self.over_replicas), step)
 
     def join_rows(self, parts: Sequence[Tensor]) -> Tensor:
-        """One stream's rows for the whole batch, as one micro-batch would hold them: view by view, in batch order."""
+        """Join one stream's rows from all micro-batches and replicas: view by view, each view in batch order."""
         by_view = (x.unflatten(0, (-1, len(m.positions))) for x, m in zip(parts, self.micro_batches, strict=True))
         return torch.cat([self.gather_images(part) for part in by_view], 1).flatten(0, 1)
 
     def _inputs(self, step: int, batch: Batch, losses: LossAccumulator) -> Iterator[tuple[Flow, Flow, Flow | None]]:
-        """For each micro-batch: the student's input, the target, and its pull where that needed a preview."""
-        method, previews = self.method, bool(self.method.coupled) and len(self.micro_batches) > 1
+        """Yield each micro-batch's input for the student, its target, and its pull if previews have given one."""
+        method = self.method
+        previews = bool(self.method.coupled) and len(self.micro_batches) > 1
 
         def taught(micro: MicroBatch, target: Flow | None = None) -> tuple[Flow, Flow]:
             context = self.context(step, micro)
             views = self.views(batch, micro, context)
             if target is None:
-                target = self.teach(method.teacher_input(views, context), context) if self.teaches(step) else {}
+                target = {}
+                if self.teaches(step):
+                    target = self.teach(method.teacher_input(views, context), context)
             return method.student_input(views, self.guide(target), context), target
 
         if not (method.needs_all_targets or previews):
             for micro in self.micro_batches:
                 yield *taught(micro), None
             return
-        targets, outputs = [], []
+        targets = []
+        outputs = []
         for micro in self.micro_batches:
             flow, target = taught(micro)
             targets.append(target)
@@ -224,14 +238,29 @@ class Plan:
                 output = self.preview(method.coupled_input(flow), self.context(step, micro))
                 outputs.append({name: output[name] for name in method.coupled})
         wide = self.whole_batch(targets, step)
-        pulls = self.couple(step, outputs, wide, losses) if previews else [None] * len(targets)
+        pulls: Sequence[Flow | None] = [None] * len(targets)
+        if previews:
+            pulls = self.couple(step, outputs, wide, losses)
         for micro, target, pull in zip(self.micro_batches, targets, pulls, strict=True):
-            # Views are finished twice rather than kept: a whole batch of floats is what micro-batches avoid.
-            yield flow if len(targets) == 1 else taught(micro, target)[0], target | wide, pull
+            if len(targets) == 1:
+                yield flow, target | wide, pull
+            else:
+                # Views are finished twice rather than kept: a whole batch of floats is what micro-batches avoid.
+                yield taught(micro, target)[0], target | wide, pull
 
     def teacher_of(self, step: int) -> contextlib.AbstractContextManager[object]:
         """Put the older teacher in place, if this step learns from it."""
-        return self.older.in_place() if self.older and self.layout.lags(step) else contextlib.nullcontext()
+        if self.older and self.layout.lags(step):
+            return self.older.in_place()
+        return contextlib.nullcontext()
+
+    def _passes(self, flow: Flow) -> Sequence[Flow]:
+        """Split the student's input into parts that each get a forward and a backward pass of their own."""
+        # Coupled outputs might lie in several passes, unless the method says what they depend on.
+        separable = not self.method.coupled or type(self.method).coupled_input is not Method.coupled_input
+        if self.settings.runtime.fast and separable:
+            return self.method.passes(flow)
+        return [flow]
 
     def run(
         self,
@@ -250,9 +279,7 @@ class Plan:
         with self.teacher_of(step):
             for micro, (flow, target, pull) in zip(self.micro_batches, self._inputs(step, batch, losses), strict=True):
                 context = self.context(step, micro)
-                # Coupled outputs might lie in several passes, unless the method says what they depend on.
-                apart = not self.method.coupled or type(self.method).coupled_input is not Method.coupled_input
-                passes = self.method.passes(flow) if self.settings.runtime.fast and apart else [flow]
+                passes = self._passes(flow)
                 for part in passes:
                     with self.accumulating(last=micro is self.micro_batches[-1] and part is passes[-1]):
                         output = self.learn(part, context)
@@ -280,7 +307,7 @@ class Plan:
         """Drop any work done ahead for the next step: the state that it assumed is gone."""
 
     def gather_images(self, part: Tensor) -> Tensor:
-        """All replicas' (views, images, ...) parts of one micro-batch, joined along the images."""
+        """Return all replicas' (views, images, ...) parts of one micro-batch, joined along the images."""
         return part
 
     def over_replicas(self, tensor: Tensor, how: Literal["sum", "max"]) -> Tensor:
@@ -291,7 +318,7 @@ class Plan:
         return tensor.detach()
 
     def norms(self, parts: Sequence[Tensor]) -> Tensor:
-        """The norm of each whole tensor."""
+        """Return the norm of each whole tensor, given this process's part of it."""
         if not parts:
             return torch.zeros(0, dtype=self.precision.dtype, device=self.device)
         if self.settings.runtime.fast:
@@ -303,7 +330,7 @@ class Plan:
         return torch.linalg.vector_norm(norms)
 
     def collect(self, parts: Iterable[Part], everywhere: bool) -> dict[str, Tensor]:
-        """Whole tensors on the CPU: on every rank, or only on the first. All ranks must call it."""
+        """Return the whole tensors on the CPU, on the first rank or `everywhere`. All ranks must call it."""
         keep = everywhere or self.world.first
         return {
             name: part.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, part, _ in parts if keep
@@ -314,5 +341,5 @@ class Plan:
         return self.world.first
 
     def part_of(self, whole: Tensor | Rows, like: Tensor | None) -> Tensor:
-        """The inverse of `collect`."""
+        """Return this process's part of a whole tensor. It is the inverse of `collect`."""
         return whole if isinstance(whole, Tensor) else whole[:]

@@ -19,7 +19,7 @@ class Precision:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of weights, losses and statistics."""
+        """The type of weights, losses and statistics."""
         return torch.float64 if self.name == "fp64" else torch.float32
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -39,10 +39,11 @@ class LossScale:
     def succeeded(self) -> None:
         self.good_steps += 1
         if self.good_steps == 2000:
-            self.value, self.good_steps = self.value * 2, 0
+            self.value = self.value * 2
+            self.good_steps = 0
 
     def back_off(self) -> bool:
-        """Halve the scale. False if it is already so low that overflow is not the trouble."""
+        """Halve the scale and return True, or return False if it is so low that overflow cannot be the trouble."""
         self.good_steps = 0
         if self.value <= 1:
             return False

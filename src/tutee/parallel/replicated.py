@@ -62,11 +62,13 @@ class Ddp(Replicated):
         self.forward = self._ddp = DistributedDataParallel(self.student, **options)
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if last else self._ddp.no_sync()
+        if last:
+            return contextlib.nullcontext()
+        return self._ddp.no_sync()
 
 
 def _wide_layer_norm(norm: Any, x: Tensor) -> Tensor:
-    """In fp32 whatever the weights' type, as CUDA's autocast does it and the CPU's does not."""
+    """Apply a LayerNorm in fp32 whatever its weights' type, as CUDA's autocast does and the CPU's does not."""
     weight, bias = (None if values is None else values.float() for values in (norm.weight, norm.bias))
     return F.layer_norm(x.float(), norm.normalized_shape, weight, bias, norm.eps)
 

@@ -42,14 +42,14 @@ class Spans:
                 self.recorded.append((name, self._epoch + start, length))
 
     def read(self, steps: int) -> dict[str, float]:
-        """Milliseconds a step in each phase, since the last reading."""
+        """Return the milliseconds that a step spent in each phase, on average since the last reading."""
         totals = {f"{name}_ms": 1000 * seconds / steps for name, seconds in self._totals.items()}
         self._totals.clear()
         return totals
 
 
 def trace(ranks: Sequence[Sequence[Span]]) -> dict[str, Any]:
-    """Chrome's trace format, with a lane for each rank."""
+    """Return the spans in Chrome's trace format, with a lane for each rank."""
     origin = min((start for spans in ranks for _, start, _ in spans), default=0.0)
     events: list[dict[str, Any]] = []
     for rank, spans in enumerate(ranks):

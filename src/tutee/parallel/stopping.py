@@ -8,15 +8,19 @@ from typing import Any
 
 
 def stop_signals() -> list[signal.Signals]:
-    """A hang-up counts too, unless nohup has said to ignore it."""
-    hang_up = [signal.SIGHUP] if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
-    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+    """Return the signals that ask a run to stop. A hang-up is one, unless nohup has said to ignore it."""
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signals.append(signal.SIGHUP)
+    return signals
 
 
 @contextlib.contextmanager
 def stop_requests(patient: bool) -> Iterator[threading.Event]:
-    """An event that the first signal sets. A second Ctrl-C ends the process at once, unless `patient`:
-    a launcher passes the first one on, so its ranks get it twice."""
+    """Yield an event that the first stop signal sets.
+
+    A second Ctrl-C ends the process at once, unless `patient`. A launcher's ranks need that, as they get each twice.
+    """
     requested = threading.Event()
 
     def handle(number: int, _: Any) -> None:

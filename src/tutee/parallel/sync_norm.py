@@ -12,7 +12,7 @@ from tutee.system.errors import InputError
 
 
 class _Gather(torch.autograd.Function):
-    """Every replica's tensor, with a gradient that returns to each."""
+    """Stacks the tensors of all replicas, and returns to each replica its part of the gradient."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, group: Any) -> Tensor:
@@ -30,7 +30,7 @@ class _Gather(torch.autograd.Function):
 
 
 def _by_torch(norm: Any, group: Any, x: Tensor) -> Tensor:
-    """The layer lends its tensors to a SyncBatchNorm, and so keeps its own class, names and activation."""
+    """Run a SyncBatchNorm on the layer's tensors, so that the layer keeps its own class, names and activation."""
     twin = nn.SyncBatchNorm(
         norm.num_features, norm.eps, norm.momentum, norm.affine, norm.track_running_stats, group, device="meta"
     )
@@ -38,11 +38,11 @@ def _by_torch(norm: Any, group: Any, x: Tensor) -> Tensor:
 
 
 def _by_hand(norm: Any, group: Any, x: Tensor) -> Tensor:
-    wide, shape = x.to(torch.promote_types(x.dtype, torch.float32)), (1, -1, *[1] * (x.ndim - 2))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    shape = (1, -1, *[1] * (x.ndim - 2))
     # Every replica has as many rows. Combining variances avoids the cancellation in a sum of squares.
-    variances, means = _Gather.apply(
-        torch.stack(torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)), group
-    ).unbind(1)
+    own_moments = torch.stack(torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0))
+    variances, means = _Gather.apply(own_moments, group).unbind(1)
     mean = means.mean(0)
     variance = (variances + (means - mean).square()).mean(0)
     if norm.track_running_stats:
@@ -54,15 +54,22 @@ def _by_hand(norm: Any, group: Any, x: Tensor) -> Tensor:
             norm.running_var.lerp_(variance * count / (count - 1), momentum)
     scale = (variance + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
     y = (wide - mean.view(shape)) * scale.view(shape)
-    return (y + norm.bias.view(shape) if norm.affine else y).to(x.dtype)
+    if norm.affine:
+        y = y + norm.bias.view(shape)
+    return y.to(x.dtype)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _forward(norm: Any, group: Any, x: Tensor) -> Tensor:
     if not norm.training:
         return type(norm).forward(norm, x)
-    y = (_by_torch if x.is_cuda else _by_hand)(norm, group, x)
-    return norm.act(norm.drop(y)) if isinstance(norm, BatchNormAct2d) else y
+    if x.is_cuda:
+        y = _by_torch(norm, group, x)
+    else:
+        y = _by_hand(norm, group, x)
+    if isinstance(norm, BatchNormAct2d):
+        return norm.act(norm.drop(y))
+    return y
 
 
 def synchronise_batch_norm(network: nn.Module, group: Any) -> None:

@@ -25,7 +25,7 @@ class RankCount(NamedTuple):
 
     total: int
     local: int
-    """On this machine."""
+    """The number of ranks on this machine."""
 
 
 def launched() -> RankCount | None:
@@ -50,11 +50,15 @@ class World:
         self.device = device
         self._host = host_group
         """Python values and whole checkpoints travel over gloo, so they cost no device memory."""
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if host_group else (0, 1)
+        self.rank = 0
+        self.size = 1
+        if host_group:
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
 
     @property
     def first(self) -> bool:
-        """The rank that prints and writes."""
+        """Whether this is the first rank, which prints and writes."""
         return self.rank == 0
 
     def add(self, tensor: Tensor) -> None:
@@ -62,7 +66,7 @@ class World:
             dist.all_reduce(tensor)
 
     def gather(self, value: Value, everywhere: bool = True) -> list[Value]:
-        """Each rank's value, in rank order. Unless `everywhere`, only the first rank gets them."""
+        """Return each rank's value, in rank order. Unless `everywhere`, only the first rank gets them."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -76,7 +80,8 @@ class World:
         """Do `work` on the first rank. Every rank gets its result, or its refusal."""
         result: Any = None
         try:
-            result = work() if self.first else None
+            if self.first:
+                result = work()
         except (InputError, TrainingError) as error:
             result = error
         result = self.gather(result)[0]
@@ -87,7 +92,7 @@ class World:
 
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[World]:
-    """The job that this process was launched into, each rank on its own device."""
+    """Join the job that this process was launched into, and yield its `World`, with this rank's own device."""
     size, local_size = launched() or (1, 1)
     limit_threads(local_size)
     if size == 1:
@@ -103,6 +108,7 @@ def joined(device: torch.device) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
-    yield World(device, host := dist.new_group(backend="gloo", timeout=_HOST_PATIENCE))
+    host = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
+    yield World(device, host)
     # Not after a failure: it would wait for ranks that are gone. A caller's own default group stays.
     dist.destroy_process_group(None if ours else host)

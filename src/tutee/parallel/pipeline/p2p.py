@@ -32,11 +32,12 @@ def _layout(flow: Flow) -> Header:
 
 
 def _buffer(layout: Header, device: torch.device) -> tuple[Tensor, Flow]:
-    """A message, and each tensor as a view into it."""
+    """Return an empty message for this layout, and each of its tensors as a view into it."""
     sizes = [math.prod(shape) * getattr(torch, dtype).itemsize for _, dtype, shape, *_ in layout]
     slots = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
     message = torch.empty(sum(slots) + _ALIGNMENT, dtype=torch.uint8, device=device)
-    views, start = {}, 0
+    views = {}
+    start = 0
     for (name, dtype, shape, order, _), size, slot in zip(layout, sizes, slots, strict=True):
         view = message[start : start + size].view(getattr(torch, dtype)).view(shape)
         views[name] = view.permute([order.index(axis) for axis in range(len(order))])
@@ -54,7 +55,10 @@ class PointToPoint:
     """
 
     def __init__(self, group: Any, device: torch.device, strict: bool, in_flight: int) -> None:
-        self.group, self.device, self.strict, self.in_flight = group, device, strict, in_flight
+        self.group = group
+        self.device = device
+        self.strict = strict
+        self.in_flight = in_flight
         self._sent: dict[Hashable, Header] = {}
         self._received: dict[Hashable, Header] = {}
         self._sending: deque[tuple[Any, Tensor]] = deque()
@@ -70,7 +74,8 @@ class PointToPoint:
     @torch.no_grad()
     def send(self, key: Hashable, flow: Flow, peer: int) -> None:
         layout = _layout(flow)
-        if (known := self._sent.get((key, peer))) is None:
+        known = self._sent.get((key, peer))
+        if known is None:
             known = self._sent[key, peer] = layout
             header = json.dumps(layout).encode().ljust(_HEADER_BYTES)
             if len(header) > _HEADER_BYTES:
@@ -85,7 +90,7 @@ class PointToPoint:
         self._post(message, peer)
 
     def receive(self, key: Hashable, peer: int) -> Callable[[], Flow]:
-        """Start receiving. Call the result, once, for the flow."""
+        """Start receiving, and return a function that waits for the flow. It may be called only once."""
         if (key, peer) not in self._received:
             header = torch.empty(_HEADER_BYTES, dtype=torch.uint8, device=self.device)
             dist.recv(header, group=self.group, group_src=peer)

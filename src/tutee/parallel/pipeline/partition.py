@@ -30,11 +30,12 @@ class Partition:
 
 
 def balanced(costs: Sequence[float], parts: int, loads: Sequence[float] | None = None) -> list[int]:
-    """Each item's part, in contiguous runs, with the largest part as small as it can be.
+    """Cut the items into contiguous parts so that the costliest is as cheap as it can be, and return each one's part.
 
     On top of existing `loads` a part may stay empty; otherwise each gets an item.
     """
-    sums, least = [0.0, *itertools.accumulate(costs)], 0 if loads else 1
+    sums = [0.0, *itertools.accumulate(costs)]
+    least = 0 if loads else 1
 
     @functools.cache
     def best(start: int, part: int) -> tuple[float, tuple[int, ...]]:
@@ -52,7 +53,7 @@ def balanced(costs: Sequence[float], parts: int, loads: Sequence[float] | None =
 
 @torch.no_grad()
 def _costs(network: Network, flow: Flow, context: Context, fast: bool) -> tuple[dict[str, float], Flow]:
-    """Counted, not timed, so that every rank finds the same cut."""
+    """Return each stage's cost and the network's output. Costs are counted, not timed, so all ranks agree on them."""
     costs = dict.fromkeys((stage.name for stage in network.stages), 0.0)
     with spare_buffers(network):
         for stage in network.stages:
@@ -75,19 +76,23 @@ def _by_hand(names: list[str], starts: Sequence[str], parts: int) -> list[int]:
 
 
 def partition_stages(method: Method[Any], parts: int) -> Partition:
-    runtime, teacher = method.settings.runtime, method.teacher or Network([])
+    runtime = method.settings.runtime
+    teacher = method.teacher or Network([])
     if len(method.student.stages) < parts:
         raise InputError(
             f"{method.name} on this backbone has {len(method.student.stages)} stages, too few for {parts} ranks"
         )
-    views, context = sample_views(method), Context(0, 0, np.arange(2), torch.device("cpu"))
-    taught, target = _costs(
-        teacher, method.teacher_input(views, context) if method.teacher else {}, context, runtime.fast
-    )
+    views = sample_views(method)
+    context = Context(0, 0, np.arange(2), torch.device("cpu"))
+    teacher_input = method.teacher_input(views, context) if method.teacher else {}
+    taught, target = _costs(teacher, teacher_input, context, runtime.fast)
     guide = {name: target[name] for name in method.guides}
     learnt, _ = _costs(method.student, method.student_input(views, guide, context), context, runtime.fast)
     totals = {name: 3 * cost + taught.get(name, 0) for name, cost in learnt.items()}  # Backward costs two forwards.
-    placed = _by_hand(list(totals), runtime.cut, parts) if runtime.cut else balanced(list(totals.values()), parts)
+    if runtime.cut:
+        placed = _by_hand(list(totals), runtime.cut, parts)
+    else:
+        placed = balanced(list(totals.values()), parts)
     ranks = dict(zip(totals, placed, strict=True))
 
     ranks |= {stage.name: ranks[stage.beside] for stage in teacher.stages if stage.beside}

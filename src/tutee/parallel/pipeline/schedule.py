@@ -5,6 +5,7 @@ the schedule cannot deadlock even if every send and receive blocks until its par
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -61,38 +62,51 @@ class Workload:
     def cost(self, task: Task) -> float:
         if task.kind in ("backward", "weights"):
             return self.backward[task.rank] / (1 + self.split)
-        return (self.teacher if task.kind in ("teach", "ahead") else self.forward)[task.rank]
+        if task.kind in ("teach", "ahead"):
+            return self.teacher[task.rank]
+        return self.forward[task.rank]
 
     def needs(self, task: Task) -> Iterator[Task]:
+        """Yield the tasks that must end before this one can start."""
         kind, micro, rank = task
-        last = self.ranks - 1
         if kind == "weights":
             yield Task("backward", micro, rank)
         elif kind == "backward":
             yield Task("forward", micro, rank)
-            if rank < last:
-                yield Task(kind, micro, rank + 1)
-        elif rank:
+            if rank < self.ranks - 1:
+                yield Task("backward", micro, rank + 1)
+        elif rank > 0:
             yield Task(kind, micro, rank - 1)
-        if kind == "preview" and self.teach and self.guided and rank == 0:
-            yield Task("teach", micro, last)
-        if kind == "forward" and self.previews and rank == last:
-            yield Task("preview", self.micro_batches - 1, last)
-        if kind == "forward" and self.teach:
-            if rank == last or (rank == 0 and self.guided):
-                yield Task("teach", micro, last)
-            if rank == last and self.batch_wide:
-                yield Task("teach", self.micro_batches - 1, last)
+        if kind == "forward":
+            yield from self._forward_needs(micro, rank)
+        elif kind == "preview" and self.teach and self.guided and rank == 0:
+            yield Task("teach", micro, self.ranks - 1)
+
+    def _forward_needs(self, micro: int, rank: int) -> Iterator[Task]:
+        """Yield the previews and the teacher's passes that a forward pass of the student waits for."""
+        last_rank = self.ranks - 1
+        last_micro = self.micro_batches - 1
+        computes_loss = rank == last_rank
+        if computes_loss and self.previews:
+            yield Task("preview", last_micro, last_rank)
+        if not self.teach:
+            return
+        if computes_loss or (rank == 0 and self.guided):
+            yield Task("teach", micro, last_rank)
+        if computes_loss and self.batch_wide:
+            yield Task("teach", last_micro, last_rank)
 
     def destination(self, task: Task) -> int | None:
-        """The rank that the task's output travels to."""
+        """Return the rank that the task's output is sent to, or None if it is not sent."""
         if task.kind == "weights":
             return None
         if task.kind == "backward":
             return task.rank - 1 if task.rank else None
         if task.rank < self.ranks - 1:
             return task.rank + 1
-        return 0 if task.kind in ("teach", "ahead") and self.guided else None
+        if task.kind in ("teach", "ahead") and self.guided:
+            return 0
+        return None
 
 
 @dataclass(frozen=True)
@@ -110,74 +124,117 @@ class Schedule:
 
 
 def _order(work: Workload, rank: int, in_flight: int) -> list[Task]:
-    """A rank's own batch: forward passes until `in_flight` are waiting, then one backward for each."""
+    """Return a rank's tasks for the current batch, in order.
+
+    Forward passes run until `in_flight` of them await their backward pass. After that the two kinds alternate.
+    """
     count = work.micro_batches
     teacher_first = work.guided or work.batch_wide or work.previews or not work.student
-    order = [Task("teach", micro, rank) for micro in range(count) if work.teach and teacher_first]
-    order += [Task("preview", micro, rank) for micro in range(count) if work.previews and work.student]
-    for micro in range(count + in_flight if work.student else 0):
+    order = []
+    if work.teach and teacher_first:
+        order += [Task("teach", micro, rank) for micro in range(count)]
+    if not work.student:
+        return order
+    if work.previews:
+        order += [Task("preview", micro, rank) for micro in range(count)]
+    for micro in range(count + in_flight):
         if micro >= in_flight:
             order.append(Task("backward", micro - in_flight, rank))
         if micro < count:
-            order += [Task("teach", micro, rank)] if work.teach and not teacher_first else []
+            if work.teach and not teacher_first:
+                order.append(Task("teach", micro, rank))
             order.append(Task("forward", micro, rank))
     return order
 
 
-def _simulate(work: Workload, in_flight: list[int], patient: bool) -> dict[Task, float]:
-    """Start times, in order. Other tasks fill a rank's gaps; if `patient`, only those they are not known to overrun.
+_Queue = list[Task]
+"""Tasks in reverse order, so that `pop` gives the next one."""
 
-    No rank holds the activations of more micro-batches than the first.
-    """
 
-    def fillers(kind: Kind, rank: int, due: bool) -> list[Task]:
-        return [Task(kind, micro, rank) for micro in reversed(range(work.micro_batches)) if due]
+def _fillers(work: Workload, rank: int) -> list[_Queue]:
+    """Return the queues of the tasks that a rank may run in the gaps of its order."""
+    kinds: list[Kind] = []
+    if work.ahead:
+        kinds.append("ahead")
+    if work.split and work.student:
+        kinds.append("weights")
+    return [[Task(kind, micro, rank) for micro in reversed(range(work.micro_batches))] for kind in kinds]
 
-    queues = [
-        (
-            _order(work, rank, in_flight[rank])[::-1],
-            fillers("ahead", rank, work.ahead),
-            fillers("weights", rank, work.split and work.student),
-        )
-        for rank in range(work.ranks)
-    ]
-    free = [0.0] * work.ranks
-    starts: dict[Task, float] = {}
-    ends: dict[Task, float] = {}
 
-    def earliest(queue: list[Task]) -> float:
+class _Choice(NamedTuple):
+    """The queue whose task a rank would run next, and when that task could start."""
+
+    start: float
+    queue: _Queue
+
+
+class _Simulator:
+    """Times one step by always starting the task that can start first."""
+
+    def __init__(self, work: Workload, in_flight: list[int], patient: bool) -> None:
+        self.work = work
+        self.most_in_flight = in_flight[0]
+        self.patient = patient
+        self.orders = [_order(work, rank, in_flight[rank])[::-1] for rank in range(work.ranks)]
+        self.fillers = [_fillers(work, rank) for rank in range(work.ranks)]
+        self.free_at = [0.0] * work.ranks
+        self.ends: dict[Task, float] = {}
+
+    def run(self) -> dict[Task, float]:
+        starts: dict[Task, float] = {}
+        choices = [self._choose(rank) for rank in range(self.work.ranks)]
+        task_count = sum(len(queue) for queue in itertools.chain(self.orders, *self.fillers))
+        for _ in range(task_count):
+            start, queue = min(choices, key=lambda choice: choice.start)
+            task = queue.pop()
+            end = start + self.work.cost(task)
+            starts[task] = start
+            self.ends[task] = end
+            self.free_at[task.rank] = end
+            for rank in (task.rank, self.work.destination(task)):
+                if rank is not None:
+                    choices[rank] = self._choose(rank)
+        return starts
+
+    def _earliest_start(self, queue: _Queue) -> float:
+        """Return when the queue's next task can start, or infinity if there is none or that is not yet known."""
         if not queue:
             return math.inf
-        needs = list(work.needs(task := queue[-1]))
-        if work.split and task.kind == "forward" and task.micro >= in_flight[0]:
-            needs.append(Task("weights", task.micro - in_flight[0], task.rank))
-        return max([free[task.rank], *(ends.get(need, math.inf) for need in needs)])
+        task = queue[-1]
+        needs = list(self.work.needs(task))
+        if self.work.split and task.kind == "forward" and task.micro >= self.most_in_flight:
+            # An earlier micro-batch holds its activations until its weights' gradients are done.
+            needs.append(Task("weights", task.micro - self.most_in_flight, task.rank))
+        return max([self.free_at[task.rank], *(self.ends.get(need, math.inf) for need in needs)])
 
-    def choice(rank: int) -> tuple[float, list[Task]]:
-        own, *others = queues[rank]
-        due = earliest(own)
-        offers = ((earliest(fill), fill) for fill in others)
-        fitting = [(at, fill) for at, fill in offers if at < due and (not patient or at + work.cost(fill[-1]) <= due)]
-        return min([*fitting, (due, own)], key=lambda offer: offer[0])
+    def _choose(self, rank: int) -> _Choice:
+        """Return the earliest filler that fits before the rank's next task in order, or else that task."""
+        due = self._earliest_start(self.orders[rank])
+        best = _Choice(due, self.orders[rank])
+        for queue in self.fillers[rank]:
+            start = self._earliest_start(queue)
+            if start < best.start and (not self.patient or start + self.work.cost(queue[-1]) <= due):
+                best = _Choice(start, queue)
+        return best
 
-    choices = [choice(rank) for rank in range(work.ranks)]
-    for _ in range(sum(len(queue) for own in queues for queue in own)):
-        start, queue = min(choices, key=lambda offer: offer[0])
-        task = queue.pop()
-        starts[task] = start
-        free[task.rank] = ends[task] = start + work.cost(task)
-        for rank in (task.rank, work.destination(task)):
-            if rank is not None:
-                choices[rank] = choice(rank)
-    return starts
+
+def _simulate(work: Workload, in_flight: list[int], patient: bool) -> dict[Task, float]:
+    """Return each task's start time, in the order in which the tasks were started.
+
+    The next batch's teacher passes and the weights' gradients fill a rank's gaps. If `patient`, they fill only gaps
+    that they are not known to overrun. No rank holds the activations of more micro-batches than the first.
+    """
+    return _Simulator(work, in_flight, patient).run()
 
 
 def _tabulate(work: Workload, starts: dict[Task, float], peak: int) -> Schedule:
+    """Turn start times into each rank's operations, with a send and a receive for every message."""
     # A message takes its place at the moment it is made, before any task that starts then. Tasks that cost
     # nothing start and end at once, so the simulator's own order breaks the remaining ties.
-    events: list[tuple[float, int, int, Task]] = []
+    events: list[tuple[float, int, bool, Task]] = []
     for number, (task, start) in enumerate(starts.items()):
-        events += [(start, number, 0, task), (start + work.cost(task), number, 1, task)]
+        events.append((start, number, False, task))
+        events.append((start + work.cost(task), number, True, task))
     operations: list[list[Operation]] = [[] for _ in range(work.ranks)]
     for _, _, finished, task in sorted(events):
         if not finished:
@@ -193,16 +250,25 @@ def _tabulate(work: Workload, starts: dict[Task, float], peak: int) -> Schedule:
 
 @functools.lru_cache(maxsize=32)
 def make_schedule(name: ScheduleName, work: Workload) -> Schedule:
-    """No single greedy rule wins everywhere, so where there are gaps to fill, several are simulated."""
-    count, ranks = work.micro_batches, work.ranks
-    depths = [[count if name == "gpipe" else ranks - rank for rank in range(ranks)]]
-    has_fillers = work.ahead or work.split
-    if has_fillers:  # Up to twice 1f1b's activations, which lets the gaps gather at the ends.
+    """Return the quickest of several simulated schedules, since no single greedy rule fills the gaps best."""
+    count = work.micro_batches
+    ranks = work.ranks
+    if name == "gpipe":
+        depths = [[count] * ranks]
+    else:
+        depths = [[ranks - rank for rank in range(ranks)]]
+    patience = [True]
+    if work.ahead or work.split:
+        # Up to twice 1f1b's activations, which lets the gaps gather at the ends.
         depths.append([2 * (ranks - rank) - 1 for rank in range(ranks)])
-    schedules = [make_schedule(name, replace(work, split=False))] if work.split else []  # Simpler, so it wins a tie.
-    schedules += (
-        _tabulate(work, _simulate(work, [min(depth, count) for depth in in_flight], patient), min(in_flight[0], count))
-        for in_flight in depths
-        for patient in (True, False)[: 1 + has_fillers]
-    )
+        patience.append(False)
+
+    schedules = []
+    if work.split:  # The unsplit schedule is simpler, so it comes first and wins a tie.
+        schedules.append(make_schedule(name, replace(work, split=False)))
+    for depth_by_rank in depths:
+        in_flight = [min(depth, count) for depth in depth_by_rank]
+        for patient in patience:
+            starts = _simulate(work, in_flight, patient)
+            schedules.append(_tabulate(work, starts, in_flight[0]))
     return min(schedules, key=lambda candidate: candidate.step_time)

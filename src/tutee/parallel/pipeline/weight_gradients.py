@@ -20,7 +20,8 @@ class _InputHalf(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, layer: Callable[[Tensor], Tensor], owed: list[Any]) -> Tensor:
         with torch.enable_grad():
-            output = layer(inner := x.detach().requires_grad_())
+            inner = x.detach().requires_grad_()
+            output = layer(inner)
             context.apart = get_gradient_edge(output), inner, owed
         return output.detach()
 
@@ -33,7 +34,7 @@ class _InputHalf(torch.autograd.Function):
 
 
 class WeightGradients:
-    """Those that the linear and convolutional layers of a network still owe for each micro-batch."""
+    """Holds the postponed weight gradients of a network's linear and convolutional layers, by micro-batch."""
 
     def __init__(self, network: nn.Module) -> None:
         products = (m for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d))
@@ -43,7 +44,7 @@ class WeightGradients:
 
     @contextlib.contextmanager
     def put_off(self, micro: int) -> Iterator[None]:
-        """Around a forward pass. Its backward pass then leaves out what `add` does."""
+        """Wrap a forward pass, so that its backward pass leaves the weights' gradients for `add` to compute."""
         owed = self._owed[micro] = []
 
         def split(whole: Callable[..., Tensor], *inputs: Any, **named: Any) -> Tensor:
