@@ -14,7 +14,7 @@ from tutee.data.preprocess import Preprocessing
 STRETCH = 1.25
 """A side that is at most this many spans long is squeezed into one window."""
 _OVERLAP = 0.25
-_PATCHES = 700  # In a window. More cost the square of their number in attention.
+_PATCHES = 700  # The patches in a window. Attention's cost grows with the square of their number.
 
 
 class Box(NamedTuple):
@@ -36,10 +36,12 @@ class Box(NamedTuple):
 
 
 def _along(side: int, span: int) -> Iterator[tuple[slice, slice]]:
+    """Yield, for each window along one side of an image, the pixels that it sees and those that are its own."""
     if side <= STRETCH * span:
         yield slice(0, side), slice(0, side)
         return
-    starts = np.linspace(0, side - span, math.ceil((side - span) / ((1 - _OVERLAP) * span)) + 1).round().astype(int)
+    count = math.ceil((side - span) / ((1 - _OVERLAP) * span)) + 1
+    starts = np.linspace(0, side - span, count).round().astype(int)
     borders = [0, *((starts[:-1] + starts[1:] + span) // 2).tolist(), side]
     for start, own in zip(starts.tolist(), itertools.pairwise(borders), strict=True):
         yield slice(start, start + span), slice(*own)
@@ -50,19 +52,30 @@ class Windows(Section):
 
     size: Size
     span: Size | None = None
-    """In the image's pixels; the whole image if absent."""
+    """The height and width that one input shows, in the image's pixels. If absent, it shows the whole image."""
 
     @classmethod
     def choose(
         cls, typical: tuple[int, int], step: int, size: tuple[int, int] | None = None, shrink: int | None = None
     ) -> "Windows":
-        """Small images are enlarged, since one feature stands for `step` pixels a side. Large ones keep their scale."""
+        """Return the windows for images of a typical size, and a network whose features lie `step` pixels apart.
+
+        Small images are enlarged, and large ones keep their scale. `size` fixes the network's input size, and
+        `shrink` scales a longer short side down to that many pixels.
+        """
         patch = min(step, 16)
-        area = math.prod(size) if size else _PATCHES * patch**2
-        zoom = max(1, min(math.sqrt(area / math.prod(typical)), math.inf if size else min(2, patch / 7)))
-        zoom = min(zoom, shrink / min(typical)) if shrink and shrink < min(typical) else zoom
+        if size:
+            area = math.prod(size)
+            most_zoom = math.inf
+        else:
+            area = _PATCHES * patch**2
+            most_zoom = min(2, patch / 7)
+        zoom = max(1, min(math.sqrt(area / math.prod(typical)), most_zoom))
+        if shrink and shrink < min(typical):
+            zoom = min(zoom, shrink / min(typical))
         if size is None:
-            longest = math.inf if math.prod(typical) * zoom**2 <= STRETCH**2 * area else math.sqrt(area)
+            fits_one_window = math.prod(typical) * zoom**2 <= STRETCH**2 * area
+            longest = math.inf if fits_one_window else math.sqrt(area)
             height, width = (max(2, round(min(side * zoom, longest) / step)) * step for side in typical)
             size = height, width
         return cls(size=size, span=(max(1, round(size[0] / zoom)), max(1, round(size[1] / zoom))))
@@ -73,6 +86,7 @@ class Windows(Section):
         return [Box((rows[0], columns[0]), (rows[1], columns[1])) for rows, columns in pairs]
 
     def crops(self, picture: Picture, preprocessing: Preprocessing) -> Pixels:
-        """(windows, *size, C), in the order of `boxes`."""
-        samples, whole = preprocessing.pixel_format.samples(picture), preprocessing.showing_all(self.size)
+        """Return the picture's windows as one (windows, *size, C) array, in the order of `boxes`."""
+        samples = preprocessing.pixel_format.samples(picture)
+        whole = preprocessing.showing_all(self.size)
         return np.stack([whole.crop(Picture.of(samples[box.seen])) for box in self.boxes(picture.size)])

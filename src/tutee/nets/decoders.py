@@ -22,7 +22,7 @@ FEATURES = "_features"
 
 
 def patchify(images: Tensor, patch: tuple[int, int]) -> Tensor:
-    """(N, C, H, W) to (N, patches, values), a patch's values running row, column, channel."""
+    """Cut (N, C, H, W) images into (N, patches, values). A patch's values run by row, column and channel."""
     cut = images.unflatten(3, (-1, patch[1])).unflatten(2, (-1, patch[0]))
     return cut.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
 
@@ -53,7 +53,9 @@ class EncoderNorm(Stage):
 
     def run(self, stream: str, flow: Flow) -> Flow:
         tokens = self.compute(flow[stream])
-        return {stream: tokens} | ({FEATURES: tokens[:, self.extra :]} if self.keep_features else {})
+        if self.keep_features:
+            return {stream: tokens, FEATURES: tokens[:, self.extra :]}
+        return {stream: tokens}
 
 
 class Bridge(Stage):
@@ -74,11 +76,9 @@ class Bridge(Stage):
         return stream, VISIBLE
 
     def run(self, stream: str, flow: Flow) -> Flow:
-        x, positions, token = (
-            self.compute(flow[stream]),
-            self.tensor("bridge.positions"),
-            self.tensor("bridge.mask_token"),
-        )
+        x = self.compute(flow[stream])
+        positions = self.tensor("bridge.positions")
+        token = self.tensor("bridge.mask_token")
         assert positions is not None and token is not None
         if VISIBLE in flow:
             hidden = token.to(x.dtype).expand(len(x), positions.shape[1] - self.extra, -1)
@@ -94,23 +94,32 @@ class PatchOutput(Stage):
         super().__init__(
             f"{stream}.out", {f"{stream}.norm": LayerNorm(width), f"{stream}.out": nn.Linear(width, values)}, stream
         )
-        self.extra, self.average, self.fast = extra, average, fast
+        self.extra = extra
+        self.average = average
+        self.fast = fast
 
     def run(self, stream: str, flow: Flow) -> Flow:
-        return {stream: self.compute(flow[stream] if WANTED in flow else flow[stream][:, self.extra :])}
+        tokens = flow[stream]
+        if WANTED not in flow:
+            tokens = tokens[:, self.extra :]
+        return {stream: self.compute(tokens)}
 
     def compute(self, x: Tensor, /, *args: Any) -> Any:
         norm: Any = self.chain[0]
         out: Any = self.chain[1]
         if self.average and self.fast:  # The mean of a linear layer's outputs is one dot product.
             return F.linear(norm(x), out.weight.mean(0, keepdim=True), out.bias.mean(0, keepdim=True))[..., 0]
-        return out(norm(x)).mean(-1) if self.average else out(norm(x))
+        values = out(norm(x))
+        return values.mean(-1) if self.average else values
 
 
 def patch_decoder(
     vit: ViTAdaptor, stream: str, width: int, depth: int, heads: int, values: int, average: bool = False
 ) -> list[Stage]:
-    """A transformer decoder on one of the bridge's streams: (rows, patches, values), or with `average` their mean."""
+    """Return the stages of a transformer decoder for one of the bridge's streams.
+
+    They give (rows, patches, values), or with `average` the mean of each patch's values.
+    """
     stages: list[Stage] = [
         BlockStage(
             f"{stream}.blocks.{n}",
@@ -128,21 +137,23 @@ def patch_decoder(
 
 
 class TokenPainter(Stage):
-    """Pixels from a ViT: a linear layer that starts at zero gives each patch's pixels."""
+    """Turns a ViT's tokens into pixels, with a linear layer that starts at zero."""
 
     def __init__(self, vit: ViTAdaptor, channels: int) -> None:
         out = nn.Linear(vit.model.embed_dim, vit.patch[0] * vit.patch[1] * channels)
         nn.init.zeros_(out.weight)
         nn.init.zeros_(out.bias)
         super().__init__("decoder", {"decoder.out": out})
-        self.grid, self.patch, self.extra = vit.grid, vit.patch, vit.model.num_prefix_tokens
+        self.grid = vit.grid
+        self.patch = vit.patch
+        self.extra = vit.model.num_prefix_tokens
 
     def compute(self, x: Tensor, /, *args: Any) -> Any:
         return unpatchify(self.chain[0](x[:, self.extra :]), self.grid, self.patch)
 
 
 class ScalePainter(Stage):
-    """Pixels from a MiT: SegFormer's all-MLP head, ending in each finest cell's 4x4 pixels."""
+    """Turns a MiT's levels into pixels with SegFormer's all-MLP head, which gives 4x4 for each finest cell."""
 
     def __init__(self, widths: Sequence[int], width: int, channels: int, dropout: float, fast: bool) -> None:
         parts = {
@@ -171,18 +182,20 @@ class ScalePainter(Stage):
     def compute(self, x: Tensor, /, *args: Any) -> Any:
         linears: Any = self.chain[0]
         fuse: Any = self.chain[1]
-        scales, finest = (x, *args), (x.shape[1], x.shape[2])
+        scales = (x, *args)
+        finest = (x.shape[1], x.shape[2])
 
         def enlarged(features: Tensor) -> Tensor:
             features = features.permute(0, 3, 1, 2)
-            return features if features.shape[2:] == finest else F.interpolate(features, finest, mode="bilinear")
+            if features.shape[2:] == finest:
+                return features
+            return F.interpolate(features, finest, mode="bilinear")
 
         if self.fast:  # A 1x1 convolution commutes with resizing, so it folds into each scale's linear map.
+            blocks = fuse.weight.flatten(1).chunk(len(scales), 1)
             parts = [
                 enlarged(linear(scale, block @ layer.weight, block @ layer.bias))
-                for scale, layer, block in zip(
-                    scales, linears, fuse.weight.flatten(1).chunk(len(scales), 1), strict=True
-                )
+                for scale, layer, block in zip(scales, linears, blocks, strict=True)
             ]
             fused = sum(parts[1:], parts[0])
         else:

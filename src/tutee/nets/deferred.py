@@ -55,7 +55,7 @@ class _Recipe:
 
 
 class _Recorder(TorchFunctionMode):
-    """Stands between a build and its stand-ins, which it knows by their memory."""
+    """Intercepts the torch calls of a build, and records those on stand-ins, which it knows by their address."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,38 +72,69 @@ class _Recorder(TorchFunctionMode):
         return self.recipes.get(value.data_ptr()) if dense else None
 
     def _real(self, value: Any) -> Any:
+        """Return an argument with each stand-in replaced by its weight, which is made now."""
         if type(value) in (list, tuple):
             return type(value)(map(self._real, value))
-        if (recipe := self.recipe_of(value)) is None:
+        recipe = self.recipe_of(value)
+        if recipe is None:
             return value
         recipe.made = recipe.make()
         return recipe.made.view(value.shape)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = dict(kwargs or {})
-        name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
-        given: Any = args or (named.pop("tensor", None),)
-        target, *rest = given
-        if name == "data" or ((recipe := self.recipe_of(target)) and name in _DESCRIBING | _SAME_ELEMENTS):
+        name = _operation_name(func)
+        if name == "data":
+            return func(*args, **named)
+        if args:
+            target, *rest = args
+        else:  # `nn.init` passes its tensor by name.
+            target = named.pop("tensor", None)
+            rest = []
+        recipe = self.recipe_of(target)
+        if recipe and name in _DESCRIBING | _SAME_ELEMENTS:
             return func(*args, **(kwargs or {}))
         if recipe and recipe.made is None:
             if name == "clone" and named == {"memory_format": torch.preserve_format}:  # As deepcopy does it.
                 return self.stand_in(target, recipe.writes)
-            others = [value for value in (*rest, *named.values()) if isinstance(value, Tensor | torch.Generator)]
-            fixed = name == "copy_" and not (self.recipe_of(rest[0]) or rest[0].requires_grad)
-            if name in _OVERWRITING | _ADJUSTING and (fixed or not others):
+            if self._can_replay(name, rest, named):
                 write = _Write(lambda x: func(x, *rest, **named), target.shape, torch.get_rng_state())
-                recipe.writes = [write] if name in _OVERWRITING else [*recipe.writes, write]
-                if name in _RANDOM:  # Later draws must find the generator where this one leaves it.
-                    write.apply(self._scratch.resize_(target.nbytes).view(target.dtype).view(target.shape))
+                self._record(recipe, name, write, target)
                 return target
         return func(*map(self._real, args), **{key: self._real(value) for key, value in (kwargs or {}).items()})
+
+    def _can_replay(self, name: str, rest: list[Any], named: dict[str, Any]) -> bool:
+        """Whether an operation with these further arguments is a change in place that can be repeated later."""
+        if name not in _OVERWRITING | _ADJUSTING:
+            return False
+        if name == "copy_" and not (self.recipe_of(rest[0]) or rest[0].requires_grad):
+            return True
+        return not any(isinstance(value, Tensor | torch.Generator) for value in (*rest, *named.values()))
+
+    def _record(self, recipe: _Recipe, name: str, write: _Write, target: Tensor) -> None:
+        if name in _OVERWRITING:
+            recipe.writes = [write]
+        else:
+            recipe.writes = [*recipe.writes, write]
+        if name in _RANDOM:  # Later draws must find the generator where this one leaves it.
+            write.apply(self._scratch.resize_(target.nbytes).view(target.dtype).view(target.shape))
+
+
+def _operation_name(func: Any) -> str:
+    """Return the name of a torch function, or of the attribute that it reads or sets."""
+    if func.__name__ in ("__get__", "__set__"):
+        return func.__self__.__name__
+    return func.__name__
 
 
 @contextlib.contextmanager
 def deferring_weights(networks: Callable[[], Iterable[nn.Module]]) -> Iterator[None]:
-    """Around a build, after which `networks` gives its result. Until `make_weights`, its large weights read as zero."""
-    recorder, builder = _Recorder(), threading.get_ident()
+    """Wrap the building of networks, so that their large weights read as zero until `make_weights` is called.
+
+    `networks` is called after the build, and returns the networks that were built.
+    """
+    recorder = _Recorder()
+    builder = threading.get_ident()
 
     def replace(module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
         empty = isinstance(module, nn.Linear | nn.Conv2d) and name == "weight" and not hasattr(module, name)

@@ -11,8 +11,11 @@ from torch.nn import functional as F
 
 
 class _Mlp(nn.Sequential):
-    """Its first layer is never in half precision: a young ViT's features differ by less than bf16's rounding of what
-    they share, and BatchNorm would then magnify that rounding."""
+    """An MLP whose first layer never runs in half precision.
+
+    A young ViT's features differ by less than bf16's rounding of what they share, and BatchNorm would then magnify
+    that rounding.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         first, *others = self
@@ -32,12 +35,16 @@ def mlp(widths: Sequence[int], *, bias: bool = True) -> nn.Sequential:
 
 
 class _ScaledProduct(torch.autograd.Function):
-    """x @ (gain * matrix / its rows' norms).T. The matrix is the largest tensor of the model, so the outputs are scaled
-    in its place, and the two parts of its gradient are summed in one tensor."""
+    """Computes x @ (gain * matrix / its rows' norms).T with little memory.
+
+    The matrix is the largest tensor of the model, so the outputs are scaled in its place, and the two parts of its
+    gradient are summed in one tensor.
+    """
 
     @staticmethod
     def forward(context: Any, x: Tensor, matrix: Tensor, gain: Tensor) -> Tensor:
-        norms, product = torch.linalg.vector_norm(matrix, dim=1), F.linear(x, matrix)
+        norms = torch.linalg.vector_norm(matrix, dim=1)
+        product = F.linear(x, matrix)
         context.save_for_backward(x, matrix, gain, norms, product)
         return product * (gain / norms)
 
@@ -81,7 +88,9 @@ class PrototypeHead(nn.Module):
             nn.init.zeros_(layer.bias)
             layers.append(layer)
             if number < len(widths):
-                layers += [nn.BatchNorm1d(outputs), nn.GELU()] if batch_norm else [nn.GELU()]
+                if batch_norm:
+                    layers.append(nn.BatchNorm1d(outputs))
+                layers.append(nn.GELU())
         self.mlp = nn.Sequential(*layers)
         self.last_layer = Prototypes(widths[-1], out_dim, learn_gain, fast)
 

@@ -26,7 +26,9 @@ def _fixed(values: Tensor) -> nn.Parameter:
 
 
 def _last_of(module: nn.Module) -> nn.Module:
-    return _last_of(module[-1]) if type(module) is nn.Sequential and len(module) else module
+    while type(module) is nn.Sequential and len(module):
+        module = module[-1]
+    return module
 
 
 def _fold_batch_norms(chain: nn.Module) -> None:
@@ -45,7 +47,8 @@ def _fold_layer_scales(block: Any) -> None:
     if not (type(block.attn) is Attention and type(block.mlp) is Mlp):
         return
     for name, layer in (("ls1", block.attn.proj), ("ls2", block.mlp.fc2)):
-        if type(scale := getattr(block, name)) is LayerScale and type(layer) is nn.Linear:
+        scale = getattr(block, name)
+        if type(scale) is LayerScale and type(layer) is nn.Linear:
             layer.weight = _fixed(layer.weight * scale.gamma[:, None])
             layer.bias = None if layer.bias is None else _fixed(layer.bias * scale.gamma)
             setattr(block, name, nn.Identity())
@@ -53,9 +56,9 @@ def _fold_layer_scales(block: Any) -> None:
 
 @torch.no_grad()
 def for_inference(model: nn.Module) -> Any:
-    """A twin of a model in evaluation mode, with its features up to rounding. The model itself is not changed.
+    """Return a quicker twin of a model in evaluation mode, whose features are the same up to rounding.
 
-    They share the tensors that stay the same, so the twin must be made again when the model's weights change.
+    The model is not changed. The two share tensors, so the twin must be made again when the model's weights change.
     """
     shared = {id(x): _fixed(x.detach()) for x in model.parameters()} | {id(x): x for x in model.buffers()}
     twin = copy.deepcopy(model, shared)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 HIDDEN = 128
-"""The width of a segmenter's head. A probe's has none."""
+"""The hidden width of a segmenter's head. A probe's head has no hidden layer."""
 _FINER = 2  # The head tells apart this many pixels a side within one feature's patch.
 
 
@@ -18,29 +18,35 @@ def loss_size(size: tuple[int, int]) -> tuple[int, int]:
 
 
 def enlarged(logits: Tensor, size: Sequence[int]) -> Tensor:
-    return logits if tuple(logits.shape[2:]) == tuple(size) else F.interpolate(logits, tuple(size), mode="bilinear")
+    if tuple(logits.shape[2:]) == tuple(size):
+        return logits
+    return F.interpolate(logits, tuple(size), mode="bilinear")
 
 
 def pixel_loss(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
-    """The sum over the pixels whose class is not -1."""
+    """Return the weighted cross-entropy, summed over the pixels whose class is not -1."""
     return F.cross_entropy(enlarged(logits, classes.shape[1:]), classes, weights, ignore_index=-1, reduction="sum")
 
 
 class SegmentationHead(nn.Module):
-    """Each level is projected, and all are added at the finest one's scale. Without a hidden width that is all."""
+    """Projects each level, and adds all of them at the finest one's scale.
+
+    With a `hidden` width, two convolutions turn the sum into logits. Without one, the sum is the logits.
+    """
 
     def __init__(self, widths: Sequence[int], classes: int, hidden: int) -> None:
         super().__init__()
         self.projections = nn.ModuleList(nn.Linear(width, hidden or classes) for width in widths)
         self.mix = nn.Conv2d(hidden, hidden, 3, padding=1) if hidden else None
         self.out = nn.Conv2d(hidden, classes * _FINER**2, 1) if hidden else None
+        last_layers = self.projections if self.out is None else [self.out]
         with torch.no_grad():
-            for layer in self.projections if self.out is None else (self.out,):
+            for layer in last_layers:
                 for weight in layer.parameters():
                     weight.zero_()
 
     def forward(self, *levels: Tensor) -> Tensor:
-        """(rows, h, w, width) levels to (rows, classes, H, W) logits, at a fraction of the input's size."""
+        """Turn (rows, h, w, width) levels into (rows, classes, H, W) logits, at a fraction of the input's size."""
         maps = [project(level).permute(0, 3, 1, 2) for project, level in zip(self.projections, levels, strict=True)]
         x = sum((enlarged(coarser, maps[0].shape[2:]) for coarser in maps[1:]), maps[0])
         if self.mix is None or self.out is None:

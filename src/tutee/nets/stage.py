@@ -30,7 +30,7 @@ _COMPILED_VARIANTS = 128
 
 
 class Context:
-    """Which images are going through, and when."""
+    """Tells a stage which images of which step it is given, and gives it their random numbers."""
 
     def __init__(
         self, seed: int, step: int, positions: np.ndarray, device: torch.device, tap: Tap | None = None
@@ -40,7 +40,8 @@ class Context:
         """Each image's place in the step's whole batch."""
         self.device = device
         self.tap = tap
-        self._seed, self._keys = seed, keyed.key(seed, "step", step, positions)
+        self._seed = seed
+        self._keys = keyed.key(seed, "step", step, positions)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -85,7 +86,7 @@ class Stage(nn.Module):
         self.is_frozen = False
         """Part of a teacher that was trained elsewhere: never updated, and not stored in checkpoints."""
         self.unused = False
-        """Nothing reads its output, so only the plain twin runs it."""
+        """Whether nothing reads its output, so that `runtime.fast` skips it."""
         self.recompute = False
         self.written: list[str] = []
         """The entries that the last call wrote. Identity cannot tell: sharding wraps the carried ones too."""
@@ -108,14 +109,14 @@ class Stage(nn.Module):
             holder.register_buffer(leaf, part, persistent=False)
 
     def tensor(self, path: str) -> Tensor | None:
-        """A mounted tensor as it is now; sharding swaps them."""
+        """Return the tensor that is mounted at a path now. It is looked up each time, since sharding swaps them."""
         found: Any = self
         for name in path.split("."):
             found = getattr(found, name, None)
         return found
 
     def compute(self, x: Tensor, /, *args: Any) -> Any:
-        """The arithmetic, on tensors alone. This is what gets compiled."""
+        """Do the stage's arithmetic, on tensors alone. This is the part that gets compiled."""
         for module in self.chain:
             x = module(x)
         return x
@@ -129,7 +130,10 @@ class Stage(nn.Module):
         return ()
 
     def forward(self, flow: Flow, context: Context) -> Flow:
-        streams = [name for name in flow if (name == self.only if self.only else not name.startswith("_"))]
+        if self.only:
+            streams = [name for name in flow if name == self.only]
+        else:
+            streams = [name for name in flow if not name.startswith("_")]
         self.written = []
         for stream in streams:
             if self.recompute and torch.is_grad_enabled():
@@ -221,4 +225,5 @@ class Network(nn.Module):
         names = [stage.name for stage in self.stages]
         if up_to is not None and up_to not in names:
             raise unknown("stage", up_to, names)
-        return Network((s.as_teacher() for s in self.stages[: names.index(up_to or names[-1]) + 1]), "teacher")
+        last = names.index(up_to or names[-1])
+        return Network((stage.as_teacher() for stage in self.stages[: last + 1]), "teacher")

@@ -29,14 +29,17 @@ class Pool(Stage):
         grid: bool,
     ) -> None:
         super().__init__(name, parts)
-        self.pool, self.grid = pool, grid
+        self.pool = pool
+        self.grid = grid
 
     def compute(self, x: Tensor, /, *args: Any) -> Any:
         return self.pool(self.chain, x)
 
     def run(self, stream: str, flow: Flow) -> Flow:
         pooled, grid = self.compute(flow[stream])
-        return {stream: pooled} | ({grid_of(stream): grid} if self.grid else {})
+        if self.grid:
+            return {stream: pooled, grid_of(stream): grid}
+        return {stream: pooled}
 
 
 def _whole_model(chain: list[Any], x: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,7 +49,8 @@ def _whole_model(chain: list[Any], x: Tensor) -> tuple[Tensor, Tensor]:
     if isinstance(features, Tensor) and features.ndim == 4 and getattr(model, "output_fmt", "NCHW") != "NHWC":
         features = features.permute(0, 2, 3, 1)
     elif isinstance(features, Tensor) and features.ndim == 3 and (patch := patch_size(model)):
-        height, width = x.shape[2] // patch[0], x.shape[3] // patch[1]
+        height = x.shape[2] // patch[0]
+        width = x.shape[3] // patch[1]
         if features.shape[1] >= height * width:
             features = features[:, -height * width :].unflatten(1, (height, width))
     return pooled, features
@@ -54,7 +58,9 @@ def _whole_model(chain: list[Any], x: Tensor) -> tuple[Tensor, Tensor]:
 
 def patch_size(model: Any) -> Size | None:
     size = getattr(getattr(model, "patch_embed", None), "patch_size", None)
-    return (size, size) if isinstance(size, int) else size and (size[0], size[1])
+    if isinstance(size, int):
+        return size, size
+    return size and (size[0], size[1])
 
 
 class Adaptor:
@@ -99,16 +105,23 @@ class Adaptor:
         return getattr(self.model, "head_hidden_size", self.model.num_features)
 
     def stages(self, grid: bool = False) -> list[Stage]:
-        """Normalised images to (rows, width) features; with `grid`, also the patch features under `grid_of`."""
+        """Return the stages that turn normalised images into (rows, width) features.
+
+        With `grid` they also give the patch features, in the entry `grid_of(stream)`.
+        """
         return [Pool(self.prefix, {self.prefix: self.model}, _whole_model, grid)]
 
     def level_ends(self) -> list[str]:
-        """The stages whose outputs a dense head reads beside the last features: those that end the two finer scales."""
-        named = ((re.search(r"\.(layer|layers\.|stages\.)\d+", stage.name), stage.name) for stage in self.stages())
-        return list({level[0]: name for level, name in named if level}.values())[-3:-1]
+        """Return the names of the stages that end the two finer scales, whose outputs a dense head also reads."""
+        last_of_level = {}
+        for stage in self.stages():
+            level = re.search(r"\.(layer|layers\.|stages\.)\d+", stage.name)
+            if level:
+                last_of_level[level[0]] = stage.name
+        return list(last_of_level.values())[-3:-1]
 
     def as_grid(self, x: Tensor) -> Tensor:
-        """Such an output as (rows, h, w, width)."""
+        """Return the output of one of the `level_ends` stages as (rows, h, w, width)."""
         return x.permute(0, 2, 3, 1) if self.channels_first else x
 
     def network(self, **heads: nn.Module) -> Network:
@@ -118,11 +131,14 @@ class Adaptor:
     @torch.no_grad()
     def grid_shape(self, channels: int) -> tuple[int, int, int] | None:
         """Height, width and channels of the patch features; None if the model has no grid of them."""
-        training, context = self.model.training, Context(0, 0, np.arange(1), torch.device("cpu"))
+        training = self.model.training
+        context = Context(0, 0, np.arange(1), torch.device("cpu"))
         self.model.eval()
         grid = Network(self.stages(grid=True))({"x": torch.zeros(1, channels, *self.size)}, context)[grid_of("x")]
         self.model.train(training)
-        return (grid.shape[1], grid.shape[2], grid.shape[3]) if isinstance(grid, Tensor) and grid.ndim == 4 else None
+        if isinstance(grid, Tensor) and grid.ndim == 4:
+            return grid.shape[1], grid.shape[2], grid.shape[3]
+        return None
 
     def parts(self, *paths: str) -> dict[str, nn.Module]:
         return {f"{self.prefix}.{path}": self.model.get_submodule(path) for path in paths}

@@ -91,9 +91,10 @@ class Architecture:
     def label(self) -> str | None:
         """The name that `named` would rebuild it from, if there is one."""
         shape = {key: value for key, value in self.args.items() if key not in _INPUT_ARGS}
-        return next(
-            (alias for alias, known in ALIASES.items() if known == (self.name, shape)), None if shape else self.name
-        )
+        for alias, known in ALIASES.items():
+            if known == (self.name, shape):
+                return alias
+        return None if shape else self.name
 
     @functools.cached_property
     def meta_model(self) -> Any:

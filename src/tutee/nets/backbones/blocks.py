@@ -6,7 +6,7 @@ from timm.models import group_parameters
 
 
 def block_numbers(model: Any) -> dict[str, int]:
-    """Each parameter's block, from 0 for the stem. A last norm belongs to the last block."""
+    """Return each parameter's block number, from 0 for the stem. A last norm belongs to the last block."""
     if hasattr(model, "group_matcher"):
         return dict(group_parameters(model, model.group_matcher(coarse=False), reverse=True))
     children = [name for name, child in model.named_children() if any(True for _ in child.parameters())]
@@ -19,8 +19,9 @@ def block_count(model: Any) -> int:
 
 
 def freeze_trunk(model: Any, trained_blocks: int) -> None:
-    """Autograd starts at the first parameter that trains, so the blocks before it cost no backward pass."""
-    numbers, first = block_numbers(model), block_count(model) - trained_blocks
+    """Freeze all but the last `trained_blocks` blocks. The frozen ones then cost no backward pass."""
+    numbers = block_numbers(model)
+    first = block_count(model) - trained_blocks
     for name, weight in model.named_parameters():
         if numbers[name] < first:
             weight.requires_grad_(False)

@@ -27,11 +27,14 @@ class _RotaryEmbed(Embed):
         if len(self.chain) == 3:
             return written
         rope: Any = self.chain[3]
-        gridded = self.any_size or not hasattr(rope, "feat_shape")
-        angles = (rope.get_embed(shape=self.grid(flow[stream])) if gridded else rope.get_embed()).to(
-            flow[stream].device
-        )
-        return written | {_rotation_of(stream): angles[flow[VISIBLE]][:, None] if VISIBLE in flow else angles}
+        if self.any_size or not hasattr(rope, "feat_shape"):
+            angles = rope.get_embed(shape=self.grid(flow[stream]))
+        else:
+            angles = rope.get_embed()
+        angles = angles.to(flow[stream].device)
+        if VISIBLE in flow:
+            angles = angles[flow[VISIBLE]][:, None]
+        return written | {_rotation_of(stream): angles}
 
 
 class _RotaryBlock(BlockStage):

@@ -17,7 +17,7 @@ _LEVEL = "_level."
 
 
 def levels_in(flow: Flow, stream: str) -> list[Tensor]:
-    """Each is (rows, h, w, width), from the finest to the last, which is the stream itself."""
+    """Return the (rows, h, w, width) levels of a flow, from the finest to the last, which is the stream itself."""
     return [*(flow[name] for name in carried_levels(flow)), flow[stream]]
 
 
@@ -66,7 +66,7 @@ class _Intermediates(Stage):
 
 
 class Levels(NamedTuple):
-    """The stages that give them, and the shape of each for one image."""
+    """The stages that give a backbone's levels, and the shape of each level for one image."""
 
     stages: list[Stage]
     shapes: list[tuple[int, ...]]
@@ -77,6 +77,7 @@ class Levels(NamedTuple):
 
 
 def _tried(backbone: Adaptor, stages: list[Stage], channels: int, training: bool) -> Levels:
+    """Run the stages on one image to find the levels' shapes. For `training`, freeze the weights that go unused."""
     modes = {module: module.training for module in backbone.model.modules()}
     backbone.model.eval()
     try:

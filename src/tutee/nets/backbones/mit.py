@@ -35,7 +35,9 @@ class _LevelEnd(Stage):
 
     def run(self, stream: str, flow: Flow) -> Flow:
         x = self.compute(flow[stream])
-        return {stream: x} | ({self.carry: x} if self.carry else {})
+        if self.carry:
+            return {stream: x, self.carry: x}
+        return {stream: x}
 
 
 def _pool(chain: list[Any], x: Tensor) -> tuple[Tensor, Tensor]:

@@ -27,19 +27,21 @@ def hidden_in(stream: str) -> str:
 
 
 def take(tokens: Tensor, index: Tensor) -> Tensor:
-    """Tokens `index` (rows, k) of each row of (rows, n, width)."""
+    """Return the tokens numbered `index` (rows, k) from each row of `tokens` (rows, n, width)."""
     return tokens.gather(1, index[..., None].expand(-1, -1, tokens.shape[2]))
 
 
 class Embed(Stage):
-    """Images to tokens: the class and register tokens, then the patches."""
+    """Turns images into tokens: first the class and register tokens, then the patches."""
 
     def __init__(self, vit: "ViTAdaptor", mask_token: nn.Parameter | None = None) -> None:
-        model, self.prefix = vit.model, vit.prefix
+        model = vit.model
+        self.prefix = vit.prefix
         tensors = {f"{vit.prefix}.{name}": getattr(model, name) for name in ("cls_token", "reg_token", "pos_embed")}
         parts = tensors | {"mask_token": mask_token} | vit.parts("patch_embed", "pos_drop", "norm_pre")
         super().__init__(f"{vit.prefix}.embed", parts | self.further_parts(vit))
-        self.fast, self.fixed_rows = vit.fast, vit.fixed_position_rows
+        self.fast = vit.fast
+        self.fixed_rows = vit.fixed_position_rows
 
     def further_parts(self, vit: "ViTAdaptor") -> dict[str, nn.Module]:
         return {}
@@ -49,9 +51,11 @@ class Embed(Stage):
         return images.shape[2] // patch[0], images.shape[3] // patch[1]
 
     def run(self, stream: str, flow: Flow) -> Flow:
-        images, table = flow[stream], self.tensor(f"{self.prefix}.pos_embed")
+        images = flow[stream]
+        table = self.tensor(f"{self.prefix}.pos_embed")
         if table is not None:
-            if rows := self.fixed_rows:
+            rows = self.fixed_rows
+            if rows:
                 table = torch.cat([table[:, : rows.start], table[:, rows].detach(), table[:, rows.stop :]], 1)
             table = resize_positions(table, self.chain[0].grid_size, self.grid(images))  # type: ignore[arg-type]
         return {stream: self.compute(images, table, flow.get(VISIBLE), flow.get(hidden_in(stream)))}
@@ -62,29 +66,48 @@ class Embed(Stage):
     def compute(self, x: Tensor, /, *args: Any) -> Any:
         table, visible, hidden = args
         embed: Any = self.chain[0]
-        (height, width), rows = embed.patch_size, x.shape[0]
+        height, width = embed.patch_size
+        rows = x.shape[0]
         patches = x.shape[2] // height * (x.shape[3] // width)
         if visible is not None and self.fast and is_bare(embed.proj):  # The others are not embedded at all.
             pixels = x.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
             pixels = take(pixels.reshape(rows, patches, -1), visible)
             x = embed.norm(linear(pixels, embed.proj.weight.flatten(1), embed.proj.bias))
-            x = x if table is None else x + take(table[:, -patches:].expand(rows, -1, -1), visible)
+            if table is not None:
+                x = x + take(table[:, -patches:].expand(rows, -1, -1), visible)
         else:
             x = embed.norm(embed.proj(x).flatten(2).transpose(1, 2))
-            if hidden is not None and (token := self.tensor("mask_token")) is not None:
-                x = torch.where(hidden[..., None], token.to(x.dtype), x)
-            x = x if table is None else x + table[:, -patches:]
-            x = x if visible is None else take(x, visible)
-        tokens = [t for name in ("cls_token", "reg_token") if (t := self.tensor(f"{self.prefix}.{name}")) is not None]
-        if tokens:
-            placed = table is not None and table.shape[1] > patches
-            leading = torch.cat(tokens, 1) + table[:, :-patches] if placed else torch.cat(tokens, 1)
-            x = torch.cat([leading.expand(rows, -1, -1), x], 1)
+            x = self._mask(x, hidden)
+            if table is not None:
+                x = x + table[:, -patches:]
+            if visible is not None:
+                x = take(x, visible)
+        x = self._prepend_tokens(x, table, patches)
         return self.chain[2](self.chain[1](x))
+
+    def _mask(self, x: Tensor, hidden: Tensor | None) -> Tensor:
+        """Put the mask token, if there is one, in the place of the hidden patches."""
+        if hidden is None:
+            return x
+        token = self.tensor("mask_token")
+        if token is None:
+            return x
+        return torch.where(hidden[..., None], token.to(x.dtype), x)
+
+    def _prepend_tokens(self, x: Tensor, table: Tensor | None, patches: int) -> Tensor:
+        """Put the class and register tokens before the patches, with their positions if the table has them."""
+        mounted = [self.tensor(f"{self.prefix}.{name}") for name in ("cls_token", "reg_token")]
+        tokens = [token for token in mounted if token is not None]
+        if not tokens:
+            return x
+        leading = torch.cat(tokens, 1)
+        if table is not None and table.shape[1] > patches:
+            leading = leading + table[:, :-patches]
+        return torch.cat([leading.expand(x.shape[0], -1, -1), x], 1)
 
 
 def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], drop: nn.Module) -> Tensor:
-    """x + drop(branch(x)), without computing the rows that are dropped."""
+    """Return x + drop(branch(x)), without computing the rows that are dropped."""
     if not (isinstance(drop, KeyedDropPath) and drop.training):
         return x + branch(x)
     # With every row kept there is nothing to save, and with none the weights would get no gradient at all.
@@ -96,9 +119,11 @@ def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], drop: nn.Module) 
 
 
 def _attend(attention: Any, x: Tensor, wanted: Callable[[Tensor], Tensor]) -> Tensor:
-    """Attention's output for the wanted tokens alone. They still look at all the others."""
+    """Return attention's output for the wanted tokens alone, which still attend to all the others."""
     if is_bare(attention.qkv):
-        width, weight, bias = attention.qkv.out_features // 3, attention.qkv.weight, attention.qkv.bias
+        width = attention.qkv.out_features // 3
+        weight = attention.qkv.weight
+        bias = attention.qkv.bias
         query = linear(wanted(x), weight[:width], None if bias is None else bias[:width])
         key, value = linear(x, weight[width:], None if bias is None else bias[width:]).chunk(2, -1)
     else:
@@ -125,8 +150,10 @@ def _mlp_branch(block: Any, x: Tensor) -> Tensor:
 
 
 class BlockStage(Stage):
-    """A transformer block. `keep` names the only outputs that are used: a count of leading tokens, or the entry
-    that holds their numbers."""
+    """A transformer block.
+
+    `keep` says which outputs are used: it is a count of leading tokens, or the entry that holds their numbers.
+    """
 
     def __init__(
         self, path: str, block: Any, fast: bool, keep: int | str | None = None, only: str | None = None
@@ -143,14 +170,21 @@ class BlockStage(Stage):
         return {stream: self.compute(flow[stream], self.kept(stream, flow))}
 
     def kept(self, stream: str, flow: Flow) -> Tensor | int | None:
-        return None if stream == self.whole else flow.get(self.keep) if isinstance(self.keep, str) else self.keep
+        """Return the numbers or the count of a stream's tokens whose outputs are used, or None if all are."""
+        if stream == self.whole:
+            return None
+        if isinstance(self.keep, str):
+            return flow.get(self.keep)
+        return self.keep
 
     def compute(self, x: Tensor, /, *args: Any) -> Any:
         block: Any = self.chain[0]
         (keep,) = args
 
         def wanted(tokens: Tensor) -> Tensor:
-            return take(tokens, keep) if isinstance(keep, Tensor) else tokens[:, :keep]
+            if isinstance(keep, Tensor):
+                return take(tokens, keep)
+            return tokens[:, :keep]
 
         if self.fast and keep is not None:
             x = wanted(x) + block.drop_path1(block.ls1(_attend(block.attn, block.norm1(x), wanted)))
@@ -158,7 +192,9 @@ class BlockStage(Stage):
         if self.fast and not torch.compiler.is_compiling():  # Compiled blocks need stable shapes.
             x = _add_branch(x, lambda t: _attention_branch(block, t), block.drop_path1)
             return _add_branch(x, lambda t: _mlp_branch(block, t), block.drop_path2)
-        return block(x) if keep is None else wanted(block(x))
+        if keep is None:
+            return block(x)
+        return wanted(block(x))
 
 
 class TokenPool(Stage):
@@ -169,12 +205,17 @@ class TokenPool(Stage):
         super().__init__(f"{vit.prefix}.pool", vit.parts("norm", "fc_norm", "head_drop"))
         self.extra = vit.model.num_prefix_tokens
         self.by_token = vit.model.global_pool == "token"
-        self.grid, self.stream = vit.grid if grid else None, stream
+        self.grid = vit.grid if grid else None
+        self.stream = stream
 
     def run(self, stream: str, flow: Flow) -> Flow:
         norm, pooled_norm, drop = self.chain
         tokens = norm(flow[stream])
-        pooled = drop(pooled_norm(tokens[:, 0] if self.by_token else tokens[:, self.extra :].mean(1)))
+        if self.by_token:
+            pooled = tokens[:, 0]
+        else:
+            pooled = tokens[:, self.extra :].mean(1)
+        pooled = drop(pooled_norm(pooled))
         if not self.grid or self.stream not in (None, stream):
             return {stream: pooled}
         return {stream: pooled, grid_of(stream): pooled_norm(tokens[:, self.extra :]).unflatten(1, self.grid)}
@@ -208,7 +249,7 @@ class ViTAdaptor(Adaptor):
         return self.size[0] // self.patch[0], self.size[1] // self.patch[1]
 
     def level_ends(self) -> list[str]:
-        """A ViT has one scale, and its middle blocks know more of edges than its last."""
+        """Return the blocks at half and three quarters of the depth, which know more of edges than the last."""
         depth = len(self.model.blocks)
         return [f"{self.prefix}.blocks.{count - 1}" for count in sorted({depth // 2, 3 * depth // 4}) if count]
 
@@ -224,7 +265,7 @@ class ViTAdaptor(Adaptor):
             table.copy_(sine_cosine(self.grid, table.shape[2], table.shape[1] - self.grid[0] * self.grid[1]))
 
     def fix_register_positions(self, zero: bool) -> None:
-        """timm may give the registers rows in the position table. They stop learning; with `zero`, at zero."""
+        """Stop learning the registers' rows of the position table, if it has any. With `zero`, also clear them."""
         model = self.model
         if model.reg_token is not None and model.pos_embed is not None and not model.no_embed_class:
             self.fixed_position_rows = slice(int(model.cls_token is not None), model.num_prefix_tokens)
@@ -232,18 +273,25 @@ class ViTAdaptor(Adaptor):
                 model.pos_embed.data[:, self.fixed_position_rows] = 0
 
     def level_drop_path(self, rate: float) -> None:
-        """One rate of stochastic depth for all blocks, where timm lets it rise with the depth."""
-        for block in self.model.blocks if rate else ():
-            block.drop_path1, block.drop_path2 = KeyedDropPath(rate), KeyedDropPath(rate)
+        """Give all blocks the same rate of stochastic depth, which timm would let rise with the depth."""
+        if not rate:
+            return
+        for block in self.model.blocks:
+            block.drop_path1 = KeyedDropPath(rate)
+            block.drop_path2 = KeyedDropPath(rate)
 
     def encoder(
         self, keep: int | None = None, whole: str | None = None, mask_token: nn.Parameter | None = None
     ) -> list[Stage]:
-        """Images to tokens, before the last norm; with `keep`, only so many of them, but for the `whole` stream."""
+        """Return the stages that turn images into tokens, up to the last norm.
+
+        With `keep` they give only that many leading tokens, except in the stream named `whole`.
+        """
         blocks = [
             self.block(f"{self.prefix}.blocks.{n}", block, self.fast) for n, block in enumerate(self.model.blocks)
         ]
-        blocks[-1].keep, blocks[-1].whole = keep, whole
+        blocks[-1].keep = keep
+        blocks[-1].whole = whole
         return [self.embedding(self, mask_token), *blocks]
 
     def stages(self, grid: bool = False) -> list[Stage]:

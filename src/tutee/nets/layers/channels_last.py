@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 def _crashes_channels_last(module: nn.Module) -> bool:
-    """torch 2.14's CPU kernel corrupts memory for these, which RepVGG and its relatives begin with."""
+    """Whether torch 2.14's CPU kernel corrupts memory for this layer. RepVGG and its relatives begin with one."""
     return (
         isinstance(module, nn.Conv2d)
         and module.kernel_size == (1, 1)

@@ -14,21 +14,24 @@ from torch.nn import functional as F
 from tutee.nets.layers.linear import linear
 
 # Beyond these, gathering the windows costs more than it gains.
-_MOST_POSITIONS, _LEAST_CHANNELS = 4, 256
+_MOST_POSITIONS = 4
+_LEAST_CHANNELS = 256
 
 
 def _windows_of(padded: Tensor, layer: Any) -> Tensor:
     """A view of (N, H, W, C) as (N, h, w, kernel rows, kernel columns, C)."""
-    (rows, columns), (down, across) = layer.kernel_size, layer.stride
+    rows, columns = layer.kernel_size
+    down, across = layer.stride
     return padded.unfold(1, rows, down).unfold(2, columns, across).movedim(3, 5)
 
 
 class _Windows(torch.autograd.Function):
-    """torch's own backward pass of `unfold` takes several times as long."""
+    """Copies out a convolution's windows. torch's own backward pass of `unfold` takes several times as long."""
 
     @staticmethod
     def forward(context: Any, padded: Tensor, layer: Any) -> Tensor:
-        context.shape, context.layer = padded.shape, layer
+        context.shape = padded.shape
+        context.layer = layer
         return _windows_of(padded, layer).clone(memory_format=torch.contiguous_format)
 
     @staticmethod

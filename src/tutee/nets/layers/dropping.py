@@ -12,7 +12,7 @@ from tutee.system.devices import sent
 
 
 class KeyedDrop(nn.Module):
-    """The stage calls `draw` with one key for each row before every pass."""
+    """A layer that drops at random. Its stage calls `draw` with one key for each row before every pass."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
@@ -35,7 +35,9 @@ class KeyedDropPath(KeyedDrop):
         self.factors = sent(torch.from_numpy(self.kept * self.factor).float(), device)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.factors.to(x.dtype).view(-1, *[1] * (x.ndim - 1)) if self.training else x
+        if not self.training:
+            return x
+        return x * self.factors.to(x.dtype).view(-1, *[1] * (x.ndim - 1))
 
 
 def _signed(value: int) -> int:
@@ -43,7 +45,7 @@ def _signed(value: int) -> int:
 
 
 class KeyedDropout(KeyedDrop):
-    """Hashes on the device, because it needs a number for every element (or, with `channels`, every channel)."""
+    """Dropout of elements or of whole `channels`. It needs so many numbers that it hashes them on the device."""
 
     def __init__(self, rate: float, channels: bool = False) -> None:
         super().__init__(rate)

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 # Below these, copying into oneDNN's tensors costs more than it gains.
-_LEAST_PRODUCTS, _LEAST_WIDTH = 2**23, 64
+_LEAST_PRODUCTS = 2**23
+_LEAST_WIDTH = 64
 
 
 @functools.cache
@@ -28,11 +29,13 @@ def onednn_is_faster() -> bool:
 
 
 class _OtherLayout(torch.autograd.Function):
-    """Into oneDNN's tensors or out of them. torch's own conversions keep their inputs for the backward pass."""
+    """Converts to or from oneDNN's tensors. Unlike torch's conversions, it keeps no input for the backward pass."""
 
     @staticmethod
     def forward(_: Any, x: Tensor) -> Tensor:
-        return x.to_dense() if x.is_mkldnn else x.to_mkldnn()
+        if x.is_mkldnn:
+            return x.to_dense()
+        return x.to_mkldnn()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Tensor:

@@ -10,10 +10,8 @@ def fix_statistics(network: nn.Module) -> None:
     for module in network.modules():
         if isinstance(module, _BATCH_NORMS) and module.running_mean is None:
             like = next(network.parameters())
-            module.running_mean, module.running_var = (
-                like.new_zeros(module.num_features),
-                like.new_ones(module.num_features),
-            )
+            module.running_mean = like.new_zeros(module.num_features)
+            module.running_var = like.new_ones(module.num_features)
         if getattr(module, "running_mean", None) is not None:
             module.training = False  # Not `eval`, which would reach the dropout inside timm's norm layers.
 

@@ -15,7 +15,7 @@ from tutee.system.devices import quickest_precision
 
 
 class _PackedLinear(nn.Linear):
-    """With `then_gelu` it also applies the activation, while the product is still in the cache."""
+    """A linear layer with a packed weight. With `then_gelu` it applies GELU while the product is in the cache."""
 
     then_gelu = False
     _packed: tuple[int, Tensor, Tensor | None] | None = None
@@ -39,7 +39,10 @@ class _PackedLinear(nn.Linear):
 
 
 def pack_fixed_weights(model: nn.Module, device: torch.device, precision: str) -> None:
-    """Where the processor multiplies in bf16. The packed copies take half as much memory as the weights."""
+    """Pack the model's frozen linear layers, if the CPU multiplies in bf16.
+
+    The packed copies take half as much memory as the weights.
+    """
     if not (device.type == "cpu" and precision == quickest_precision(device) == "bf16"):
         return
     for layer in model.modules():
@@ -48,7 +51,8 @@ def pack_fixed_weights(model: nn.Module, device: torch.device, precision: str) -
             layer.__class__ = _PackedLinear
     for mlp in model.modules():
         if type(mlp) is Mlp and type(mlp.fc1) is _PackedLinear and _is_exact_gelu(mlp.act):
-            mlp.fc1.then_gelu, mlp.act = True, nn.Identity()
+            mlp.fc1.then_gelu = True
+            mlp.act = nn.Identity()
 
 
 def _is_exact_gelu(activation: object) -> bool:

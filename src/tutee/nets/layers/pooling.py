@@ -6,8 +6,9 @@ from torch.nn import functional as F
 
 
 def _windows(inputs: int, outputs: int, like: Tensor) -> Tensor:
-    """(outputs, inputs) weights."""
-    starts, places = torch.arange(outputs, device=like.device)[:, None], torch.arange(inputs, device=like.device)
+    """Return the (outputs, inputs) matrix that averages along one axis."""
+    starts = torch.arange(outputs, device=like.device)[:, None]
+    places = torch.arange(inputs, device=like.device)
     inside = ((places + 1) * outputs > starts * inputs) & (places * outputs < (starts + 1) * inputs)
     return inside.to(like.dtype) / inside.sum(1, keepdim=True)
 
@@ -17,4 +18,6 @@ def pool_by_products(x: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def average_pool(x: Tensor, size: tuple[int, int]) -> Tensor:
-    return pool_by_products(x, size) if x.is_mps else F.adaptive_avg_pool2d(x, size)
+    if x.is_mps:
+        return pool_by_products(x, size)
+    return F.adaptive_avg_pool2d(x, size)

@@ -18,7 +18,7 @@ def _resampler(old: int, new: int, antialias: bool, dtype: torch.dtype, device: 
 
 
 def resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int], antialias: bool = True) -> Tensor:
-    """(1, extra + h * w, width) for another grid, as timm resizes it.
+    """Return a (1, extra + h * w, width) position table resized to another grid, as timm resizes it.
 
     Two matrix products rather than timm's function, which rounds to fp32 and has no deterministic CUDA gradient.
     """
@@ -38,7 +38,7 @@ class ResizedOnce:
     """
 
     tables: tuple[Tensor, Tensor]
-    """The source's and the model's, as with `grids`."""
+    """The source's table and the model's. `grids` holds their patch grids in the same order."""
     grids: tuple[tuple[int, int], tuple[int, int]]
     antialias: bool
 
@@ -55,12 +55,16 @@ class ResizedOnce:
 
 def whole_patches(embed: Any, inputs: tuple[Tensor]) -> Tensor:
     """A pre-hook that drops the last pixels of a side, as the convolution would, where timm refuses them."""
-    (images,), (height, width) = inputs, embed.patch_size
+    (images,) = inputs
+    height, width = embed.patch_size
     return images[..., : images.shape[2] // height * height, : images.shape[3] // width * width]
 
 
 def sine_cosine(grid: tuple[int, int], width: int, extra: int) -> Tensor:
-    """(1, extra + h * w, width) in fp64, with the published channel order: column before row, sine before cosine."""
+    """Return the fixed (1, extra + h * w, width) position table, in fp64.
+
+    Its channels have the published order: column before row, and sine before cosine.
+    """
     frequencies = 10000.0 ** (-torch.arange(width // 4, dtype=torch.float64) / (width // 4))
     rows, columns = (
         axis.reshape(-1, 1) * frequencies for axis in torch.meshgrid(*map(torch.arange, grid), indexing="ij")

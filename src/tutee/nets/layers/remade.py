@@ -17,7 +17,7 @@ _LEAST_VALUES = 2**20  # A smaller input is not worth the second call.
 
 
 class _Product(torch.autograd.Function):
-    """Of rows `x`, which `make(source)` gives again."""
+    """A linear map of the rows `x`, which the backward pass makes again as `make(source)`."""
 
     @staticmethod
     def forward(
@@ -29,14 +29,17 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (source, weight), (gradient,) = context.saved_tensors, gradients
-        of_x, _, of_bias, *_ = context.needs_input_grad
+        source, weight = context.saved_tensors
+        (gradient,) = gradients
+        x_needs_gradient, _, bias_needs_gradient, *_ = context.needs_input_grad
         of_weight = gradient.T @ context.make(source).flatten(0, -2)
-        return gradient @ weight if of_x else None, of_weight, gradient.sum(0) if of_bias else None, None, None
+        of_x = gradient @ weight if x_needs_gradient else None
+        of_bias = gradient.sum(0) if bias_needs_gradient else None
+        return of_x, of_weight, of_bias, None, None
 
 
 def layer_after(layer: Any, make: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
-    """`layer(make(source))`, where `make` is cheap and has no state."""
+    """Return `layer(make(source))`. `make` must be cheap and have no state, as it may run again."""
     x = make(source)
     if (
         torch.compiler.is_compiling()
