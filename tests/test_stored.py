@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from safetensors.torch import load_file
 
 import tutee
 from tests.support import FIXTURES, assert_same, final_state, pretrain
@@ -76,6 +77,11 @@ def test_a_run_resumes_from_its_own_copies_of_models_that_are_gone(continued):
     assert_same(final_state("stopped"), final_state("finished"), 1e-6)
     expected = json.loads(Path("finished/summary.json").read_text())
     assert summary["selection"] == expected["selection"] | {"masks": 0}
+    # The teacher is gone, so it cannot be given today's linear probe, and its old answers are no fair match for that.
+    assert all("linear" not in entry["lead"] for entry in summary["comparison"]["entries"])
+    for entry in (*summary["comparison"]["entries"], *expected["comparison"]["entries"]):
+        entry["scores"].pop("linear", None)
+        entry["lead"].pop("linear", None)
     assert Comparison(**summary["comparison"]) == Comparison(**expected["comparison"], independent=3)
 
 
@@ -133,3 +139,16 @@ def test_a_fitted_run_of_format_2_knows_its_images_and_its_outputs(second_format
     Path("fitted/report.html").write_text("edited")
     with pytest.raises(tutee.InputError, match=r"edited or damaged since \(report\.html"):
         tutee.fit("run", "images", "fitted", quiet=True, workers=0)
+
+
+def test_an_interrupted_fine_tuning_resumes_on_the_images_that_it_had_drawn(tmp_path, monkeypatch, capsys):
+    """It had set some aside for calibration, by another rule than today's."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "stored/fine-tuning-1", tmp_path / "stored"))
+    record = Path("run/fit.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"model": str(Path("start").resolve())}))
+    options = {"finetune": True, "steps": 4, "batch_size": 4, "device": "cpu", "workers": 0}
+    with pytest.raises(tutee.InputError, match="lr"):
+        tutee.fit("start", "images.zip", "run", lr=0.5, **options)
+    tutee.fit("start", "images.zip", "run", **options)
+    assert "Resuming from step 2" in capsys.readouterr().err
+    assert_same(load_file("run/backbone/model.safetensors"), load_file("expected.safetensors"), 1e-4)

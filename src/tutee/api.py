@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,13 +12,13 @@ from tutee.commands.options import SharedOptions
 from tutee.data.workers import without_opencv_threads
 from tutee.runs.loggers import Callback
 from tutee.system import terminal
-from tutee.system.arguments import PathLike, checking_arguments
+from tutee.system.arguments import OneOrMore, PathLike, checking_arguments
 from tutee.system.devices import restoring_torch
 
 if TYPE_CHECKING:
     from tutee.training.request import TrainingRequest
 
-Paths = PathLike | Sequence[PathLike] | None
+Paths = OneOrMore[PathLike] | None
 
 
 @contextlib.contextmanager
@@ -153,7 +153,7 @@ def align(
     steps: int | None = None,
     record: PathLike | None = None,
     against: PathLike | None = None,
-    only: str | Sequence[str] = (),
+    only: OneOrMore[str] = (),
     tolerances: Mapping[str, float] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
@@ -318,7 +318,7 @@ def predict(
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
-    ignore: int | str | Sequence[int | str] | None = None,
+    ignore: OneOrMore[int | str] | None = None,
     device: str | None = None,
     devices: int | None = None,
     precision: str | None = None,
@@ -356,7 +356,7 @@ def predict(
 @checking_arguments
 @_as_a_guest()
 def evaluate(
-    model: PathLike | Sequence[PathLike],
+    model: OneOrMore[PathLike],
     train: Any = None,
     val: Any = None,
     *,
@@ -364,8 +364,8 @@ def evaluate(
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
-    ignore: int | str | Sequence[int | str] | None = None,
-    probe: str | Sequence[str] | None = None,
+    ignore: OneOrMore[int | str] | None = None,
+    probe: OneOrMore[str] | None = None,
     baselines: bool = True,
     backbone: str | None = None,
     image_size: int | str | tuple[int, int] | None = None,

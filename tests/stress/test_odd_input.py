@@ -116,3 +116,10 @@ def test_odd_objects_in_place_of_images(run):
         tutee.embed(run, {"a": 1})
     with pytest.raises(tutee.InputError, match="probe = "):
         tutee.evaluate(run, probe=[run])
+
+
+def test_any_collection_may_stand_for_a_list(run):
+    expected = tutee.evaluate([run], probe=["knn"], exclude=["*0.png"], baselines=False)
+    assert (
+        tutee.evaluate(np.array([str(run)]), probe={"knn"}, exclude={"*0.png": 1}.keys(), baselines=False) == expected
+    )

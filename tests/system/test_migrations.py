@@ -11,6 +11,7 @@ from tests.support import FIXTURES
 from tutee.config.settings import RECIPE_SECTIONS, Settings
 from tutee.config.tables import flatten, read_config, read_toml, validate
 from tutee.methods import METHODS
+from tutee.methods.supervised import Supervised
 from tutee.system import migrations
 from tutee.system.errors import LaterFormat
 from tutee.system.stored import Damaged, Format
@@ -127,7 +128,11 @@ def test_a_stored_run_leaves_nothing_of_its_recipe_to_todays_defaults(file):
     stored = read_config(file)
     today = validate(Settings, stored).table()
     options = {name: value for name, value in stored["method"].items() if name != "name"}
-    today["method"] = METHODS[stored["method"]["name"]].Options(**options).model_dump(mode="json", exclude_none=True)
+    today["method"] = (
+        (METHODS | {Supervised.name: Supervised})[stored["method"]["name"]]
+        .Options(**options)
+        .model_dump(mode="json", exclude_none=True)
+    )
     recipe = flatten({section: today[section] for section in RECIPE_SECTIONS})
     assert {name for name, value in recipe.items() if value != []} <= flatten(stored).keys()
 

@@ -1,5 +1,6 @@
 """Starting from trained weights does them no harm, and never hands back something worse."""
 
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -29,6 +30,7 @@ from tutee.features import trunk
 from tutee.methods.simclr import Simclr
 from tutee.model_io.locate import open_pretrained
 from tutee.system.migrations import SETTINGS
+from tutee.tasks.classes.judge import LabelJudge
 from tutee.training import adapting
 
 SHORT = {
@@ -246,3 +248,27 @@ def test_a_datasets_labels_choose_the_weights_unless_they_can_tell_nothing(run, 
     assert tutee.adapt(ImageFolder(images), tmp_path / "a", **options)["selection"]["images"] == 24
     one_each = torch.utils.data.Subset(ImageFolder(images), [0, 8, 16])
     assert tutee.adapt(one_each, tmp_path / "b", **options)["selection"] is None
+
+
+def test_baselines_that_lack_a_probe_are_measured_again(run, split, tmp_path):
+    pretrain(split, tmp_path, SHORT | {"train.steps": 1}, init=run)
+    whole = json.loads((tmp_path / "baselines.json").read_text())
+    (tmp_path / "baselines.json").write_text(json.dumps(whole | {"incomplete": True}).replace('"linear"', '"knn"'))
+    pretrain(split, tmp_path, SHORT | {"train.steps": 2}, init=run)
+    assert json.loads((tmp_path / "baselines.json").read_text()) == whole
+
+
+def test_the_curve_follows_the_last_weights_whichever_are_kept(run, split, tmp_path, monkeypatch):
+    def measure(judge, ranks, candidate, **options):
+        found = real(judge, ranks, candidate, **options)
+        if candidate.role == "model":
+            found.training = TrainingScore(0.0)
+            found.classes["knn"] = [[0] * len(found.images)]
+        return found
+
+    real = LabelJudge.measure
+    monkeypatch.setattr(LabelJudge, "measure", measure)
+    rows = []
+    summary = pretrain(split, tmp_path, SHORT | {"train.steps": 2}, init=run, callback=rows.append)
+    assert (summary["selection"]["step"], rows[-1]["knn"]) == (0, pytest.approx(1 / 3))
+    assert summary["knn"]["20"] > 0.5

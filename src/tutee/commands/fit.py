@@ -17,7 +17,7 @@ from tutee.commands.fine_tuner import FineTuner
 from tutee.commands.named_model import NamedModel
 from tutee.commands.options import SharedOptions
 from tutee.commands.placement import placement_of, running_backbones
-from tutee.commands.refitting import check_same_fit, split_to_keep
+from tutee.commands.refitting import check_same_fit, listed_for_training, split_to_keep
 from tutee.config.settings import Reading
 from tutee.data.catalogue.split import Split, open_split, tiled
 from tutee.data.sources.tiles import Tiled
@@ -146,13 +146,14 @@ def _open(options: FitOptions) -> _Opened:
         data = data.model_copy(update={"tile": None})
     split = replace(split, train=tiled(split.train, data), val=split.val and tiled(split.val, data))
     survey = Survey.of(split.train, shared.data)
+    interrupted = earlier is not None and earlier.status == "running"
     fine_tuner = FineTuner(
         pretraining=model.settings,
         given=shared.given,
         folder=run.training,
         survey=survey,
-        # The same fit again may start its training again. The earlier model stands until that ends.
-        overwrite=shared.overwrite or earlier is not None,
+        # A finished fit may start its training again, since its model stands until that ends.
+        overwrite=shared.overwrite or (earlier is not None and not interrupted),
         began=options.began + download_seconds,
     )
     job = FitJob(
@@ -165,6 +166,7 @@ def _open(options: FitOptions) -> _Opened:
         placement=placement_of(shared.runtime, training=True),
         seed=shared.seed,
         fine_tuner=fine_tuner if options.finetune else None,
+        resumed_images=listed_for_training(run, split.train) if interrupted else None,
     )
     return _Opened(model, task, job, record)
 

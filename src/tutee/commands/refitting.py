@@ -3,10 +3,14 @@
 import contextlib
 from dataclasses import replace
 
+import numpy as np
+
 from tutee.commands.named_model import NamedModel
 from tutee.data.catalogue.split import Split
 from tutee.data.catalogue.stored import Kept
+from tutee.data.sources.source import Source
 from tutee.runs.fitted import Fit, FittedRun
+from tutee.runs.folder import RunFolder
 from tutee.system.errors import InputError
 
 
@@ -32,6 +36,16 @@ def check_same_fit(run: FittedRun, earlier: Fit, new: Fit, split: Split, classes
     else:
         return
     raise run.output(overwrite=False).refusal(f"{run.path} holds {other}")
+
+
+def listed_for_training(run: FittedRun, images: Source) -> np.ndarray | None:
+    """Return the images on which a fine-tuning of format 1 began, if all of them are still among these."""
+    training = RunFolder(run.training)
+    listed = training.listed_images() if training.started else None
+    numbers = {name: number for number, name in enumerate(images.index.names())}
+    if listed is None or not numbers.keys() >= set(listed):
+        return None
+    return np.array([numbers[name] for name in listed])
 
 
 def _earlier_split(run: FittedRun) -> Kept | None:

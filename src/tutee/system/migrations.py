@@ -93,6 +93,11 @@ def _baselines_1_to_2(baselines: Table) -> None:
             by_labels.append(entry)
         entry["training"] = start["score"]
 
+    # The linear probe had another solver, whose answers would not be a fair match for today's.
+    for entry in by_labels:
+        entry.get("classes", {}).pop("linear", None)
+    baselines["incomplete"] = bool(by_labels)
+
     by_masks = baselines.pop("masks", [])
     for entry in by_masks:
         entry["training"] = [entry.get("training", 0.0), 0.0]

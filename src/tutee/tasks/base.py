@@ -58,6 +58,8 @@ class FitJob:
     seed: int
     fine_tuner: FineTuner | None
     """None unless the backbone is to be trained too."""
+    resumed_images: np.ndarray | None = None
+    """The images that an interrupted fine-tuning trains on, where they were not drawn as they would be today."""
     unreadable: dict[str, str] = field(default_factory=dict)
     """The task adds the images that it had to skip."""
 

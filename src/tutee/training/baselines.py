@@ -35,6 +35,8 @@ class Baselines(BaseModel):
     """Each judge's, under the key of its table."""
     checksums: dict[str, int] = {}
     """Of the weights of each of the user's baselines, by name."""
+    incomplete: bool = False
+    """Whether some of today's probes are missing. All is then measured again, unless a model for that is gone."""
 
     @field_validator("measurements", mode="before")
     @classmethod
@@ -55,6 +57,8 @@ def measure_baselines(evaluator: Evaluator, run: RunFolder, start: Mapping[str, 
     stored = world.on_first(lambda: read_baselines(run))
     if stored and (stored.identity != evaluator.checksum or stored.evidence not in (None, evidence)):
         stored = None
+    if stored and stored.incomplete and not _missing_models(resolved, None):
+        stored = None
     baselines = Baselines(identity=evaluator.checksum, evidence=evidence)
     if stored:
         baselines = stored.model_copy(deep=True)
@@ -62,7 +66,8 @@ def measure_baselines(evaluator: Evaluator, run: RunFolder, start: Mapping[str, 
         return baselines
 
     if any(judge.has_held_out for judge in evaluator.judges):
-        _check_nothing_drops_out(resolved, stored)
+        for option, error in _missing_models(resolved, stored).items():
+            raise InputError(f"the verdict needs {option.partition(' ')[0]} for these held-out images: {error}")
     _forget_changed_models(baselines, resolved)
     for judge in evaluator.judges:
         measured = baselines.of(judge)
@@ -88,16 +93,14 @@ def read_baselines(run: RunFolder) -> Baselines | None:
         return None
 
 
-def _check_nothing_drops_out(resolved: ResolvedRun, stored: Baselines | None) -> None:
-    """A model that cannot be read any more must have been scored already, or the verdict would leave it out."""
+def _missing_models(resolved: ResolvedRun, stored: Baselines | None) -> dict[str, InputError]:
+    """Return why each model that still has to be measured cannot be read any more, by its option."""
     scored = {"--init"}
     if stored:
         scored.update(f"--baseline {name}" for name in stored.checksums)
     if stored or resolved.inputs.teachers:  # The latter is then the run's own copy.
         scored.add("--teacher")
-    for option, error in resolved.inputs.gone.items():
-        if option not in scored:
-            raise InputError(f"the verdict needs {option.partition(' ')[0]} for these held-out images: {error}")
+    return {option: error for option, error in resolved.inputs.gone.items() if option not in scored}
 
 
 def _forget_changed_models(baselines: Baselines, resolved: ResolvedRun) -> None:

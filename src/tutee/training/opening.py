@@ -1,5 +1,6 @@
 """Opening all that a request refers to: its inputs, and the run that its folder may hold already."""
 
+import logging
 import os
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from tutee.training.inputs import OpenedInputs, open_inputs
 from tutee.training.remarks import Remarks
 from tutee.training.request import TrainingRequest
 from tutee.training.resume import Resumed, resume
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ def open_run(request: TrainingRequest) -> OpenedRun:
             except InputError as error:
                 if isinstance(error, LaterFormat) or not request.overwrite:
                     raise
+                logger.warning(f"The training in {folder.path} cannot go on, and starts again: {error}.")
         remarks = Remarks()
         with remarks.collecting():
             inputs = open_inputs(request)

@@ -134,6 +134,8 @@ def _fine_tuned(job: FitJob, fine_tuner: FineTuner, labels: np.ndarray) -> Class
 def _set_aside(job: FitJob, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the images to train on, and those that calibrate the confidences: up to a tenth of each large class."""
     labelled = np.flatnonzero(labels >= 0)
+    if job.resumed_images is not None:
+        return job.resumed_images, np.setdiff1d(labelled, job.resumed_images)
     train, calibration = split_by_group(
         job.split.train.groups()[labelled],
         keyed.key(job.seed, "calibration", labelled),
