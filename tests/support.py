@@ -289,6 +289,12 @@ def under(prefix, tensors):
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
 
-def heavy_but(cases, *light):
-    """The parameters of a test, of which `make test` runs only the `light` ones."""
-    return [pytest.param(case, marks=[] if case in light else pytest.mark.heavy) for case in cases]
+def heavy_but(cases, *light, soak=()):
+    """The parameters of a test. `make test` runs the `light` ones, and only `make test-soak` those in `soak`."""
+
+    def marks(case):
+        if case in light:
+            return []
+        return [pytest.mark.soak if case in soak else pytest.mark.heavy]
+
+    return [pytest.param(case, marks=marks(case)) for case in cases]

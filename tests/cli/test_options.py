@@ -117,8 +117,11 @@ def watched(monkeypatch):
 @pytest.mark.parametrize(
     ("verb", "masks"),
     [
-        pytest.param(verb, masks, marks=[] if verb in ("embed", "predict") else pytest.mark.heavy)
-        for verb, masks in [*((verb, False) for verb in ACCEPTED), ("predict", True), ("eval", True), ("fit", True)]
+        ("embed", False),
+        ("predict", False),
+        ("predict", True),
+        *(pytest.param(verb, False, marks=pytest.mark.heavy) for verb in ACCEPTED if verb not in ("embed", "predict")),
+        *(pytest.param(verb, True, marks=pytest.mark.soak) for verb in ("eval", "fit")),
     ],
 )
 def test_each_option_has_an_effect(inputs, tmp_path, monkeypatch, capsys, watched, verb, masks):
@@ -216,7 +219,7 @@ TROUBLES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("verb", heavy_but([*ACCEPTED, "pretrain"], "embed"))
+@pytest.mark.parametrize("verb", heavy_but([*ACCEPTED, "pretrain"], "embed", soak=["eval", "pretrain"]))
 def test_each_remedy_is_accepted(inputs, tmp_path, monkeypatch, capsys, verb):
     named = set()
     for number, trouble in enumerate(TROUBLES):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import tutee
-from tests.support import METHODS, RESNET, flags, tiny
+from tests.support import METHODS, RESNET, flags, heavy_but, tiny
 from tutee.cli.main import run
 from tutee.commands.align.record import Record
 from tutee.commands.align.replay import check_record
@@ -54,13 +54,13 @@ def test_a_resnet_aligns():
     assert first_divergence(tiny("byol", RESNET, {"views.size": 32})) is None
 
 
-@pytest.mark.heavy
+@pytest.mark.soak
 def test_compiled_stages_align():
     assert first_divergence(tiny("dino", {"runtime.compile": True, "views.local_crops": 0})) is None
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("method", ["dino", "hpm"])
+@pytest.mark.parametrize("method", heavy_but(["dino", "hpm"], soak=["hpm"]))
 @pytest.mark.parametrize("plan", ["plan=ddp", "plan=fsdp", "schedule=gpipe", "schedule=1f1b", "schedule=tspipe"])
 def test_every_plan_aligns(two_ranks, method, plan):
     name, value = plan.split("=")

@@ -91,7 +91,7 @@ def test_a_resume_mid_epoch_and_config_toml_give_the_same_bits(images, tmp_path,
     assert resumed == whole
 
 
-@pytest.mark.heavy
+@pytest.mark.soak
 def test_a_killed_process_resumes_to_the_same_bits(images, tmp_path):
     settings = tiny("dino", {"train.steps": 60, "checkpoint.every": 4})
     run = tmp_path / "run"

@@ -17,6 +17,7 @@ from tutee.features.extractor import Extractor
 from tutee.features.network import FeatureSpec
 from tutee.features.placement import Placement
 from tutee.model_io.locate import open_pretrained
+from tutee.system.devices import inferring_in
 
 HERE = Placement((CPU,))
 
@@ -76,3 +77,10 @@ def test_features_that_are_not_finite_are_refused(vit, images):
         vit.module.norm.bias[0] = torch.nan
     with pytest.raises(tutee.TrainingError, match="not finite"):
         Extractor(vit, HERE).table(crops_for(vit, images))
+
+
+def test_features_in_one_precision_are_not_served_for_another(vit, images, monkeypatch, tmp_path):
+    monkeypatch.setenv("TUTEE_CACHE", str(tmp_path))
+    with inferring_in("bf16", fast=True):
+        rough = Extractor(vit, HERE, cached=True).table(crops_for(vit, images)).values
+    assert not torch.equal(rough, Extractor(vit, HERE, cached=True).table(crops_for(vit, images)).values)

@@ -78,7 +78,7 @@ def test_rows_are_taken_across_parts():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("plan", ["fsdp", "pipeline"])
+@pytest.mark.parametrize("plan", heavy_but(["fsdp", "pipeline"], soak=["pipeline"]))
 def test_each_rank_saves_its_part_and_one_process_goes_on(images, tmp_path, plan):
     wide = {"backbone.args": {"embed_dim": 128, "depth": 2, "num_heads": 2}}  # So that its weights are deferred.
     settings = tiny("dino", wide, {"runtime.precision": "fp64", "train.steps": 4, "checkpoint.every": 2})
@@ -99,7 +99,7 @@ def test_a_stored_checkpoint_in_parts_opens_whole():
     assert_same(checkpoints.load_tensors(path), {"split": torch.arange(10.0).view(5, 2), "scalar": torch.tensor(3.0)})
 
 
-@pytest.mark.heavy
+@pytest.mark.soak
 def test_a_giant_vits_step_has_the_right_shapes_on_256_ranks(monkeypatch):
     """With tensors that have shapes and no values, and a process group that sends nothing."""
     from torch._subclasses.fake_tensor import FakeTensorMode

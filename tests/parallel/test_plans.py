@@ -271,6 +271,7 @@ BACKBONES = {
         ["classify vit", "segment vit", "segment resnet", "segment mit", "segment convnext"],
         "classify vit",
         "segment vit",
+        soak=["segment mit", "segment convnext"],
     ),
 )
 def test_fine_tuning_gives_the_same_weights_under_every_plan(two_ranks, images, scenes, setup, plan):

@@ -16,7 +16,7 @@ import pytest
 
 import tutee
 from tests.pictures import write_classes
-from tests.support import flags, heavy_but, pretrain, teacher_folder, tiny, write_scenes
+from tests.support import flags, pretrain, teacher_folder, tiny, write_scenes
 from tutee.cli.main import run as command_line
 from tutee.system.files import standing
 
@@ -228,8 +228,17 @@ def full_disk(case):
     case.survives(itertools.chain(in_the_middle, between))
 
 
-@pytest.mark.parametrize("situation", [foreign_file, edited_file, second_process, kill, full_disk])
-@pytest.mark.parametrize("verb", heavy_but(WRITERS, "predict", "masks", "export"))
+def situations():
+    """A kill or a full disk at every write of a slow verb takes a minute, so those are left to the soak."""
+    for verb in WRITERS:
+        for situation in (foreign_file, edited_file, second_process, kill, full_disk):
+            marks = [] if verb in ("predict", "masks", "export") else [pytest.mark.heavy]
+            if verb in ("onnx", "pretrain", "bench", "align", "check") and situation in (kill, full_disk):
+                marks = [pytest.mark.soak]
+            yield pytest.param(verb, situation, marks=marks)
+
+
+@pytest.mark.parametrize(("verb", "situation"), list(situations()))
 def test_nothing_is_lost_or_mixed(inputs, tmp_path, monkeypatch, verb, situation):
     monkeypatch.setattr("tutee.system.outputs._LOCK_WAIT", 0.1)
     monkeypatch.setattr("tutee.runs.report.curves.curves", lambda *_: ())  # Drawing takes most of a report's time.

@@ -197,7 +197,7 @@ def _until_killed(images, run, settings, ready):
     pretrain(images, run, settings, callback=lambda _: ready.value or setattr(ready, "value", 1))
 
 
-@pytest.mark.heavy
+@pytest.mark.soak
 def test_thirty_kills_end_with_the_bits_of_an_uninterrupted_run(images, tmp_path):
     settings, run = SETTINGS | {"train.steps": 150, "checkpoint.every": 1}, tmp_path / "run"
     context, draw, during_saves = multiprocessing.get_context("fork"), random.Random(0), 0

@@ -13,6 +13,7 @@ from tests.support import (
     assert_same,
     batches_for,
     final_state,
+    heavy_but,
     pretrain,
     resolved_for,
     tiny,
@@ -65,7 +66,11 @@ def test_the_next_batch_is_fetched_before_this_one_trains():
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "settings", [*METHODS[:9], "inpaint-mit", "dinov2", "dinov2-sinkhorn", "dinov2-gram", "lejepa", "resnet"]
+    "settings",
+    heavy_but(
+        [*METHODS[:9], "inpaint-mit", "dinov2", "dinov2-sinkhorn", "dinov2-gram", "lejepa", "resnet"],
+        soak=[*METHODS[4:9], "dinov2-sinkhorn", "dinov2-gram"],
+    ),
 )
 def test_stages_compile_whole_and_only_in_the_first_step(images, settings):
     """HPM hides more hard patches with each epoch, and stochastic depth drops other rows at each step."""

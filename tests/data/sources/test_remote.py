@@ -188,7 +188,7 @@ def test_a_bucket(shards, run, monkeypatch):
         server.stop()
 
 
-@pytest.mark.heavy
+@pytest.mark.soak
 def test_a_kill_and_another_number_of_ranks_leave_the_bits_of_the_disk(shards, tmp_path):
     settings = tiny("dino", SHARDS, {"train.steps": 40, "checkpoint.every": 4, "runtime.precision": "fp64"})
     with serving(shards, fail_every=7, token="t=1") as server:

@@ -59,7 +59,7 @@ def always_split(images, settings):
 SETUPS = {name: (name,) for name in METHODS} | {"byol-resnet": ("byol", RESNET, {"views.size": 32})}
 
 
-@pytest.mark.parametrize("setup", heavy_but(SETUPS, "dino", "simclr"))
+@pytest.mark.parametrize("setup", heavy_but(SETUPS, "dino", "simclr", soak=METHODS[4:]))
 def test_split_passes_give_the_weights_of_one_process(two_ranks, images, setup):
     found = two_ranks(always_split, images, case(*SETUPS[setup], PLANS["tspipe-strict"]))
     assert_same(tensors(found), alone(images, case(*SETUPS[setup]), 0), 1e-8)
