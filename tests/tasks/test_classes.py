@@ -48,9 +48,10 @@ def test_the_constant_answer_is_the_commonest_class_of_the_training_images(uneve
     assert scores_of(task, uneven, [0] * 14).commonest == pytest.approx(4 / 14)
 
 
-def test_a_label_in_another_case_is_the_models_class(uneven):
-    scores = scores_of(Classification(state={}, classes=["Red", "BLUE"]), uneven, [1] * 14)
-    assert (scores.images, scores.score) == (14, pytest.approx(10 / 14))
+def test_a_label_in_another_case_is_the_models_class(tmp_path):
+    images = open_source([str(write_classes(tmp_path, ("Blue", "RED")))])
+    scores = scores_of(Classification(state={}, classes=["red", "BLUE"]), images, [1] * 10 + [0] * 10)
+    assert (scores.images, scores.score) == (20, 1)
 
 
 @pytest.mark.parametrize(("commonest", "tone"), [(0.5, "good"), (0.7, "unsure"), (0.85, "bad")])

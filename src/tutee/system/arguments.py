@@ -34,7 +34,8 @@ OneOrMore = Annotated[Item | Sequence[Item], BeforeValidator(_listed)]
 
 def checking_arguments(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Make a wrong argument an `InputError` that names it."""
-    validated = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(function)
+    # Deferred, so that a command does not wait for the checks of all the other verbs to be built.
+    validated = validate_call(config=ConfigDict(arbitrary_types_allowed=True, defer_build=True))(function)
     signature = inspect.signature(function)
 
     @functools.wraps(function)
