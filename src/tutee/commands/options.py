@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from tutee.config.settings import Reading, Runtime
 from tutee.config.tables import OPTIONS, Table, checked, flatten, from_options, from_settings, merge, read_config
-from tutee.data.sources.memory import FromDataset
-from tutee.data.sources.source import Source, is_dataset
+from tutee.data.sources.memory import handed_over
+from tutee.data.sources.source import Source
 from tutee.system.arguments import PathLike, checking_arguments
 from tutee.system.errors import InputError
 from tutee.system.processes import check_main_guard
@@ -37,6 +37,7 @@ class SharedOptions:
         cls,
         data: Any,
         *,
+        val: Any = None,
         overwrite: bool = False,
         labelled: bool = False,
         config: PathLike | None = None,
@@ -51,19 +52,20 @@ class SharedOptions:
         for name in ("method", "recipe"):
             if options.pop(name, None) is not None:
                 raise InputError(f"--{name} is for pretrain and adapt; leave it out here")
-        options["data"] = data
-        labelled = labelled or options.get("val") is not None
-        handed = {}
-        for name in ("data", "val"):
-            if is_dataset(options.get(name)):
-                handed[name] = FromDataset(options.pop(name), labelled, name=name)
+        labelled = labelled or val is not None
+        train_images = handed_over(data, "data", labelled)
+        val_images = handed_over(val, "val", labelled)
+        if train_images is None:
+            options["data"] = data
+        if val_images is None:
+            options["val"] = val
 
         file = checked(read_config(Path(config))) if config else {}
         given = merge(file, from_options(options), from_settings(settings or {}))
         return cls(
             data=Reading.of(given.get("data", {})),
-            train=handed.get("data"),
-            val=handed.get("val"),
+            train=train_images,
+            val=val_images,
             runtime=Runtime(**given.get("runtime", {})),
             image_size=given.get("views", {}).get("size"),
             architecture=given.get("backbone", {}),

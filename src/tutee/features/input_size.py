@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tutee.config.defaults import round_size
+from tutee.nets.backbones.adaptor import Size
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for
-
-Size = tuple[int, int]
 
 SMALLEST_FAIR_SIDE = 112  # Public models see little in fewer pixels.
 LARGEST_SIDE = 224

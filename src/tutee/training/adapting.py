@@ -8,8 +8,9 @@ from tutee.config.settings import Data
 from tutee.config.tables import Table
 from tutee.data.survey import Survey
 from tutee.features.backbone import Backbone
-from tutee.features.input_size import CHEAPEST, LARGEST_SIDE, Size, input_size, nearest_size, size_step
+from tutee.features.input_size import CHEAPEST, LARGEST_SIDE, input_size, nearest_size, size_step
 from tutee.model_io.pretrained import Pretrained
+from tutee.nets.backbones.adaptor import Size
 from tutee.training.allowance import images_afforded
 from tutee.training.inputs import OpenedInputs
 from tutee.training.judges import larger_fair_size

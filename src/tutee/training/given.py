@@ -5,8 +5,7 @@ from typing import Self
 
 from tutee.config.settings import Monitor, Reading, Runtime, Teacher
 from tutee.config.tables import Table, merge
-
-Size = tuple[int, int]
+from tutee.nets.backbones.adaptor import Size
 
 
 @dataclass(frozen=True)

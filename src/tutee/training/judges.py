@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 from tutee import tasks
-from tutee.features.input_size import Size, input_size
+from tutee.features.input_size import input_size
 from tutee.model_io.pretrained import Pretrained
+from tutee.nets.backbones.adaptor import Size
 from tutee.tasks.judge import Judge, JudgeJob
 from tutee.tasks.probe_table import Role
 from tutee.training.resolve import ResolvedRun

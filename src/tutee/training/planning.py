@@ -12,13 +12,13 @@ import torch
 from tutee.config.settings import Data
 from tutee.config.tables import Table, merge, validate
 from tutee.features.input_size import nearest_size
+from tutee.nets.backbones.adaptor import Size
 from tutee.system.devices import configure_cuda
 from tutee.training import adapting
 from tutee.training.allowance import Allowance, held_length, images_afforded, matrix_speed
 from tutee.training.build import BuiltRun
 from tutee.training.estimate import Estimate, estimate
 from tutee.training.evaluation_cost import CANDIDATES, affordable_evaluations, evaluation_seconds
-from tutee.training.given import Size
 from tutee.training.inputs import OpenedInputs
 from tutee.training.request import TrainingRequest
 from tutee.training.resolve import ResolvedRun, automatic_precision

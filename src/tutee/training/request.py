@@ -10,8 +10,8 @@ from typing import Any, Self
 from tutee import methods
 from tutee.config.presets import PUBLIC_MODEL
 from tutee.config.tables import Table, checked, flatten, from_options, from_settings, merge, read_config
-from tutee.data.sources.memory import FromDataset
-from tutee.data.sources.source import Source, is_dataset
+from tutee.data.sources.memory import handed_over
+from tutee.data.sources.source import Source
 from tutee.methods.base import Method
 from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import Logger
@@ -96,8 +96,8 @@ class TrainingRequest:
         # Reading a dataset's labels may decode every image, so it is done only where they score or choose weights.
         has_init = options.get("init") is not None or "backbone.init" in settings
         labelled = adapting or has_init or val is not None
-        train_images = _handed_over(data, "data", labelled)
-        val_images = _handed_over(val, "val", labelled)
+        train_images = handed_over(data, "data", labelled)
+        val_images = handed_over(val, "val", labelled)
         if train_images is None:
             options["data"] = data
         if val_images is None:
@@ -147,13 +147,6 @@ class TrainingRequest:
         if self.out is None or not RunFolder(self.out).started:
             defaults["train"] = {"time": _ADAPTING_SECONDS}
         return self.with_defaults(defaults)
-
-
-def _handed_over(images: Any, name: str, labelled: bool) -> Source | None:
-    """Return a torch Dataset as a source, or None for anything else, such as a path."""
-    if is_dataset(images):
-        return FromDataset(images, labelled, name=name)
-    return None
 
 
 def _own_method(method: Any) -> type[Method[Any]] | None:

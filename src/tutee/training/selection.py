@@ -13,8 +13,8 @@ from torch import Tensor
 from tutee import tasks
 from tutee.evaluation.knn import TrainingScore
 from tutee.features.backbone import Backbone
-from tutee.features.input_size import Size
 from tutee.model_io.pretrained import Pretrained
+from tutee.nets.backbones.adaptor import Size
 from tutee.runs import checkpoints
 from tutee.runs.checkpoints import Progress
 from tutee.runs.folder import RunFolder

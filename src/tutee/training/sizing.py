@@ -11,12 +11,13 @@ from tutee.config.timeline import Timeline
 from tutee.features.cost import cost_of
 from tutee.methods.base import Method
 from tutee.model_io.pretrained import Pretrained
+from tutee.nets.backbones.adaptor import Size
 from tutee.nets.backbones.architecture import AS_INIT, Architecture
 from tutee.nets.backbones.blocks import block_count
 from tutee.nets.backbones.families import EXAMPLES, adaptor_for, check_size, has_batch_norm
 from tutee.system.errors import InputError
 from tutee.training.allowance import Allowance, held_length, images_afforded
-from tutee.training.given import Given, Size
+from tutee.training.given import Given
 from tutee.training.inputs import OpenedInputs
 from tutee.training.targets import TargetAdvice, advise_on_targets
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from tutee.features.cost import cost_of
 from tutee.features.input_size import SMALLEST_FAIR_SIDE, input_size, size_step
 from tutee.model_io.pretrained import Pretrained
-from tutee.training.given import Size
+from tutee.nets.backbones.adaptor import Size
 from tutee.training.inputs import OpenedInputs
 
 TEACHERS_SHARE = 0.55

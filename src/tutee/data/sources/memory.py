@@ -14,7 +14,7 @@ from tutee.config.limits import USUAL, Limits
 from tutee.data.images.picture import Picture, Pixels, Reduction
 from tutee.data.images.pixels import as_picture
 from tutee.data.sources.index import Column, Index, Listed
-from tutee.data.sources.source import Source
+from tutee.data.sources.source import Source, is_dataset
 from tutee.system.errors import InputError, UnreadableImage
 
 logger = logging.getLogger(__name__)
@@ -144,3 +144,10 @@ def _label_of(target: Any, class_names: Sequence[str] | None) -> Any:
     if class_names and isinstance(label, int):
         return class_names[label]
     return label
+
+
+def handed_over(images: Any, name: str, labelled: bool) -> Source | None:
+    """Return a torch Dataset as a source, or None for anything else, such as a path."""
+    if is_dataset(images):
+        return FromDataset(images, labelled, name=name)
+    return None

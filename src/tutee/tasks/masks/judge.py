@@ -14,8 +14,9 @@ from tutee.data.windows import Windows
 from tutee.features.backbone import Backbone
 from tutee.features.cost import cost_of
 from tutee.features.crops import CropSet
-from tutee.features.input_size import DENSE_PROBE, Size, input_size
+from tutee.features.input_size import DENSE_PROBE, input_size
 from tutee.features.placement import Placement
+from tutee.nets.backbones.adaptor import Size
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for, fitted
 from tutee.nets.backbones.levels import dense_levels
