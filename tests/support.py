@@ -76,6 +76,7 @@ _TEACHERS = {
     "swin": Architecture(
         "swin_tiny_patch4_window7_224", {"embed_dim": 12, "depths": [1, 1, 1], "num_heads": [1, 1, 2], "window_size": 2}
     ),
+    "eva": Architecture(EVA["backbone.name"], EVA["backbone.args"]),
     "other": Architecture("test_efficientnet"),
     "convnext": Architecture("convnext_atto", {"dims": [8, 8, 16, 24], "depths": [1, 1, 1, 1], "patch_size": 2}),
 }
@@ -93,6 +94,7 @@ _METHODS = {
     "byol": {"method.hidden_dim": 32, "method.out_dim": 8},
     "moco": {"method.hidden_dim": 32, "method.out_dim": 8},
     "simclr": {"method.out_dim": 8},
+    "simclr-continued": {"method.out_dim": 8, "backbone.init": "vit", "backbone.name": "as-init", "backbone.args": {}},
     "mae": _DECODER,
     "hpm": _DECODER,
     "inpaint": {},
@@ -164,8 +166,9 @@ def tiny(method, *overrides):
     }
     for override in overrides:
         settings |= override
-    if isinstance(settings.get("teacher.model"), str) and settings["teacher.model"] in _TEACHERS:
-        settings["teacher.model"] = teacher_folder(settings["teacher.model"])
+    for name in ("teacher.model", "backbone.init"):
+        if isinstance(settings.get(name), str) and settings[name] in _TEACHERS:
+            settings[name] = teacher_folder(settings[name])
     return settings
 
 

@@ -266,6 +266,7 @@ def fit(
     *,
     task: str | None = None,
     finetune: bool = False,
+    unlabelled: int | None = None,
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
     **options: Any,
@@ -275,13 +276,15 @@ def fit(
     Args:
         task: "classification" or "segmentation"; by default whichever the data has labels for.
         finetune: Train the backbone too.
+        unlabelled: The most images without a label that a classifier learns from; by default some thousands.
         **options: `val`, `layout`, `labels`, `masks`, `ignore`, `exclude`, `image_size`, `seed`, `device`,
             `precision` and `workers`. With `finetune`, also those of `pretrain`, such as `time`, `lr` and `devices`.
 
     Returns:
         The content of fit.json, with the held-out "scores", and the "verdict".
     """
-    return _fit(time.time(), model, data, out, task=task, finetune=finetune, quiet=quiet, settings=settings, **options)
+    options |= {"task": task, "finetune": finetune, "unlabelled": unlabelled, "quiet": quiet, "settings": settings}
+    return _fit(time.time(), model, data, out, **options)
 
 
 @_as_a_guest()
@@ -294,6 +297,7 @@ def _fit(
     *,
     task: str | None,
     finetune: bool,
+    unlabelled: int | None,
     quiet: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
@@ -303,7 +307,7 @@ def _fit(
     if finetune:
         _join_slurm_tasks(shared.runtime.devices)
     with terminal.showing(quiet, stderr=True):
-        result = fit(FitOptions(os.fspath(model), Path(out).expanduser(), task, finetune, shared, began))
+        result = fit(FitOptions(os.fspath(model), Path(out).expanduser(), task, finetune, unlabelled, shared, began))
     return result.as_dict() if result else {}
 
 

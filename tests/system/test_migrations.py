@@ -39,6 +39,21 @@ STEPS = {
         {"format": 2, "method": {"name": "classify", "classes": ["a", "b"], "labels_checksum": 7}},
         {"method.name": "supervised", "method.task": "classification", "method.objective.classes": ["a", "b"]},
     ),
+    ("SETTINGS", 3): (
+        {"format": 3, "method": {"name": "simclr", "out_dim": 8}, "monitor": {"resize_start": True}},
+        {"method.neighbours": 0, "method.anchor_weight": 0, "monitor.resize_start": None},
+    ),
+    ("RUN", 3): (
+        {"format": 3, "request": {}, "chosen": {"monitor": {"resize_start": True, "bank": 9}}},
+        {"chosen.monitor.resize_start": None, "chosen.monitor.bank": 9},
+    ),
+    ("BASELINES", 2): (
+        {"format": 2, "measurements": {"comparison": [{}]}},
+        {"measurements.comparison": [{"depths": 1}]},
+    ),
+    ("SUMMARY", 2): ({"format": 2, "steps": 3}, {"steps": 3, "guarded": None}),
+    ("FIT", 3): ({"format": 3}, {"rivals": [], "description": ""}),
+    ("HEAD", 2): ({"format": 2, "name": "classification"}, {"depths": []}),
     ("RUN", 2): (
         {"format": 2, "request": {"method": {"name": "segment", "labels_checksum": 7}}},
         {"request.method.task": "segmentation", "request.method.objective.labels_checksum": 7},
@@ -152,4 +167,4 @@ def test_old_settings_keep_what_they_state_and_gain_what_they_lack():
 
 def test_a_summary_that_has_a_comparison_keeps_its_baselines_and_its_assessment():
     stored = stored_json("continued-1/finished/summary.json")
-    assert migrations.SUMMARY.upgrade(stored, "sample") == stored | {"format": 2}
+    assert migrations.SUMMARY.upgrade(stored, "sample") == stored | {"format": 3, "guarded": None, "to_label": None}

@@ -29,6 +29,7 @@ from tutee.evaluation.knn import TrainingScore
 from tutee.features import trunk
 from tutee.methods.simclr import Simclr
 from tutee.model_io.locate import open_pretrained
+from tutee.nets.layers.norms import follows_the_batch
 from tutee.system.migrations import SETTINGS
 from tutee.tasks.classes.judge import LabelJudge
 from tutee.training import adapting
@@ -120,17 +121,6 @@ def test_training_on_does_not_cost_the_earlier_result(run, split, tmp_path, monk
     assert_same(weights_of(tmp_path / "earlier/step-000000002"), first)
 
 
-def test_a_start_that_is_best_at_its_own_size_is_exported_at_that_size(split, tmp_path, monkeypatch):
-    given = iter([0.5, 0.9, 0.6])
-    monkeypatch.setattr("tutee.tasks.classes.judge.leave_one_out", lambda *_: TrainingScore(next(given)))
-    settings = SHORT | {"views.size": 16, "monitor.resize_start": True, "monitor.report": True}
-    summary = pretrain(split, tmp_path, settings, init=teacher_folder("vit"))
-    assert (summary["selection"]["step"], summary["selection"]["size"]) == (0, [32, 32])
-    assert_same(weights_of(tmp_path), dict(open_pretrained(teacher_folder("vit")).state))
-    assert tutee.evaluate(tmp_path, probe="knn", baselines=False)["knn"] == summary["knn"]
-    assert 'id="confusion"' in (tmp_path / "report.html").read_text()
-
-
 def test_later_evaluations_run_the_last_blocks_only_and_score_what_timm_gives(run, split, tmp_path, monkeypatch):
     run_stages, trunks = trunk._run, []
     monkeypatch.setattr(trunk, "_run", lambda s, x: trunks.append(x["x"].ndim == 4) or run_stages(s, x))
@@ -194,7 +184,7 @@ def test_adapt_takes_any_family_and_any_bands(tmp_path, family, bands):
 def test_a_larger_budget_buys_a_larger_size():
     init, survey = open_pretrained(teacher_folder("vit")), SimpleNamespace(typical_size=(16, 16))
     object.__setattr__(init, "preprocessing", init.preprocessing.showing_all((64, 64)))
-    sizes = [adapting.choose_size(init, survey, gflop)[0] for gflop in (None, 1.0, 250.0, 1e6)]
+    sizes = [adapting.training_size(init, survey, gflop)[0] for gflop in (None, 1.0, 160.0, 1e6)]
     assert sizes[0] == sizes[1] == 32 < sizes[2] < sizes[3] == 64
 
 
@@ -272,3 +262,9 @@ def test_the_curve_follows_the_last_weights_whichever_are_kept(run, split, tmp_p
     summary = pretrain(split, tmp_path, SHORT | {"train.steps": 2}, init=run, callback=rows.append)
     assert (summary["selection"]["step"], rows[-1]["knn"]) == (0, pytest.approx(1 / 3))
     assert summary["knn"]["20"] > 0.5
+
+
+def test_a_method_that_asks_for_the_grid_leaves_the_statistics_frozen(resnet, images):
+    settings = SHORT | {"method.name": "distill", "method.targets": "online", "backbone.init": str(resnet)}
+    method = train_step_for(resolved_for(images, settings | {"teacher.model": teacher_folder("vit")})).method
+    assert not follows_the_batch(method.student)

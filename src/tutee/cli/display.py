@@ -175,9 +175,18 @@ def _remarks(result: Result) -> None:
 
 def fitted(result: Result) -> None:
     from tutee import tasks
+    from tutee.runs.fitted import Fit
 
     _scores(result)
+    if result["description"]:
+        print(f"\n{result['description']}")
+    if rows := Fit.model_validate(result).comparison_rows():
+        print()
+        _table(rows)
     _unreadable(result)
+    if result["to_label"]:
+        table = printable(os.path.join(result["out"], result["to_label"]))
+        print(f"\n{table} lists the images whose labels would tell most. Fill it in, and add it to --labels.")
     report = printable(os.path.join(result["out"], "report.html"))
     if result["scores"]:
         print(f"\nOpen {report} for the details and any mistakes. To use the model:\n")

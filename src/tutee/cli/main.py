@@ -165,6 +165,9 @@ def fit(
         str | None, typer.Option(help="classification or segmentation. Default: by the data.", metavar="NAME")
     ] = None,
     finetune: Annotated[bool, typer.Option("--finetune", help="Train the backbone too, not only a head.")] = False,
+    unlabelled: Annotated[
+        int | None, typer.Option(help="Most unlabelled images to learn from. Default: some thousands.", metavar="N")
+    ] = None,
     json: Json = False,
     options: dict[str, Any],
 ) -> None:
@@ -172,7 +175,7 @@ def fit(
     began = time.time()
     from tutee import api
 
-    result = api._fit(began, model, data or None, out, task=task, finetune=finetune, **options)
+    result = api._fit(began, model, data or None, out, task=task, finetune=finetune, unlabelled=unlabelled, **options)
     _show(result, json, display.fitted)
 
 

@@ -2,21 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from tutee.config.settings import Reading
 from tutee.data.catalogue.split import Split
 from tutee.data.tables.headings import SHARE
-from tutee.system.csv_cells import csv_writer, label_cell, path_cell
 from tutee.system.errors import InputError
 from tutee.system.outputs import OutputFile
-from tutee.system.urls import is_url
 
 CORRECTED = "corrected_labels"
 _LISTS = ("duplicates", "leaks", "outliers", "wrong_labels", "to_label", CORRECTED)
-_PATHS = ("path", "copy_of", "held_out")
 _TARGETS = ("label", "tags", "number", "mask", "boxes")
 Row = dict[str, Any]
 
@@ -28,20 +25,6 @@ def catalogue_rows(split: Split) -> tuple[list[str], list[Row]]:
     if set(filled) <= {SHARE}:  # The user gets an empty column to fill in.
         filled.insert(0, "label")
     return ["path", "split", "group", *filled], rows
-
-
-def _cell(column: str, value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if column in _PATHS:
-        return value if is_url(value) else path_cell(os.path.abspath(value))
-    return label_cell(value)
-
-
-def write_table(file: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    cells = [[_cell(column, row.get(column)) for column in columns] for row in rows]
-    with csv_writer(file, map(str, cells)) as writer:
-        writer.writerows([columns, *cells])
 
 
 class ReportFiles:

@@ -11,13 +11,14 @@ import numpy as np
 from pydantic import Field
 
 from tutee.commands.accepted import check_accepted
-from tutee.commands.catalogue_table import ReportFiles, Row, catalogue_rows, write_table
+from tutee.commands.catalogue_table import ReportFiles, Row, catalogue_rows
 from tutee.commands.inspection import Contents, inspect
 from tutee.commands.options import SharedOptions
 from tutee.commands.placement import placement_of, running_backbones
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.catalogue.split import Split, open_split
 from tutee.data.survey import Survey
+from tutee.data.tables.writing import write_table
 from tutee.features.neighbours import check_searchable
 from tutee.system import messages, terminal
 from tutee.system.devices import cores

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tutee.commands.catalogue_table import CORRECTED, ReportFiles, Row, catalogue_rows, write_table
+from tutee.commands.catalogue_table import CORRECTED, ReportFiles, Row, catalogue_rows
 from tutee.config.settings import Data
 from tutee.data.catalogue.split import Split
 from tutee.data.groups.twins import connected
@@ -19,6 +19,7 @@ from tutee.data.sources.derived import Joined, Subset
 from tutee.data.sources.source import Source
 from tutee.data.sources.tiles import Tiled
 from tutee.data.tables.headings import SHARE
+from tutee.data.tables.writing import write_table
 from tutee.data.thumbnails import thumbnail
 from tutee.evaluation import suspects
 from tutee.features.backbone import Backbone
@@ -34,7 +35,6 @@ from tutee.system.urls import lasting_path
 from tutee.tasks.panels import Card
 
 _NEIGHBOURS = 10
-_TO_LABEL = 50
 _SHOWN = 48
 _THUMBNAIL = 48
 
@@ -199,7 +199,7 @@ class Cleaning:
 
     def _to_label(self, repeated: list[int]) -> list[Row]:
         free = np.setdiff1d(np.flatnonzero((self.labels < 0) & ~self.held_out), repeated)
-        ranked = suspects.to_label(self.features, free.astype(int), np.flatnonzero(self.labels >= 0), _TO_LABEL)
+        ranked = suspects.to_label(self.features, free.astype(int), np.flatnonzero(self.labels >= 0))
         return [
             self._entry("to_label", {row: f"stands for {share:.1%}"}, self._path(row), None, share)
             for row, _, share in zip(*(x.tolist() for x in ranked), strict=True)

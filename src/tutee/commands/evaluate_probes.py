@@ -127,9 +127,11 @@ def _contenders(
     job = prober.job
     train = job.split.train
     first_run = next((model.settings.data for model in models if model.settings), None)
+    runs = [model.weights for model in models if model.weights.made_by_tutee]
+    runs_side = max((max(run.preprocessing.size) for run in runs), default=0)
     for place, model in enumerate(models):
         if len(models) > 1 or prober.needs_whole_images:
-            backbone = model.fair_backbone_for(train, options.data, job.survey, like=first_run)
+            backbone = model.fair_backbone_for(train, options.data, job.survey, like=first_run, at_least=runs_side)
         else:
             backbone = model.backbone_for(train, options.data)
         yield _Contender(result_key(place, model.name), "baseline" if place else "model", model.name, backbone, model)

@@ -126,8 +126,10 @@ def _as_format_holds_it(model: NamedModel, options: ExportOptions) -> _Exported:
         return _Exported(backbone, backbone, None)
 
     classifier = task.timm_classifier() if options.kind == "timm" else None
-    if options.kind == "onnx" or (classifier and state_with_classifier(model.weights, classifier)):
+    if options.kind == "onnx":
         return _Exported(backbone, task.module(backbone, model.weights.preprocessing), task)
+    if classifier and state_with_classifier(model.weights, classifier):
+        return _Exported(backbone, nn.Sequential(backbone, classifier.layer()), task)
     logger.info(f"The {options.kind} format holds the backbone alone; --format onnx includes the head.")
     return _Exported(backbone, backbone, None)
 
@@ -201,10 +203,8 @@ def _origin(model: NamedModel) -> str:
         return f"It was converted from `{public_name(model.weights.name)}`, whose licence applies."
 
     sentence = verdict(summary, model.run.read_assessment(summary)).sentence
-    steps = summary.backbone_step or summary.steps
-    if summary.selection:
-        steps = summary.selection.step
-    if summary.selection and not steps:  # The starting weights were kept.
+    steps = summary.kept_step
+    if not steps:  # The starting weights were kept.
         return sentence
     items = "images"
     if tile := model.settings.data.tile:

@@ -20,20 +20,23 @@ from tutee.commands.placement import placement_of, running_backbones
 from tutee.commands.refitting import check_same_fit, listed_for_training, split_to_keep
 from tutee.config.settings import Reading
 from tutee.data.catalogue.split import Split, open_split, tiled
+from tutee.data.sources.source import Source
 from tutee.data.sources.tiles import Tiled
 from tutee.data.survey import Survey
-from tutee.evaluation.scores import HeldOut
+from tutee.evaluation.scores import HeldOut, compare
+from tutee.features.backbone import Backbone
 from tutee.features.extractor import Extractor
 from tutee.model_io.fitted_folder import write_fitted
 from tutee.model_io.locate import check_architecture_is_needed, lasting_name
-from tutee.runs.fitted import Fit, FittedRun
+from tutee.runs.fitted import Fit, FittedRun, RivalScore
 from tutee.runs.report.page import write_fit_report
 from tutee.runs.seen_images import SeenImages
+from tutee.runs.to_label import can_be_labelled, free_table, write_to_label
 from tutee.system import messages, terminal
 from tutee.system.errors import InputError
 from tutee.tasks.base import FitJob, Fitted, Task
 from tutee.tasks.panels import ReportPanel
-from tutee.tasks.tally import Scored
+from tutee.tasks.tally import Scored, Tally
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +52,8 @@ class FitOptions:
     out: Path
     task: str | None
     finetune: bool
+    unlabelled: int | None
+    """The most images without a target to learn from."""
     shared: SharedOptions
     began: float = field(default_factory=time.time)
     """When the command started, which is where a time budget counts from."""
@@ -74,6 +79,7 @@ class _Opened(NamedTuple):
 class _Judged(NamedTuple):
     scored: Scored | None
     examples: list[ReportPanel]
+    rivals: list[RivalScore]
 
 
 def fit(options: FitOptions) -> FitResult | None:
@@ -94,12 +100,18 @@ def fit(options: FitOptions) -> FitResult | None:
         if not terminal.is_first_rank():
             return None
         judged = _judge(opened.job, fitted)
+        to_label = None
+        if fitted.to_label and can_be_labelled(opened.job.split.layout):
+            to_label = free_table(options.out)
         with terminal.waiting("Writing the model and its report"), output.writing() as folder:
             draft = FittedRun(folder)
             _write_model(draft, opened, fitted)
             record = _completed(opened, fitted, judged, said.texts)
+            record.to_label = to_label.name if to_label else None
             write_fit_report(draft.report, options.out, record, judged.examples)
             draft.write(record)
+        if to_label and fitted.to_label:  # It is the user's to edit, and so no part of the folder's own files.
+            write_to_label(to_label, opened.job.split.train, fitted.to_label, opened.job.split.layout)
     return FitResult(record, options.out)
 
 
@@ -113,6 +125,10 @@ def _check_options(options: FitOptions) -> None:
     if not options.finetune:
         shared.refuse(others, "is for --finetune")
         check_architecture_is_needed([options.model], shared.architecture)
+    elif options.unlabelled is not None:
+        raise InputError("--unlabelled is for a frozen backbone; leave it out with --finetune")
+    if (options.unlabelled or 0) < 0:
+        raise InputError(f"--unlabelled is a number of images, and cannot be {options.unlabelled}")
     if not shared.names_images:
         raise InputError("name the labelled images")
 
@@ -156,16 +172,20 @@ def _open(options: FitOptions) -> _Opened:
         overwrite=shared.overwrite or (earlier is not None and not interrupted),
         began=options.began + download_seconds,
     )
+    backbone = model.fair_backbone_for(split.train, shared.data, survey)
     job = FitJob(
         split=split,
         data=data,
         survey=survey,
-        backbone=model.fair_backbone_for(split.train, shared.data, survey),
+        backbone=backbone,
         size_was_asked=shared.image_size is not None,
         earlier=model.task,
         placement=placement_of(shared.runtime, training=True),
         seed=shared.seed,
         fine_tuner=fine_tuner if options.finetune else None,
+        # A time budget is for the training, and not for a comparison.
+        download=None if "time" in shared.given.get("train", {}) else model.download_behind(backbone, survey),
+        unlabelled=options.unlabelled,
         resumed_images=listed_for_training(run, split.train) if interrupted else None,
     )
     return _Opened(model, task, job, record)
@@ -200,18 +220,30 @@ def _judge(job: FitJob, fitted: Fitted) -> _Judged:
         candidates = np.flatnonzero(task.has_targets(images))[: len(job.unreadable) + _TRAINING_EXAMPLES]
         readable = [number for number in candidates.tolist() if images.path(number) not in job.unreadable]
         scorable = np.isin(np.arange(len(images)), readable[:_TRAINING_EXAMPLES])
+    rivals = [RivalScore(title=rival.title, cross_validated=rival.cross_validated) for rival in fitted.rivals]
     if not scorable.any():
-        return _Judged(None, [])
+        return _Judged(None, [], rivals)
 
-    answering = Answering(task, Extractor(fitted.backbone, job.placement, task.features, cached=True), images, job.data)
+    tally = _tally(job, task, fitted.backbone, images, scorable)
+    scored = tally.result() if images is val else None
+    if scored and scored.scores and rivals:
+        tallies = [tally, *(_tally(job, rival.task, rival.backbone, images, scorable) for rival in fitted.rivals)]
+        _, *rows = compare([each.counted() for each in tallies], task.metric, tally.held_out)
+        for rival, row in zip(rivals, rows, strict=True):
+            rival.score = row.score.value
+            rival.lead = row.lead
+    return _Judged(scored, tally.examples(held_out=images is val), rivals)
+
+
+def _tally(job: FitJob, task: Task, backbone: Backbone, images: Source, scorable: np.ndarray) -> Tally:
+    answering = Answering(task, Extractor(backbone, job.placement, task.features, cached=True), images, job.data)
     answering.score_on(scorable, HeldOut(images.groups(), images.twinned()), illustrated=True)
-    scored = answering.score("Scoring")
+    answering.score("Scoring")
     job.unreadable.update(answering.unreadable)
     if answering.failure:
         raise InputError(answering.failure)
     assert answering.tally
-    held_out = images is val
-    return _Judged(scored if held_out else None, answering.tally.examples(held_out))
+    return answering.tally
 
 
 def _write_model(draft: FittedRun, opened: _Opened, fitted: Fitted) -> None:
@@ -244,6 +276,8 @@ def _completed(opened: _Opened, fitted: Fitted, judged: _Judged, notices: list[s
         "size": fitted.backbone.size,
         "regularisation": fitted.regularisation,
         "cross_validated": fitted.cross_validated,
+        "description": fitted.description,
+        "rivals": judged.rivals,
         "scores": judged.scored and judged.scored.scores,
         "with_twins": judged.scored and judged.scored.with_twins,
         "skipped_files": sorted(opened.job.unreadable),

@@ -86,8 +86,8 @@ class Model(nn.Module):
         """A fitted run's answer for one image, given as for `preprocess`.
 
         Returns:
-            From a classifier: "prediction", "confidence", and "probabilities" by class. From a segmenter: an array of
-            the image's height and width, with the values or the colours of the training masks.
+            From a classifier: "prediction", "confidence", "unfamiliar", and "probabilities" by class. From a
+            segmenter: an array of the image's height and width, with the values or the colours of the training masks.
         """
         if self._task is None:
             raise no_head(self._name)

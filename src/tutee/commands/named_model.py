@@ -82,15 +82,19 @@ class NamedModel:
             preprocessing = preprocessing.showing_all(self._size)
         return self._checked(preprocessing, images, data)
 
-    def fair_backbone_for(self, images: Source, data: Reading, survey: Survey, like: Data | None = None) -> Backbone:
+    def fair_backbone_for(
+        self, images: Source, data: Reading, survey: Survey, like: Data | None = None, at_least: int = 0
+    ) -> Backbone:
         """Return the backbone as a verdict shows it images: a public model sees the whole of each, at its fair size.
 
         It reads their depth and bands by the settings of a run that are given as `like`, or else as they are measured.
+        `at_least` is the side that the models beside it get.
         """
         weights = self.weights
         if weights.made_by_tutee:
             return self.backbone_for(images, data)
-        size = input_size(weights.architecture, weights.preprocessing.size, max(survey.typical_size), asked=self._size)
+        side = max(*survey.typical_size, at_least)
+        size = input_size(weights.architecture, weights.preprocessing.size, side, asked=self._size)
         return self._checked(weights.preprocessing_for(like or measured_data(survey, data), size), images, data)
 
     def start(self) -> Pretrained | None:
@@ -102,6 +106,18 @@ class NamedModel:
         except InputError as error:
             logger.info(f"The --init weights are left out: {error}.")
             return None
+
+    def download_behind(self, backbone: Backbone, survey: Survey) -> Backbone:
+        """Return the model that it was adapted from, at a size that is fair to that; or else its own `backbone`."""
+        with messages.held_back():  # Its loss is of no concern to a command that only wants a comparison.
+            start = self.start()
+        if not (start and self.settings):
+            return backbone
+        side = max(*survey.typical_size, *backbone.size)
+        size = input_size(start.architecture, start.preprocessing.size, side, asked=self._size)
+        reading = self.settings.data.model_copy(update=asdict(backbone.preprocessing.pixel_format))
+        named = replace(start, name=self.settings.backbone.init or start.name)
+        return Backbone(named, start.preprocessing_for(reading, size))
 
     def own_data(self) -> Table:
         """Return the `data` settings by which its run found its images. A model without a run has none."""

@@ -69,7 +69,7 @@ def _predict(options: PredictOptions) -> PredictResult:
         with output.writing() as draft:
             task.writer.write(draft, options.out, images, rows, task.classes)
 
-    if caveat := task.caveat():
+    for caveat in task.caveats():
         logger.info(caveat)
     scored = answering.scored()
     if scored is None and (scorable.any() or data.labels):

@@ -129,6 +129,8 @@ class Backbone(Section):
     """Stochastic depth of the student's last block."""
     init: str | None = None
     """Weights to start from: a run, a timm name, a Hugging Face id or a model folder."""
+    size: Size | None = None
+    """The input size at which it is judged and exported, if that is not `views.size`."""
     trained_blocks: Count | Literal["all"] = "all"
     """How many of the last blocks train. The others are frozen, and cost no backward pass."""
     freeze_statistics: bool = False
@@ -429,10 +431,10 @@ class Monitor(Section):
     """With `backbone.init` and labels, keep whichever of the start and the trained weights does best on them."""
     select_every: Annotated[int, Field(ge=0)] = 0
     """Steps between the checkpoints that compete with the starting weights on the training labels; 0 for none."""
+    guard_images: Annotated[int, Field(ge=0, le=10_000)] = 0
+    """Images whose neighbours under `backbone.init` decide how much of the weights' change is kept; 0 keeps all."""
     baselines: Paths = ()
     """Further models that the verdict compares with, named like `backbone.init`."""
-    resize_start: bool = False
-    """Let the starting weights be kept at a larger input size than the run's, if they do best there."""
     queries: Count | None = None
     """Most held-out images that are scored; all if absent."""
     bank: Count = 50_000
@@ -472,6 +474,11 @@ class Settings(Section):
     runtime: Runtime = Runtime()
     checkpoint: Checkpoint = Checkpoint()
     monitor: Monitor = Monitor()
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        """Of the exported backbone."""
+        return self.backbone.size or self.views.size
 
     @property
     def micro_batch_size(self) -> int:

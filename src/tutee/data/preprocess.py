@@ -44,7 +44,7 @@ class Preprocessing:
         data = settings.data
         views = settings.views
         mode = "squash" if views.fit == "squash" else "center"
-        return cls(views.size, data.mean, data.std, views.eval_crop, "bicubic", mode, PixelFormat.of(data))
+        return cls(settings.input_size, data.mean, data.std, views.eval_crop, "bicubic", mode, PixelFormat.of(data))
 
     def showing_all(self, size: tuple[int, int]) -> "Preprocessing":
         """Return the same steps, but with the whole picture squashed to `size`."""

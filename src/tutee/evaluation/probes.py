@@ -9,6 +9,7 @@ from torch import Tensor
 from tutee.evaluation.knn import knn_rankings
 from tutee.evaluation.ranking import Ranking
 from tutee.evaluation.solver import QUICK, Linear, cross_validated, logistic_regression, place_in_class
+from tutee.features.components import Moments
 
 SHOTS = (1, 5, 10, 50)
 """The numbers of labels a class that the few-label probe tries."""
@@ -54,15 +55,13 @@ class Probes(NamedTuple):
     def few_label(self, shots: int) -> list[Ranking]:
         """Return the queries' classes for each of several draws of `shots` labels a class."""
         # Standardising needs no labels, so it uses all the training images.
-        deviation, mean = torch.std_mean(self.features, 0, correction=0)
-        # A channel that is nearly dead must not become the loudest.
-        deviation = deviation.clamp_min(1e-2 * float(deviation.mean()) + 1e-12)
-        queries = (self.queries - mean) / deviation
+        moments = Moments.of(self.features)
+        queries = moments.standardise(self.queries)
 
         rankings = []
         for draw in range(DRAWS):
             chosen = place_in_class(self.labels, self.seed, "shots", draw) < shots
-            inputs = (self.features[chosen] - mean) / deviation
+            inputs = moments.standardise(self.features[chosen])
             weight, bias = logistic_regression(
                 inputs.to(self.device), self.labels[chosen].to(self.device), self.classes
             )

@@ -16,6 +16,7 @@ STRENGTHS = (1000.0, 100.0, 10.0, 1.0, 0.1)
 """The L2 penalties that cross-validation tries in turn, for as long as they get better."""
 _USUAL_STRENGTH = 10.0
 _FOLDS = 5
+_FOLD_ITERATIONS = 30  # Of L-BFGS, which starts from the fold's solution for the strength before.
 
 
 class Linear(NamedTuple):
@@ -27,22 +28,26 @@ class Linear(NamedTuple):
     def __call__(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)
 
+    def times(self, factor: float) -> "Linear":
+        return Linear(self.weight * factor, self.bias * factor)
+
     def rank(self, features: Tensor) -> Ranking:
         return Ranking.of(self(some) for some in features.split(rows_at_once(len(self.bias))))
 
 
-class Effort(NamedTuple):
-    """How much work cross-validation may take."""
-
-    judged_images: float
-    """No further fold is used once this many images have been judged."""
-    iterations: int = 100
-    """The most that L-BFGS takes for one fold and one strength."""
+# No further fold is used once so many images have been judged.
+THOROUGH = 5000
+QUICK = 200
+EVERY_IMAGE = math.inf
 
 
-THOROUGH = Effort(judged_images=5000)
-EVERY_IMAGE = Effort(judged_images=math.inf)
-QUICK = Effort(judged_images=200, iterations=30)
+class FittedFold(NamedTuple):
+    """One fold's rows, and its classifier for the features as they are."""
+
+    trained: Tensor
+    """Whether each row is trained on."""
+    judged: Tensor
+    layer: Linear
 
 
 class CrossValidated(NamedTuple):
@@ -54,6 +59,7 @@ class CrossValidated(NamedTuple):
     """The rows that a fold left out while it still had their class."""
     logits: Tensor
     """Their calibrated logits, from the fold that did not see them."""
+    folds: list[FittedFold]
 
 
 class _Fold(NamedTuple):
@@ -66,8 +72,8 @@ class _Choice(NamedTuple):
     strength: float
     loss: float
     logits: Tensor
-    start: Linear | None
-    """One fold's solution, from which the final fit starts."""
+    solutions: list[Linear]
+    """One for each fold."""
 
 
 @torch.enable_grad()
@@ -112,7 +118,7 @@ def cross_validated(
     *,
     seed: int,
     device: torch.device,
-    effort: Effort = THOROUGH,
+    effort: float = THOROUGH,
     balanced: bool = True,
 ) -> CrossValidated:
     """Choose the strength and the calibration on folds of whole groups, and then fit on all the rows.
@@ -128,17 +134,24 @@ def cross_validated(
 
     folds = _usable_folds(fold_numbers(labels, groups, _FOLDS, seed).to(device), targets, effort)
     judged = torch.cat([targets[:0], *(fold.judged for fold in folds)])
-    choice = _Choice(_USUAL_STRENGTH, math.inf, inputs.new_empty(0, classes), None)
+    choice = _Choice(_USUAL_STRENGTH, math.inf, inputs.new_empty(0, classes), [])
     sharpness = 1.0
     if folds:
-        choice = _best_strength(inputs, targets, classes, folds, weights, effort) or choice
+        choice = _best_strength(inputs, targets, classes, folds, weights) or choice
     if len(choice.logits):
         sharpness = best_sharpness(choice.logits, targets[judged]).factor
 
-    solution = logistic_regression(inputs, targets, classes, choice.strength, weights, choice.start)
-    weight = solution.weight.cpu() * sharpness * scale
-    bias = solution.bias.cpu() * sharpness - weight @ mean
-    return CrossValidated(Linear(weight, bias), choice.strength, judged.cpu(), choice.logits.cpu() * sharpness)
+    def for_features(solution: Linear) -> Linear:
+        weight = solution.weight.cpu() * sharpness * scale
+        return Linear(weight, solution.bias.cpu() * sharpness - weight @ mean)
+
+    start = next(iter(choice.solutions), None)
+    layer = for_features(logistic_regression(inputs, targets, classes, choice.strength, weights, start))
+    fitted_folds = [
+        FittedFold(fold.trained.cpu(), fold.judged.cpu(), for_features(solution))
+        for fold, solution in zip(folds, choice.solutions, strict=False)
+    ]
+    return CrossValidated(layer, choice.strength, judged.cpu(), choice.logits.cpu() * sharpness, fitted_folds)
 
 
 def class_weights(labels: Tensor, classes: int) -> Tensor:
@@ -165,18 +178,18 @@ def fold_numbers(labels: Tensor, groups: np.ndarray, count: int, seed: int) -> T
     return group_folds[group_of_image]
 
 
-def _usable_folds(numbers: Tensor, labels: Tensor, effort: Effort) -> list[_Fold]:
+def _usable_folds(numbers: Tensor, labels: Tensor, effort: float) -> list[_Fold]:
     folds: list[_Fold] = []
     for number in range(_FOLDS):
         trained = numbers != number
         judged = ~trained & torch.isin(labels, labels[trained])
-        if judged.any() and sum(len(fold.judged) for fold in folds) < effort.judged_images:
+        if judged.any() and sum(len(fold.judged) for fold in folds) < effort:
             folds.append(_Fold(trained, judged.nonzero()[:, 0]))
     return folds
 
 
 def _best_strength(
-    inputs: Tensor, labels: Tensor, classes: int, folds: list[_Fold], weights: Tensor | None, effort: Effort
+    inputs: Tensor, labels: Tensor, classes: int, folds: list[_Fold], weights: Tensor | None
 ) -> _Choice | None:
     """Return None if no strength gives a finite loss, as with the features of a run that has diverged."""
     truth = labels[torch.cat([fold.judged for fold in folds])]
@@ -188,7 +201,7 @@ def _best_strength(
             # A fold's penalty shrinks with its images, so that its logits have the scale of the final ones.
             penalty = strength * float(trained.float().mean())
             solution = logistic_regression(
-                inputs[trained], labels[trained], classes, penalty, weights, solutions[place], effort.iterations
+                inputs[trained], labels[trained], classes, penalty, weights, solutions[place], _FOLD_ITERATIONS
             )
             solutions[place] = solution
             pieces.append(solution(inputs[judged]))
@@ -196,5 +209,5 @@ def _best_strength(
         loss = best_sharpness(logits, truth, weights).loss
         if not math.isfinite(loss) or (best and loss >= best.loss):
             break
-        best = _Choice(strength, loss, logits, solutions[0])
+        best = _Choice(strength, loss, logits, list(filter(None, solutions)))
     return best

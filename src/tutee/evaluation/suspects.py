@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tutee.evaluation.solver import EVERY_IMAGE, cross_validated
+from tutee.features.neighbours import nearest
 
 _UNUSUAL = 3.0  # In robust deviations.
-_MAX_CLUSTERED = 50_000
+_TO_LABEL = 50
+_MOST_CANDIDATES = 4000
+_NO_GAIN = 1e-5
 
 
 class Ranked(NamedTuple):
@@ -54,32 +57,35 @@ def wrong_labels(features: Tensor, labels: Tensor, groups: np.ndarray, classes: 
     return _ranked(rows[doubted].numpy(), predicted[doubted].numpy(), lead[doubted].numpy())
 
 
-def to_label(features: Tensor, candidates: np.ndarray, labelled: np.ndarray, count: int) -> Ranked:
-    """The most typical image of each cluster that has no labelled one, with the share of images that it stands for."""
-    from sklearn.cluster import MiniBatchKMeans  # Slow to import.
+def to_label(features: Tensor, candidates: np.ndarray, labelled: np.ndarray, count: int = _TO_LABEL) -> Ranked:
+    """The images whose labels would tell most, each with the share of the candidates that it stands for.
 
-    if not len(candidates):
-        return Ranked(candidates, candidates, np.empty(0))
+    Each in turn most raises the candidates' mean similarity to their nearest labelled image (Bae et al. 2024).
+    """
     candidates = _thinned(candidates)
-    unit = F.normalize(features[candidates].float(), dim=1).numpy()
-    known = F.normalize(features[_thinned(labelled)].float(), dim=1).numpy()
-    distinct = len(np.unique(unit[:5000], axis=0))
-    clusters = min(distinct, count + min(len(known), 3 * count))
-    means = MiniBatchKMeans(clusters, n_init=3, random_state=0).fit(unit)
+    unit = F.normalize(features[candidates].float(), dim=1)
+    similarities = _kernel(unit @ unit.T)
+    covered = torch.zeros(len(unit))
+    if len(labelled) and len(unit):
+        covered = _kernel(nearest(features[labelled].float(), unit, 1).similarities[:, 0])
 
-    sizes = np.bincount(means.labels_, minlength=clusters)
-    covered: np.ndarray = np.zeros(clusters)
-    if len(known):
-        covered = np.bincount(means.predict(known), minlength=clusters)
-    least_covered_first = np.lexsort((-sizes, covered / np.maximum(sizes, 1)))
-    chosen = [cluster for cluster in least_covered_first if sizes[cluster]][:count]
+    chosen: list[int] = []
+    stands_in = torch.full((len(unit),), -1)
+    for place in range(min(count, len(unit))):
+        gains = (similarities - covered).relu_().sum(1)
+        if gains.max() < _NO_GAIN:  # Only copies of labelled and chosen images are left.
+            break
+        chosen.append(row := int(gains.argmax()))
+        stands_in[similarities[row] > covered] = place
+        covered = covered.maximum(similarities[row])
+    shares = (stands_in + 1).bincount(minlength=len(chosen) + 1)[1:] / max(len(unit), 1)
+    return Ranked(candidates[chosen], candidates[chosen], shares.numpy())
 
-    typical = []
-    for cluster in chosen:
-        members = np.flatnonzero(means.labels_ == cluster)
-        typical.append(members[(unit[members] @ means.cluster_centers_[cluster]).argmax()])
-    return Ranked(candidates[typical], candidates[typical], sizes[chosen] / len(unit))
+
+def _kernel(cosines: Tensor) -> Tensor:
+    """The Gaussian kernel of unit vectors."""
+    return (2 * (cosines - 1)).exp()
 
 
 def _thinned(rows: np.ndarray) -> np.ndarray:
-    return rows[:: 1 + len(rows) // _MAX_CLUSTERED]
+    return rows[:: 1 + len(rows) // _MOST_CANDIDATES]

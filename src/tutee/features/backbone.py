@@ -10,9 +10,11 @@ from torch import nn
 
 from tutee.data.preprocess import Crops, Preprocessing
 from tutee.features.cost import Cost, cost_of
+from tutee.features.network import FeatureSpec
 from tutee.model_io.pretrained import Pretrained
+from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.backbones.architecture import Architecture
-from tutee.nets.backbones.families import fitted
+from tutee.nets.backbones.families import adaptor_for, fitted
 
 _BATCH_NORM_BATCHES = 16
 
@@ -57,6 +59,21 @@ class Backbone:
     @property
     def cost(self) -> Cost:
         return cost_of(self.weights.architecture, self.size, self.channels)
+
+    @property
+    def width(self) -> int:
+        """Of the pooled feature."""
+        return self._meta_adaptor.width
+
+    @property
+    def all_depths(self) -> FeatureSpec:
+        """The means of some earlier stages, and then the pooled feature. A model that is one stage has only that."""
+        return FeatureSpec("pooled", self._meta_adaptor.pooled_depths() or None)
+
+    @property
+    def _meta_adaptor(self) -> Adaptor:
+        model = self.architecture.meta_model
+        return adaptor_for(model)(model, self.size)
 
     @property
     def module(self) -> Any:

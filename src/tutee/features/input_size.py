@@ -11,6 +11,7 @@ from tutee.nets.backbones.families import adaptor_for
 
 SMALLEST_FAIR_SIDE = 112  # Public models see little in fewer pixels.
 LARGEST_SIDE = 224
+_ANY = 2**16
 
 
 class SizeBounds(NamedTuple):
@@ -28,6 +29,8 @@ class SizeBounds(NamedTuple):
 
 FAIR = SizeBounds(min_side=SMALLEST_FAIR_SIDE)
 """Loses nothing of the images, and is not too small for the model. Models are compared at this size."""
+BEST = SizeBounds(min_side=LARGEST_SIDE, max_side=_ANY, max_steps=_ANY)
+"""Public models do best at about the size that they were made for, even on far smaller images."""
 CHEAPEST = SizeBounds(max_side=SMALLEST_FAIR_SIDE, min_steps=4, rounding=math.floor)
 """The least at which training is worth while."""
 DENSE_PROBE = SizeBounds(min_steps=2, max_steps=16, within_own=False)
@@ -70,11 +73,11 @@ def input_size(
 
     if bounds.within_own and steps * step >= min(own):
         return own
-    if not bounds.within_own and _has_fixed_input(architecture, own):
+    if not bounds.within_own and has_fixed_input(architecture, own):
         return own
     return nearest_size(architecture, (steps * step, steps * step))
 
 
-def _has_fixed_input(architecture: Architecture, own: Size) -> bool:
+def has_fixed_input(architecture: Architecture, own: Size) -> bool:
     model = architecture.meta_model
     return adaptor_for(model).size_args(model, own).keys() == {"img_size"}

@@ -51,7 +51,7 @@ class FeatureNetwork(nn.Module):
         if spec.kind == "dense":
             stages, self.grid_shapes = dense_levels(adaptor, preprocessing.pixel_format.channels, depths=spec.depths)
         else:
-            stages = stages_carrying(adaptor, spec.depths or (), grid=spec.kind == "patches")
+            stages = stages_carrying(adaptor, spec.depths or (), grid=spec.kind == "patches", means=True)
         self.network = Network(stages).eval()
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -64,7 +64,7 @@ class FeatureNetwork(nn.Module):
 
         pooled = flow[STREAM]
         if earlier := carried_levels(flow):
-            pooled = torch.cat([*(flow[name].mean((1, 2)) for name in earlier), pooled], dim=1)
+            pooled = torch.cat([*(flow[name] for name in earlier), pooled], dim=1)
         if self.spec.kind == "pooled":
             return [pooled]
 
@@ -72,6 +72,14 @@ class FeatureNetwork(nn.Module):
         if not isinstance(grid, Tensor) or grid.ndim != 4:
             raise InputError(f"{self._model_name} gives no grid of patch features")
         return [pooled, grid]
+
+
+class PooledFeatures(FeatureNetwork):
+    """The same for pooled features alone, as the one tensor that a head takes."""
+
+    def forward(self, images: Tensor) -> Tensor:  # type: ignore[override]
+        (pooled,) = super().forward(images)
+        return pooled
 
 
 def inference_context(images: Tensor) -> Context:

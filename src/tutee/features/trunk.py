@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tutee.features.crops import CropSet, FeatureTable
 from tutee.features.network import STREAM, FeatureNetwork, inference_context
+from tutee.nets.backbones.levels import is_carrier
 from tutee.nets.stage import Flow, Network, Stage
 from tutee.system.devices import inferring
 
@@ -41,15 +42,21 @@ class TrunkOutputs:
         return bool(self.stages)
 
     def features(self, network: FeatureNetwork, images: CropSet) -> Iterator[FeatureTable]:
-        """Yield the pooled features of each batch. The network's frozen stages must hold the starting weights."""
+        """Yield the pooled features of each batch. The network's frozen stages must hold the starting weights.
+
+        One set of images must always be read at the same depths.
+        """
         stages = list(network.network.stages)
-        trunk = list(itertools.takewhile(lambda stage: stage.name in self.stages, stages))
+        trunk = list(itertools.takewhile(self._is_constant, stages))
         like = next(network.parameters())
         for numbers, output in self._kept.get(images) or self._compute(trunk, images, like):
             # A block may work in place on what it is given, so it gets a copy.
             flow = {name: tensor.to(like.device, copy=True) for name, tensor in output.items()}
             (pooled,) = network.features_in(_run(stages[len(trunk) :], flow))
             yield FeatureTable(numbers, pooled)
+
+    def _is_constant(self, stage: Stage) -> bool:
+        return stage.name in self.stages or is_carrier(stage)
 
     def _compute(self, trunk: Sequence[Stage], images: CropSet, like: Tensor) -> Iterator[_Output]:
         kept = []

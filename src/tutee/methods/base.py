@@ -74,6 +74,15 @@ class StoredTargets(NamedTuple):
     """What the teachers see; by default a size that is fair to each."""
 
 
+class Partners(NamedTuple):
+    """Whom a view that is marked `partner` shows. One of these is drawn, each with the same chance."""
+
+    neighbours: int
+    """So many of the images that are nearest by the starting weights. It stands in itself for any one-sided one."""
+    own: int
+    """The image itself, so many times."""
+
+
 @dataclass
 class Validation:
     """A method's own look at some held-out images."""
@@ -200,6 +209,11 @@ class Method(ABC, Generic[Own]):
     @classmethod
     def stored_targets(cls, options: Any) -> StoredTargets | None:
         """Ask for the teachers to be run once on each image. The views then carry its target as `STORED_TARGET`."""
+        return None
+
+    @classmethod
+    def partners(cls, options: Any) -> Partners | None:
+        """Ask for each image's neighbours to be found before the run."""
         return None
 
     @classmethod

@@ -1,4 +1,8 @@
-"""SimCLR (Chen et al. 2020): each view picks out its partner among all the other views of the batch."""
+"""SimCLR (Chen et al. 2020): each view picks out its partner among all the other views of the batch.
+
+That pushes apart images of one class, which a trained model rightly keeps together. So when it continues one, the
+partner is often a near neighbour (Dwibedi et al. 2021).
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,19 +16,28 @@ from torch.nn import functional as F
 
 from tutee.config.defaults import Scale
 from tutee.config.presets import IMAGENET_SIZE
-from tutee.config.settings import Count, Positive, Section, Settings
+from tutee.config.settings import Count, NonNegative, Positive, Section, Settings
 from tutee.config.tables import Table
 from tutee.data.augment.draws import ViewGroup
+from tutee.methods.anchor import anchored_stages, patch_drift
 from tutee.methods.assessment import Findings, Panel
-from tutee.methods.base import Loss, Method, Sum
+from tutee.methods.base import Loss, Method, Partners, Sum
 from tutee.nets.backbones.adaptor import Adaptor
-from tutee.nets.stage import Context, Flow
+from tutee.nets.stage import Context, Flow, Network, Stage
 
 _STRONG_COLOUR = {"brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.2, "blur": 0.5, "solarise": 0.0}
+_CONTINUING = {
+    "hidden_layers": 0,
+    "head_batch_norm": False,
+    "temperature": 0.15,
+    "neighbours": 5,
+    "own_views": 3,
+    "anchor_weight": 20.0,
+}
 
 
 class SimclrOptions(Section):
-    """SimCLR's head and temperature."""
+    """SimCLR's head, temperature and partners."""
 
     hidden_layers: Annotated[int, Field(ge=0)] = 1
     """Hidden layers of the head, each as wide as the backbone's feature. With none the head is linear."""
@@ -34,6 +47,12 @@ class SimclrOptions(Section):
     """BatchNorm after each of the head's layers; it sees both views of one micro-batch."""
     temperature: Positive = 0.1
     """Of the softmax over the batch."""
+    neighbours: Annotated[int, Field(ge=0, le=100)] = 0
+    """The second view may show one of so many images that are nearest by `backbone.init`, if that is mutual."""
+    own_views: Annotated[int, Field(ge=0, le=100)] = 1
+    """It shows the image itself as often as it shows so many of those."""
+    anchor_weight: NonNegative = 0.0
+    """Weight of the patch features' cosine distance from those of the starting weights."""
 
 
 def partner_logits(projections: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -50,14 +69,14 @@ class Simclr(Method[SimclrOptions]):
     name = "simclr"
     Options = SimclrOptions
     coupled = ("both",)
-    shown_options = ("hidden_layers", "out_dim", "temperature")
+    shown_options = ("hidden_layers", "out_dim", "temperature", "neighbours")
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
         if scale.pretrained:  # Behind a linear head the backbone itself has to change, and it is what is kept.
             lr = float(f"{scale.between(3e-4, 1e-4) * math.sqrt(scale.batch_size / 64) * 256 / scale.batch_size:.3g}")
             return {
-                "method": {"hidden_layers": 0, "head_batch_norm": False, "temperature": 0.15},
+                "method": _CONTINUING,
                 "optimizer": scale.optimizer_settings({"lr": lr, "betas": (0.9, 0.95), "weight_decay": 0.0}),
             }
         adamw = {"lr": scale.adamw_lr(1.2e-2, 5e-4), "weight_decay": 0.05}
@@ -84,6 +103,12 @@ class Simclr(Method[SimclrOptions]):
         }
 
     @classmethod
+    def partners(cls, options: SimclrOptions) -> Partners | None:
+        if not options.neighbours:
+            return None
+        return Partners(options.neighbours, options.own_views)
+
+    @classmethod
     def panels(cls, settings: Settings, findings: Findings) -> Sequence[Panel]:
         meaning = "How often a view picks out its partner in the batch."
         chance = 1 / (2 * settings.train.batch_size - 1)
@@ -104,10 +129,19 @@ class Simclr(Method[SimclrOptions]):
                 head.append(norm)
             if hidden:
                 head.append(nn.ReLU())
-        self.student = backbone.network(projector=head)
+
+        self._is_anchored = options.anchor_weight > 0 and backbone.grid_shape(self.settings.data.channels) is not None
+        stages = anchored_stages(backbone, "both", views=2) if self._is_anchored else backbone.stages()
+        self.student = Network([*stages, Stage("projector", {"projector": head})])
 
     def views(self) -> Sequence[ViewGroup]:
-        return [ViewGroup("both", ("first", "second"))]
+        return [ViewGroup("both", ("first", "second"), partner=1 if self.options.neighbours else None)]
+
+    def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
+        if not self._is_anchored:
+            return Loss({})
+        drift = patch_drift(output, "both")
+        return Loss({"anchor_loss": Sum(self.options.anchor_weight * drift.total, drift.count)})
 
     def batch_loss(self, output: Flow, target: Flow, context: Context) -> Loss:
         logits, partners = partner_logits(output["both"], self.options.temperature)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import timm
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.timm_folder import check_loads_back, write_timm_folder
@@ -37,6 +36,11 @@ class TimmClassifier(NamedTuple):
     bias: Tensor
     classes: Sequence[str]
 
+    def layer(self) -> nn.Linear:
+        layer = nn.Linear(self.weight.shape[1], len(self.bias), device="meta")
+        layer.load_state_dict({"weight": self.weight, "bias": self.bias}, assign=True)
+        return layer
+
 
 @torch.no_grad()
 def state_with_classifier(backbone: Pretrained, head: TimmClassifier) -> dict[str, Tensor] | None:
@@ -55,7 +59,7 @@ def state_with_classifier(backbone: Pretrained, head: TimmClassifier) -> dict[st
         return None
 
     model.load_state_dict(state)
-    expected = F.linear(backbone.create()(images), head.weight, head.bias)
+    expected = head.layer()(backbone.create()(images))
     if (model(images) - expected).norm() > 1e-3 * expected.norm():
         return None
     return state

@@ -7,16 +7,28 @@ from pydantic import BaseModel, Field, SerializeAsAny, ValidationInfo, field_val
 
 from tutee import tasks
 from tutee.data.catalogue.stored import Kept
-from tutee.evaluation.scores import WithTwins
+from tutee.evaluation.scores import Difference, WithTwins
 from tutee.methods.assessment import Verdict
 from tutee.system import migrations
 from tutee.system.errors import InputError
 from tutee.system.files import check_holds_weights, json_values, write_json
 from tutee.system.outputs import OutputFolder
 from tutee.system.stored import Damaged
+from tutee.tasks.probe_table import lead_text
 from tutee.tasks.tally import Scored, Scores
 
 _ALIKE = "images of this same collection. Another day, place or camera may score far lower"
+
+
+class RivalScore(BaseModel):
+    """How a simpler model does with the same targets."""
+
+    title: str
+    cross_validated: float | None
+    score: float | None = None
+    """On the held-out images."""
+    lead: Difference | None = None
+    """The kept model's score less this one's."""
 
 
 class Fit(BaseModel):
@@ -37,6 +49,11 @@ class Fit(BaseModel):
     """What the training images chose for a frozen backbone's head: the L2 strength, or a segmenter's dropout."""
     cross_validated: float | None = None
     """The score on training images that the head was not fitted to."""
+    description: str = ""
+    """A sentence on what the head reads and has learnt from."""
+    rivals: list[RivalScore] = []
+    to_label: str | None = None
+    """The name of the table, in the run's folder, of the images whose labels would tell most."""
     scores: SerializeAsAny[Scores] | None = None
     with_twins: WithTwins | None = None
     data: dict[str, Any] = {}
@@ -70,11 +87,32 @@ class Fit(BaseModel):
             return Verdict("unsure", sentence)
         if self.data.get("val_share"):
             sentence += f" The score is an estimate for other {_ALIKE}."
+        if better := self._better_rival():
+            return Verdict("unsure", f"{sentence} But {better.title} gives {metric.text(better.score or 0)}.")
         if all(metric.is_better(end, self.scores.commonest) for end in self.scores.interval):
             return Verdict("good", sentence)
         if metric.is_better(self.scores.score, self.scores.commonest):
             return Verdict("unsure", sentence)
         return Verdict("bad", sentence)
+
+    def _better_rival(self) -> RivalScore | None:
+        """Return one that is ahead at 95% confidence."""
+        metric = tasks.named(self.task).metric
+        for rival in self.rivals:
+            if rival.lead and all(metric.is_better(0, end) for end in (rival.lead.low, rival.lead.high)):
+                return rival
+        return None
+
+    def comparison_rows(self) -> list[list[str]]:
+        """Return a table of this model beside its rivals, with the headings first. It is empty without any."""
+        text = tasks.named(self.task).metric.text
+        if self.scores and self.rivals:
+            rows = [["", "held out", "this model's lead"], ["this model", text(self.scores.score), ""]]
+            return rows + [[rival.title, text(rival.score or 0), lead_text(rival.lead)] for rival in self.rivals]
+
+        estimates = {"this model": self.cross_validated} | {rival.title: rival.cross_validated for rival in self.rivals}
+        rows = [[title, text(estimate)] for title, estimate in estimates.items() if estimate is not None]
+        return [["", "cross-validated"], *rows] if len(rows) > 1 else []
 
 
 class FittedRun:

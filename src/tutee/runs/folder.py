@@ -88,6 +88,7 @@ class RunFolder:
         self.earlier = self.path / "earlier"
         self.baselines = self.path / "baselines.json"
         self.targets = self.path / "targets.safetensors"
+        self.neighbours = self.path / "neighbours.safetensors"
         self.init_copy = self.path / "models" / "init"
         self.teacher_copy = self.path / "models" / "teacher"
         self.pictures = self.path / "pictures"
@@ -167,8 +168,9 @@ class RunFolder:
 
         self.backbone_output(overwrite=True).discard()
 
-        results = (self.summary, self.assessment, self.metrics, self.baselines, self.targets, self.decoder, self.trace)
-        for file in (*results, self.gallery, self.report, self.config, self.manifest, self.marker):
+        results = (self.summary, self.assessment, self.metrics, self.baselines, self.decoder, self.trace)
+        stored_passes = (self.targets, self.neighbours)
+        for file in (*results, *stored_passes, self.gallery, self.report, self.config, self.manifest, self.marker):
             file.unlink(missing_ok=True)
 
     def keep_result(self, steps: int) -> Path:

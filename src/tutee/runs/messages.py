@@ -126,6 +126,11 @@ def result_lines(summary: Summary, assessment: Assessment, folder: Path) -> list
     selection = summary.selection
     if selection and 0 < selection.step < summary.steps:
         lines.append(f"The weights of step {selection.step:,} did best on {selection.evidence}, and are the ones kept.")
+    if summary.guarded and 0 < summary.guarded.share < 1:
+        lines.append(f"It keeps {summary.guarded.share:.0%} of the weights' change, since more would part neighbours.")
+    if summary.to_label:
+        table = folder / summary.to_label
+        lines.append(f"{table} lists the images whose labels would tell most. Fill it in, and give it to --labels.")
     return [*lines, *_tables(summary), *_own_scores(summary), *_skipped(summary)]
 
 

@@ -46,6 +46,16 @@ class Selection(BaseModel):
         return int(getattr(self, name, 0))
 
 
+class Guarded(BaseModel):
+    """How much of the change in the weights a run has kept, by the neighbours that its start gives some images."""
+
+    share: float
+    """From 0 for the starting weights to 1 for the trained ones."""
+    surviving: float
+    """The share of the start's firmest pairs of neighbours that are still near each other."""
+    images: int
+
+
 class Summary(BaseModel):
     """The file's content, in its order. Accuracies are fractions, and a number that was not finite is None."""
 
@@ -78,6 +88,10 @@ class Summary(BaseModel):
     warnings: list[str]
     notices: list[str]
     selection: Selection | None = None
+    guarded: Guarded | None = None
+    """None where the training targets chose other weights, or nothing was checked."""
+    to_label: str | None = None
+    """The name of the table, in the run's folder, of the images whose labels would tell most."""
     time_budget: float | None = None
     judged_on: int | None = None
     """A checksum of the held-out images and of the targets behind the scores."""
@@ -99,6 +113,15 @@ class Summary(BaseModel):
 
     def stored(self) -> dict[str, Any]:
         return migrations.SUMMARY.stamped(json_values(self.model_dump()))
+
+    @property
+    def kept_step(self) -> int:
+        """The step of the weights in backbone/, which is 0 for the starting weights."""
+        if self.selection:
+            return self.selection.step
+        if self.guarded and not self.guarded.share:
+            return 0
+        return self.backbone_step or self.steps
 
     @property
     def start_knn(self) -> float | None:

@@ -49,6 +49,7 @@ def by_tables(tables: Sequence[ProbeTable]) -> Verdict | None:
         return None
     first, *others = tables
     found = _against_rivals(first) if _rivals(first) else _from_scratch(first)
+    found = Verdict(found.tone, found.sentence + first.sample_sentence())
     for table in others:
         found = _also_by(table, found)
     return found
@@ -73,7 +74,7 @@ def _beaten(standings: Sequence[Standing]) -> bool:
 
 
 def _named(standing: Standing) -> str:
-    return f"{public_name(standing.contender.name)} at {size_text(standing.contender.size)}"
+    return f"{public_name(standing.contender.name)} at {size_text(standing.contender.size)}{standing.contender.reading}"
 
 
 def _figures(table: ProbeTable, rival: Standing) -> str:
@@ -175,7 +176,7 @@ def _by_accuracies_alone(summary: Summary) -> Verdict | None:
 
 def _also_by(table: ProbeTable, so_far: Verdict) -> Verdict:
     best = max(_rivals(table) or table.standings()[1:], key=lambda rival: rival.score)
-    figures = f"the {table.counted}, {_figures(table, best)}."
+    figures = f"the {table.counted}, {_figures(table, best)}.{table.sample_sentence()}"
     if so_far.tone == "good" and _lead(best).mean < 0:
         return Verdict("unsure", f"Mixed: {so_far.sentence.partition(': ')[2]} But on {figures}")
     return Verdict("bad" if _lead(best).high < 0 else so_far.tone, f"{so_far.sentence} On {figures}")
@@ -194,8 +195,14 @@ def _beside_the_methods_own(own: Verdict, summary: Summary) -> Verdict:
 
 def _start_kept(summary: Summary) -> Verdict | None:
     selection = summary.selection
-    if not (summary.init and selection and selection.step == 0):
+    if not summary.init or summary.kept_step or not (selection or summary.guarded):
         return None
+    if selection is None or selection.trained > selection.start:
+        return Verdict(
+            "unsure",
+            f"Training would have parted images that {public_name(summary.init)} keeps together, so that is exported "
+            "unchanged. It probably knows such images well already.",
+        )
     sentence = (
         f"Training did not improve on the start, so {public_name(summary.init)} is exported unchanged, at "
         f"{size_text(selection.size)}: on {selection.evidence} its {selection.measure} is {selection.start:.1%}, "
@@ -218,6 +225,11 @@ def _unmeasured(summary: Summary) -> str:
             f"{alive}On {selection.evidence}, the {selection.measure} went from {selection.start:.1%} to "
             f"{selection.trained:.1%}. Those also chose the weights, so the gain is unknown until some are held "
             "out with --val."
+        )
+    if summary.init and summary.guarded:
+        return (
+            f"{alive}It keeps together {summary.guarded.surviving:.0%} of the pairs of images that "
+            f"{public_name(summary.init)} finds most alike. The gain is unknown without labels. {_HOW_FEW}"
         )
     if summary.init:
         return (

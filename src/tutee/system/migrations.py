@@ -74,6 +74,14 @@ def _settings_2_to_3(settings: Table) -> None:
     _one_supervised_method(settings)
 
 
+def _settings_3_to_4(settings: Table) -> None:
+    """SimCLR can now pair neighbours and anchor the patches. A run's start no longer competes at a second size."""
+    settings.get("monitor", {}).pop("resize_start", None)
+    method = settings.get("method", {})
+    if method.get("name") == "simclr" and "out_dim" in method:  # A user's own file leaves the rest to the defaults.
+        settings["method"] = {"neighbours": 0, "own_views": 1, "anchor_weight": 0.0} | method
+
+
 def _run_1_to_2(run: Table) -> None:
     """Such a run has only its list of images, and held_out.json if it held out a share."""
     run["has_catalogue"] = False
@@ -81,6 +89,11 @@ def _run_1_to_2(run: Table) -> None:
 
 def _run_2_to_3(run: Table) -> None:
     _one_supervised_method(run["request"])
+
+
+def _run_3_to_4(run: Table) -> None:
+    for settings in (run["request"], run.get("chosen", {})):
+        settings.get("monitor", {}).pop("resize_start", None)
 
 
 def _baselines_1_to_2(baselines: Table) -> None:
@@ -104,6 +117,13 @@ def _baselines_1_to_2(baselines: Table) -> None:
     baselines["measurements"] = {"comparison": by_labels, "segmentation": by_masks}
 
 
+def _baselines_2_to_3(baselines: Table) -> None:
+    """Every model was read at its last depth alone."""
+    for measured in baselines["measurements"].values():
+        for entry in measured:
+            entry["depths"] = 1
+
+
 def _summary_1_to_2(summary: Table) -> None:
     if "comparison" in summary:
         return
@@ -113,6 +133,11 @@ def _summary_1_to_2(summary: Table) -> None:
     baselines = summary["baselines"]
     if summary["init"] and "untrained" in baselines:
         baselines["init"] = baselines.pop("untrained")
+
+
+def _summary_2_to_3(summary: Table) -> None:
+    """The whole change in the weights was kept, and no images were listed for labelling."""
+    summary |= {"guarded": None, "to_label": None}
 
 
 def _checkpoint_1_to_2(state: Table) -> None:
@@ -131,28 +156,41 @@ def _fit_2_to_3(fit: Table) -> None:
         scores["score"] = scores["accuracy"] if scores.get("miou") is None else scores["miou"]
 
 
+def _fit_3_to_4(fit: Table) -> None:
+    """The model was compared with no other, and no images were listed for labelling."""
+    fit |= {"description": "", "rivals": [], "to_label": None}
+
+
 def _head_1_to_2(head: Table) -> None:
     """The commonest class of the training images was not stored."""
     head.setdefault("commonest", None)
 
 
+def _head_2_to_3(head: Table) -> None:
+    """A classifier read the pooled feature alone."""
+    if head["name"] == "classification":
+        head["depths"] = []
+
+
 # A training run.
-RUN = Format((_run_1_to_2, _run_2_to_3))
+RUN = Format((_run_1_to_2, _run_2_to_3, _run_3_to_4))
 """run.json."""
-SETTINGS = Format((_settings_1_to_2, _settings_2_to_3))
+SETTINGS = Format((_settings_1_to_2, _settings_2_to_3, _settings_3_to_4))
 """config.toml, and the copies of it in run.json and in an alignment record."""
-SUMMARY = Format((_summary_1_to_2,))
+SUMMARY = Format((_summary_1_to_2, _summary_2_to_3))
 """summary.json."""
 ASSESSMENT = Format()
 """assessment.json."""
 CHECKPOINT = Format((_checkpoint_1_to_2,))
 """checkpoints/*/state.json."""
-BASELINES = Format((_baselines_1_to_2,))
+BASELINES = Format((_baselines_1_to_2, _baselines_2_to_3))
 """baselines.json."""
 BEST_SCORE = Format()
 """best/*/score.json and earlier/*/score.json."""
 STORED_TARGETS = Format()
 """The metadata of targets.safetensors."""
+STORED_NEIGHBOURS = Format()
+"""The metadata of neighbours.safetensors."""
 DECODER = Format()
 """The metadata of decoder.safetensors."""
 GALLERY = Format()
@@ -169,9 +207,9 @@ HELD_OUT = Format()
 """held_out.json, which runs had before they had a catalogue. It is no longer written."""
 
 # A fitted run.
-FIT = Format((_fit_1_to_2, _fit_2_to_3))
+FIT = Format((_fit_1_to_2, _fit_2_to_3, _fit_3_to_4))
 """fit.json."""
-HEAD = Format((_head_1_to_2,))
+HEAD = Format((_head_1_to_2, _head_2_to_3))
 """The JSON under "task" in the metadata of head.safetensors."""
 SEEN_IMAGES = Format()
 """The metadata of seen.safetensors."""

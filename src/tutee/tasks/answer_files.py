@@ -91,6 +91,8 @@ class AnswerTable(AnswerWriter):
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, str):
         return label_cell(value)
+    if isinstance(value, bool):
+        return str(value).lower()
     if isinstance(value, float):
         return float(f"{value:.{_DIGITS}g}")
     return value

@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,10 +18,11 @@ from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.survey import Survey
 from tutee.evaluation.scores import HeldOut, Metric
+from tutee.evaluation.suspects import Ranked
 from tutee.features.backbone import Backbone
 from tutee.features.crops import CropSet, FeatureTable, none_readable
 from tutee.features.extractor import Extractor
-from tutee.features.network import POOLED, FeatureSpec
+from tutee.features.network import POOLED, FeatureSpec, PooledFeatures
 from tutee.features.placement import Placement
 from tutee.model_io.fitted_folder import StoredHead, TimmClassifier
 from tutee.system import terminal
@@ -58,17 +59,20 @@ class FitJob:
     seed: int
     fine_tuner: FineTuner | None
     """None unless the backbone is to be trained too."""
+    download: Backbone | None
+    """The model that the backbone was adapted from, or else the backbone itself. None asks for no comparison."""
+    unlabelled: int | None = None
+    """The most images without a target that may be learnt from, if the user has said so."""
     resumed_images: np.ndarray | None = None
     """The images that an interrupted fine-tuning trains on, where they were not drawn as they would be today."""
     unreadable: dict[str, str] = field(default_factory=dict)
     """The task adds the images that it had to skip."""
 
-    def pooled_features(self, numbers: np.ndarray, backbone: Backbone | None = None) -> FeatureTable:
+    def pooled_features(self, numbers: np.ndarray, backbone: Backbone, spec: FeatureSpec = POOLED) -> FeatureTable:
         """Return the features of those of these training images that can be read, by way of the cache."""
-        backbone = backbone or self.backbone
         images = CropSet(self.split.train, numbers, backbone.preprocessing, self.placement.workers)
         with terminal.counting("Embedding", len(numbers)) as advance:
-            table = Extractor(backbone, self.placement, cached=True).table(images, advance)
+            table = Extractor(backbone, self.placement, spec, cached=True).table(images, advance)
         self.unreadable.update(images.unreadable)
         if not len(table.numbers):
             raise none_readable(images.source, images.unreadable)
@@ -85,6 +89,21 @@ class Fitted(NamedTuple):
     """What the training images chose for the head, such as an L2 strength."""
     cross_validated: float | None = None
     """The score on training images that the head was not fitted to."""
+    description: str = ""
+    """A sentence on what the head reads and has learnt from, where the fit had a choice."""
+    rivals: Sequence["Rival"] = ()
+    to_label: Ranked | None = None
+    """The training images whose targets would tell most."""
+
+
+class Rival(NamedTuple):
+    """A simpler model from the same targets, which the report sets beside the kept one."""
+
+    title: str
+    """As it stands within a sentence."""
+    task: "Task"
+    backbone: Backbone
+    cross_validated: float | None
 
 
 class Task(BaseModel, ABC):
@@ -102,7 +121,6 @@ class Task(BaseModel, ABC):
     target: ClassVar[str]
     """What one image's target is called, such as "label"."""
     metric: ClassVar[Metric]
-    features: ClassVar[FeatureSpec] = POOLED
     own_settings: ClassVar[tuple[str, ...]] = ("tile",)
     """The `data` settings that it takes, among those that some tasks have no use for."""
     reads_masks: ClassVar[bool] = False
@@ -153,11 +171,16 @@ class Task(BaseModel, ABC):
 
     # Answers.
 
+    @property
+    def features(self) -> FeatureSpec:
+        """What the head reads of the backbone."""
+        return POOLED
+
     def head(self) -> nn.Module:
         """Return the module that takes the features to the output."""
         outputs, width = self.state["weight"].shape
         layer = nn.Linear(width, outputs, device="meta")
-        layer.load_state_dict(self.state, assign=True)
+        layer.load_state_dict({name: self.state[name] for name in ("weight", "bias")}, assign=True)
         return layer.requires_grad_(False).eval()
 
     def answers(
@@ -168,15 +191,19 @@ class Task(BaseModel, ABC):
         crops.unreadable = unreadable
         head = self.head().to(extractor.placement.device)
         for batch, features in extractor.stream(crops):
-            yield from map(Answer, batch.numbers.tolist(), head(*features).cpu())
+            yield from map(Answer, batch.numbers.tolist(), self.outputs(head, *features))
+
+    def outputs(self, head: nn.Module, features: Tensor) -> Iterable[Any]:
+        """Return the output for each row of features: by default the head's, on the CPU."""
+        return head(features).float().cpu()
 
     @abstractmethod
     def describe(self, output: Any) -> Row:
         """Turn one answer's output into what `writer` writes for it: by default, a value for each of its columns."""
 
-    def caveat(self) -> str | None:
+    def caveats(self) -> Iterable[str]:
         """Return what `predict` should say of all this head's answers."""
-        return None
+        return ()
 
     # Scores.
 
@@ -196,17 +223,21 @@ class Task(BaseModel, ABC):
 
     def module(self, backbone: nn.Module, preprocessing: Preprocessing) -> nn.Module:
         """Return the timm model and the head as one module, which takes normalised images."""
+        if self.features.depths:
+            backbone = PooledFeatures(backbone, preprocessing, self.features, fast=False)
         return nn.Sequential(backbone, self.head()).eval()
 
     def predict_picture(self, module: nn.Module, picture: Picture, preprocessing: Preprocessing) -> Any:
         """Return what `tutee.load(RUN).predict` gives for one image. `module` comes from `self.module`."""
         return self.describe(self.output_for(module, picture, preprocessing))
 
-    def output_for(self, module: nn.Module, picture: Picture, preprocessing: Preprocessing) -> Tensor:
+    def output_for(self, module: nn.Module, picture: Picture, preprocessing: Preprocessing) -> Any:
         if self.tile and any(side > 2 * tile for side, tile in zip(picture.size, self.tile, strict=True)):
             raise InputError(f"the model takes tiles of {self.tile[0]}x{self.tile[1]}; give one, or use tutee.predict")
         crops = torch.from_numpy(preprocessing.crop(picture).copy())[None]
-        return module(preprocessing.inputs(crops, next(module.parameters())))[0].float().cpu()
+        reader, head = module.children()
+        (output,) = self.outputs(head, reader(preprocessing.inputs(crops, next(module.parameters()))))
+        return output
 
     def timm_classifier(self) -> TimmClassifier | None:
         """Return the head in the form in which timm could load it with the backbone."""

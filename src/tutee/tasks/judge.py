@@ -72,6 +72,8 @@ class Candidate(NamedTuple):
     """Is given if the model's frozen stages hold the run's starting weights."""
     cached: bool = False
     """Whether it was trained elsewhere, so that its features are worth keeping in the cache."""
+    all_depths: bool = False
+    """Whether pooled features are read from earlier depths too."""
 
 
 class PassCosts(NamedTuple):
@@ -129,13 +131,6 @@ class Judge(ABC):
     @abstractmethod
     def for_run(cls, job: JudgeJob) -> Self | None:
         """Return None unless the images have its targets, and there is something for them to decide."""
-
-    @classmethod
-    def quick_scores(
-        cls, backbones: Sequence[Backbone], train: Source, at_most: int, device: torch.device
-    ) -> list[float] | None:
-        """Score each backbone on a few training images, before any run exists. Return None if it cannot."""
-        return None
 
     @abstractmethod
     def afford(self, costs: PassCosts, budget: float) -> Affordable:

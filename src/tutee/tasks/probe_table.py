@@ -44,6 +44,8 @@ class Contender(BaseModel):
     gflop: float
     """For one image."""
     parameters: int
+    depths: int = 1
+    """From how many depths its pooled features are read."""
 
     @staticmethod
     def of(role: Role, name: str, backbone: Backbone) -> "Contender":
@@ -56,8 +58,13 @@ class Contender(BaseModel):
     @property
     def title(self) -> str:
         if self.role in _ROLE_REMARKS:
-            return f"{public_name(self.name)} ({_ROLE_REMARKS[self.role]})"
+            return f"{public_name(self.name)} ({_ROLE_REMARKS[self.role]}{self.reading})"
         return public_name(self.name)
+
+    @property
+    def reading(self) -> str:
+        """A clause on how it is read, unless that is the usual way."""
+        return f", read at {self.depths} depths" if self.depths > 1 else ""
 
     def cost_cells(self) -> list[str]:
         if not self.parameters:
@@ -100,6 +107,8 @@ class ProbeTable(BaseModel, ABC):
     val_images: int
     twinned: int = 0
     """Held-out images that have a twin in training, and are not among `val_images`."""
+    sampled_from: tuple[int, int] | None = None
+    """How many training and held-out images have its targets, if it used only some of them."""
 
     @abstractmethod
     def standings(self) -> Sequence[Standing]: ...
@@ -120,6 +129,16 @@ class ProbeTable(BaseModel, ABC):
 
     def lines(self) -> list[str]:
         return [self.caption(), *aligned(self.rows())]
+
+    def sample_sentence(self) -> str:
+        """Return what a verdict says of the images that were not used."""
+        if self.sampled_from is None:
+            return ""
+        train, val = self.sampled_from
+        return (
+            f" That rests on {self.train_images:,} of the {train:,} training and {self.val_images + self.twinned:,} of "
+            f"the {val:,} held-out {self.counted}; `tutee eval` uses all."
+        )
 
     def twins_sentence(self, with_twins: float | None) -> str:
         """Return what a caption says of the twins, given the first row's score with them."""

@@ -127,11 +127,15 @@ class Tally(ABC):
         self._numbers.append(answer.number)
         return True
 
+    def counted(self) -> Statistics:
+        """Return the statistics of all the answers so far."""
+        return Statistics(np.array(self._numbers), np.stack(self._rows))
+
     def result(self) -> Scored | None:
         """Return None if no answer could be counted."""
         if self.failure or not self._numbers:
             return None
-        statistics = Statistics(np.array(self._numbers), np.stack(self._rows))
+        statistics = self.counted()
         if self.held_out.twinned[statistics.images].all():
             return Scored(self.metric, None, with_twins(statistics, self.metric, self.held_out))
 

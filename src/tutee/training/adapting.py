@@ -1,25 +1,19 @@
 """What `tutee adapt` chooses from the data and the budget: the input size, the batch and the augmentation."""
 
 import numpy as np
-import torch
 
-from tutee import tasks
-from tutee.config.settings import Data
 from tutee.config.tables import Table
 from tutee.data.survey import Survey
-from tutee.features.backbone import Backbone
-from tutee.features.input_size import CHEAPEST, LARGEST_SIDE, input_size, nearest_size, size_step
+from tutee.features.input_size import BEST, CHEAPEST, has_fixed_input, input_size, nearest_size, size_step
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.adaptor import Size
 from tutee.training.allowance import images_afforded
-from tutee.training.inputs import OpenedInputs
-from tutee.training.judges import larger_fair_size
 
-_ENOUGH_IMAGES = 40_000  # A larger size pays only once the budget trains on this many images at it.
+_ENOUGH_IMAGES = 25_000  # A larger size pays only once the budget trains on this many images at it.
 
-_TRIAL_SHARE = 0.04  # Of the budget, for trying the start at its fair size.
-_MOST_TRIED = 400
-_CLEARLY_BETTER = 0.06
+_GUARD_IMAGES = 400
+_LEAST_GUARD_IMAGES = 100
+_GUARD_SHARE = 0.15  # The most of a budget that its first pass takes.
 
 _MARKED = 0.2  # In deviations of one image's figure.
 # Colour often has meaning in data that a model is adapted to, so it changes only mildly.
@@ -34,13 +28,24 @@ _MILD_COLOUR = {
 }
 
 
-def choose_size(init: Pretrained, survey: Survey, gflop: float | None) -> Size:
-    """Return the largest input at which `gflop` still trains on enough images; without a budget, the smallest."""
+def exported_size(init: Pretrained, survey: Survey) -> Size:
+    """Return the input size of the result. Shrinking the input harms a model, so it keeps the start's best."""
+    return input_size(init.architecture, init.preprocessing.size, max(survey.typical_size), BEST)
+
+
+def training_size(init: Pretrained, survey: Survey, gflop: float | None) -> Size:
+    """Return the largest views at which `gflop` still trains on enough images; without a budget, the smallest.
+
+    What the last blocks learn from small views carries over to the exported size.
+    """
+    largest = exported_size(init, survey)
+    if has_fixed_input(init.architecture, largest):
+        return largest
     size = input_size(init.architecture, init.preprocessing.size, max(survey.typical_size), CHEAPEST)
     if not gflop:
         return size
     step = size_step(init.architecture)
-    for side in range(min(size) + step, min(LARGEST_SIDE, *init.preprocessing.size) + 1, step):
+    for side in range(min(size) + step, min(largest) + 1, step):
         larger = nearest_size(init.architecture, (side, side))
         if images_afforded(init, larger, gflop) < _ENOUGH_IMAGES:
             break
@@ -48,20 +53,11 @@ def choose_size(init: Pretrained, survey: Survey, gflop: float | None) -> Size:
     return size
 
 
-def fair_size_if_better(inputs: OpenedInputs, data: Data, size: Size, device: torch.device, gflop: float) -> Size:
-    """Return `size`, unless the start scores so much better at its fair size that training could not catch up."""
-    init = inputs.init
-    assert init
-    fair = larger_fair_size(init, max(inputs.survey.typical_size), size)
-    if fair is None:
-        return size
-    small, large = (Backbone(init, init.preprocessing_for(data, tried)) for tried in (size, fair))
-    images = min(_MOST_TRIED, int(_TRIAL_SHARE * gflop / large.cost.gflop))
-    for judge in tasks.judges():
-        scores = judge.quick_scores([small, large], inputs.train, images, device)
-        if scores and scores[1] - scores[0] > _CLEARLY_BETTER:
-            return fair
-    return size
+def guard_images(image_gflop: float, gflop: float | None) -> int:
+    """Return how many images the guard looks at, where a forward pass costs `image_gflop` of a budget of `gflop`."""
+    if gflop is None:
+        return _GUARD_IMAGES
+    return min(_GUARD_IMAGES, max(_LEAST_GUARD_IMAGES, int(_GUARD_SHARE * gflop / image_gflop)))
 
 
 def choose_batch_size(images: int, images_seen: float | None) -> int:

@@ -125,6 +125,8 @@ def _of_the_start(evaluator: Evaluator, judge: Judge, state: Mapping[str, Tensor
         start = Backbone(init, evaluator.preprocessing, own.module)
         candidate = Candidate("start", settings.backbone.init, start, evaluator.trunk)
         measured.append(judge.measure(world, candidate, all_probes=True))
+        if judge.has_held_out and judge.table_type.reads_pooled and start.all_depths.depths:
+            measured.append(judge.measure(world, candidate._replace(all_depths=True), all_probes=True))
     if not judge.has_held_out:
         return measured
 
@@ -142,7 +144,7 @@ def _of_the_start(evaluator: Evaluator, judge: Judge, state: Mapping[str, Tensor
 def _is_missing(other: Alternative, judge: Judge, measured: list[Measurement]) -> bool:
     """Return whether the judge needs this model, and has not measured it."""
     if other.role == "start":
-        is_needed = judge.is_cheap and (judge.has_held_out or judge.job.settings.monitor.resize_start)
+        is_needed = judge.is_cheap and judge.has_held_out
         return is_needed and not any(entry.role == "start" and entry.size == other.size for entry in measured)
     known = {(entry.role, entry.name) for entry in measured}
     return judge.has_held_out and (other.role, lasting_name(other.model.name)) not in known

@@ -129,6 +129,7 @@ def _loader(resolved: ResolvedRun, method: Method[Any], device: torch.device, po
         settings.data.shrink,
         carried,
         supervision if isinstance(supervision, MaskCode) else None,
+        _partners(resolved),
     )
 
     data = settings.data
@@ -145,6 +146,18 @@ def _targets(resolved: ResolvedRun, width: int) -> Tensor:
     stand_ins = keyed.uniform(keyed.key("targets", np.arange(_STAND_IN_TARGETS)), width) - 0.5
     rows = np.arange(len(resolved.trained_on)) % _STAND_IN_TARGETS
     return torch.from_numpy(stand_ins).half()[rows]
+
+
+def _partners(resolved: ResolvedRun) -> np.ndarray | None:
+    wanted = resolved.partners
+    if wanted is None:
+        return None
+    numbers = np.arange(len(resolved.trained_on), dtype=np.int32)[:, None]
+    if resolved.neighbours is None:  # For a trial of the step, any other images will do.
+        neighbours = (numbers + 1 + np.arange(wanted.neighbours)) % len(numbers)
+    else:
+        neighbours = resolved.neighbours.numpy()
+    return np.hstack([numbers.repeat(wanted.own, 1), neighbours])
 
 
 def step_inputs(resolved: ResolvedRun, plan: Plan, steps: range, workers: int) -> Iterator[StepInputs]:

@@ -29,7 +29,10 @@ def _backbone(built: BuiltRun) -> str:
     backbone = built.resolved.settings.backbone
     weights = built.method.student.weights()
     parameters = sum(weight.numel() for name, weight in weights.items() if name.startswith("backbone."))
-    return f"{backbone.init or backbone.name}, {parameters / 1e6:.1f}M parameters"
+    line = f"{backbone.init or backbone.name}, {parameters / 1e6:.1f}M parameters"
+    if backbone.size:
+        line += f", judged and exported at {size_text(backbone.size)}"
+    return line
 
 
 def _runtime(built: BuiltRun) -> str:

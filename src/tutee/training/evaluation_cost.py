@@ -19,6 +19,7 @@ CANDIDATES = 3
 _PICTURES_SHARE = 0.01
 _LEAST_PICTURES = 32
 _IMAGES_TIMED = 8
+_GUARD_TRIALS = 2  # How many shares of the change it usually tries.
 
 
 def affordable_evaluations(resolved: ResolvedRun, allowance: Allowance, workers: int) -> Affordable:
@@ -26,6 +27,7 @@ def affordable_evaluations(resolved: ResolvedRun, allowance: Allowance, workers:
     costs = _pass_costs(resolved, allowance.speed, workers)
     parts = [_affordable_pictures(resolved, costs, allowance.seconds)]
     parts += [judge.afford(costs, allowance.seconds) for judge in judges_for(resolved, workers, {})]
+    parts.append(Affordable({}, _guard_seconds(resolved, costs)))
 
     monitor: Table = {}
     for part in parts:
@@ -38,7 +40,13 @@ def evaluation_seconds(resolved: ResolvedRun, speed: float, workers: int) -> flo
     costs = _pass_costs(resolved, speed, workers)
     monitor = resolved.settings.monitor
     pictures = costs.single_pass * min(len(resolved.inputs.train), monitor.sample + 2 * monitor.health_images)
-    return pictures + sum(judge.expected_seconds(costs) for judge in judges_for(resolved, workers, {}))
+    judging = sum(judge.expected_seconds(costs) for judge in judges_for(resolved, workers, {}))
+    return pictures + judging + _guard_seconds(resolved, costs)
+
+
+def _guard_seconds(resolved: ResolvedRun, costs: PassCosts) -> float:
+    images = min(len(resolved.inputs.train), resolved.settings.monitor.guard_images)
+    return images * costs.single_pass * (1 + _GUARD_TRIALS * _share_run_again(resolved))
 
 
 def _affordable_pictures(resolved: ResolvedRun, costs: PassCosts, budget: float) -> Affordable:
@@ -53,13 +61,15 @@ def _affordable_pictures(resolved: ResolvedRun, costs: PassCosts, budget: float)
 def _pass_costs(resolved: ResolvedRun, speed: float, workers: int) -> PassCosts:
     settings = resolved.settings
     reading = _reading_seconds(resolved, workers)
-    first_pass = cost_of(resolved.architecture, settings.views.size, settings.data.channels).gflop / speed
+    first_pass = cost_of(resolved.architecture, settings.input_size, settings.data.channels).gflop / speed
     later_pass = first_pass * _share_run_again(resolved)
 
     held_out_image = 2 * reading + first_pass + later_pass
     train_image = held_out_image
     if resolved.inputs.init:
-        train_image += (CANDIDATES - 1) * later_pass
+        # The start is read in two ways.
+        held_out_image += later_pass
+        train_image += CANDIDATES * later_pass
     others = alternatives(resolved)
     for other in others:
         other_pass = cost_of(other.model.architecture, other.size, other.model.channels).gflop / speed

@@ -15,9 +15,11 @@ from tutee.evaluation import health
 from tutee.features.backbone import Backbone
 from tutee.features.crops import CropSet
 from tutee.features.extractor import Extractor
+from tutee.features.network import POOLED, FeatureSpec
 from tutee.features.placement import Placement
 from tutee.features.trunk import TrunkOutputs
 from tutee.methods.base import Method
+from tutee.nets.backbones.families import adaptor_for
 from tutee.nets.layers.norms import follows_the_batch
 from tutee.nets.stage import Stage
 from tutee.parallel.world import World
@@ -88,13 +90,28 @@ class Evaluator:
         self._module.load_state_dict(state)
         return Backbone.of_module(OWN_NAME, self.resolved.architecture, self._module, self.preprocessing)
 
+    @functools.cached_property
+    def width(self) -> int:
+        """Of the pooled feature."""
+        model = self.resolved.architecture.meta_model
+        return adaptor_for(model)(model, self.preprocessing.size).width
+
+    def start_state(self) -> Mapping[str, Tensor]:
+        """Return the weights of `backbone.init` in the run's architecture."""
+        init = self.resolved.inputs.init
+        assert init
+        with torch.random.fork_rng(devices=[]):
+            module = self.resolved.architecture.create()
+        init.load_into(module)
+        return module.state_dict()
+
     def candidate(self, role: Role, state: Mapping[str, Tensor]) -> Candidate:
         """Return weights of the run itself, for the judges."""
         return Candidate(role, OWN_NAME, self.backbone(state), self.trunk)
 
-    def extractor(self, backbone: Backbone) -> Extractor:
+    def extractor(self, backbone: Backbone, spec: FeatureSpec = POOLED) -> Extractor:
         """Return an extractor that lets through what is not finite, so that the run can report it."""
-        return Extractor(backbone, Placement((self.world.device,), self.workers), finite=False)
+        return Extractor(backbone, Placement((self.world.device,), self.workers), spec, finite=False)
 
     def release(self) -> None:
         """Give the device's memory back to the training."""
@@ -103,7 +120,7 @@ class Evaluator:
 
     def health(self, state: Mapping[str, Tensor]) -> dict[str, float]:
         """Return the effective rank and the spread of the watched images' features."""
-        own = self.extractor(self.backbone(state)).table(self._watched)
+        own = self.extractor(self.backbone(state)).table(self._watched, trunk=self.trunk)
         self.release()
         shares = [share.values for share in self.world.gather(own) if len(share.numbers)]
         if sum(map(len, shares)) < 2:

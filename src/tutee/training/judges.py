@@ -39,24 +39,20 @@ def judges_for(resolved: ResolvedRun, workers: int, unreadable: dict[str, str]) 
     return [judge for kind in tasks.judges() if (judge := kind.for_run(job))]
 
 
-def larger_fair_size(start: Pretrained, image_side: int, size: Size) -> Size | None:
-    """Return the fair size of a run's start, if the run's own `size` is smaller and so unfair to it."""
-    fair = input_size(start.architecture, start.preprocessing.size, image_side)
-    return fair if math.prod(fair) > math.prod(size) else None
-
-
-def start_fair_size(resolved: ResolvedRun) -> Size | None:
-    inputs = resolved.inputs
-    if inputs.init is None:
+def _start_fair_size(resolved: ResolvedRun) -> Size | None:
+    """Return the fair size of a run's start, if the run's own is smaller and so unfair to it."""
+    start = resolved.inputs.init
+    if start is None:
         return None
-    return larger_fair_size(inputs.init, max(inputs.survey.typical_size), resolved.settings.views.size)
+    fair = input_size(start.architecture, start.preprocessing.size, max(resolved.inputs.survey.typical_size))
+    return fair if math.prod(fair) > math.prod(resolved.settings.input_size) else None
 
 
 def alternatives(resolved: ResolvedRun) -> list[Alternative]:
     """Return all of them but the start at the run's own size."""
     inputs = resolved.inputs
     found = []
-    if inputs.init and (fair := start_fair_size(resolved)):
+    if inputs.init and (fair := _start_fair_size(resolved)):
         found.append(Alternative("start", inputs.init, fair))
 
     for teacher in inputs.teachers:
@@ -66,7 +62,7 @@ def alternatives(resolved: ResolvedRun) -> list[Alternative]:
             size = used
         found.append(Alternative("teacher", teacher, size, made_targets=size == used))
 
-    side = max(*inputs.survey.typical_size, *resolved.settings.views.size)
+    side = max(*inputs.survey.typical_size, *resolved.settings.input_size)
     for model in inputs.baselines:
         found.append(Alternative("baseline", model, input_size(model.architecture, model.preprocessing.size, side)))
     return found

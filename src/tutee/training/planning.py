@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tutee.config.settings import Data
-from tutee.config.tables import Table, merge, validate
+from tutee.config.tables import Table, merge
+from tutee.features.cost import cost_of
 from tutee.features.input_size import nearest_size
 from tutee.nets.backbones.adaptor import Size
 from tutee.system.devices import configure_cuda
@@ -20,15 +20,16 @@ from tutee.training.build import BuiltRun
 from tutee.training.estimate import Estimate, estimate
 from tutee.training.evaluation_cost import CANDIDATES, affordable_evaluations, evaluation_seconds
 from tutee.training.inputs import OpenedInputs
+from tutee.training.partners import PASS_SHARE
 from tutee.training.request import TrainingRequest
 from tutee.training.resolve import ResolvedRun, automatic_precision
-from tutee.training.sizing import can_store_targets, measure_data, size_run
+from tutee.training.sizing import size_run
 from tutee.training.targets import TEACHERS_SHARE, teachers_gflop
 
 _CHECKPOINTS = 8  # In one time budget.
 _LEAST_CHECKPOINT_SECONDS = 20
 _MOST_CHECKPOINT_SECONDS = 600
-_LEAST_BATCHES = 4  # However few images the teachers can afford.
+_LEAST_BATCHES = 4  # However few images the pass before the steps can afford.
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,7 @@ def plan_without_clock(request: TrainingRequest, inputs: OpenedInputs) -> Choice
     """Return what follows from the data alone. Only `adapt` chooses anything there."""
     if not (request.adapting and inputs.init):
         return Choices()
-    size = request.given.size or adapting.choose_size(inputs.init, inputs.survey, None)
-    return Choices(_adapted_settings(request, inputs, size, images_seen=None))
+    return Choices(_adapted_settings(request, inputs, None))
 
 
 def plan_within_budget(request: TrainingRequest, inputs: OpenedInputs, device: torch.device, devices: int) -> Choices:
@@ -56,13 +56,9 @@ def plan_within_budget(request: TrainingRequest, inputs: OpenedInputs, device: t
 
     chosen: Table = {}
     if request.adapting and inputs.init:
-        size = request.given.size or _affordable_size(request, inputs, allowance, device)
-        images_seen = images_afforded(
-            inputs.init, nearest_size(inputs.init.architecture, size), allowance.training_gflop
-        )
-        chosen = _adapted_settings(request, inputs, size, images_seen)
-    if inputs.teachers and can_store_targets(request.method_type):
-        chosen = merge(chosen, _affordable_targets(request, inputs, chosen, allowance))
+        chosen = _adapted_settings(request, inputs, allowance)
+    if inputs.init or inputs.teachers:
+        chosen = merge(chosen, _affordable_images(request, inputs, chosen, allowance))
     return Choices(chosen, allowance)
 
 
@@ -73,7 +69,7 @@ def plan_length(request: TrainingRequest, built: BuiltRun, choices: Choices) -> 
     resolved = built.resolved
     evaluations = affordable_evaluations(resolved, allowance, built.workers)
     cost = estimate(built)
-    other_seconds = _teacher_pass_seconds(resolved, allowance.speed) + evaluations.seconds
+    other_seconds = _first_pass_seconds(resolved, allowance.speed) + evaluations.seconds
     length = held_length((request.deadline - time.time() - other_seconds) / cost.step_seconds)
 
     interval = min(_MOST_CHECKPOINT_SECONDS, max(_LEAST_CHECKPOINT_SECONDS, allowance.seconds / _CHECKPOINTS))
@@ -86,49 +82,61 @@ def plan_length(request: TrainingRequest, built: BuiltRun, choices: Choices) -> 
 
 
 def expected_seconds(built: BuiltRun, cost: Estimate, steps: int) -> float:
-    """Return the time that a run without a budget needs for its steps, the teachers' pass and its evaluations."""
+    """Return the time that a run without a budget needs for its steps, any pass before them, and its evaluations."""
     speed = matrix_speed(built.device, built.layout.devices)
-    teacher_pass = _teacher_pass_seconds(built.resolved, speed)
-    return steps * cost.step_seconds + teacher_pass + evaluation_seconds(built.resolved, speed, built.workers)
+    first_pass = _first_pass_seconds(built.resolved, speed)
+    return steps * cost.step_seconds + first_pass + evaluation_seconds(built.resolved, speed, built.workers)
 
 
-def _adapted_settings(request: TrainingRequest, inputs: OpenedInputs, size: Size, images_seen: float | None) -> Table:
-    return {
+def _adapted_settings(request: TrainingRequest, inputs: OpenedInputs, allowance: Allowance | None) -> Table:
+    init = inputs.init
+    assert init
+    training_gflop = allowance.training_gflop if allowance else None
+    size = request.given.size or adapting.training_size(init, inputs.survey, training_gflop)
+    exported = request.given.size or adapting.exported_size(init, inputs.survey)
+
+    images_seen = None
+    if training_gflop:
+        images_seen = images_afforded(init, nearest_size(init.architecture, size), training_gflop)
+    exported_gflop = _start_gflop(inputs, nearest_size(init.architecture, exported))
+    chosen: Table = {
         "views": adapting.choose_augmentation(inputs.survey) | {"size": size},
         "train": {"batch_size": adapting.choose_batch_size(len(inputs.train), images_seen)},
-        "monitor": {"resize_start": request.given.size is None},
+        "monitor": {"guard_images": adapting.guard_images(exported_gflop, allowance.gflop if allowance else None)},
     }
+    if exported != size:
+        chosen["backbone"] = {"size": exported}
+    return chosen
 
 
-def _affordable_size(
-    request: TrainingRequest, inputs: OpenedInputs, allowance: Allowance, device: torch.device
-) -> Size:
-    assert inputs.init
-    size = adapting.choose_size(inputs.init, inputs.survey, allowance.training_gflop)
-    measured = measure_data(request.method_type, inputs, request.given)
-    data = validate(Data, measured | request.given.data, "data")
-    return adapting.fair_size_if_better(inputs, data, size, device, allowance.gflop)
-
-
-def _affordable_targets(request: TrainingRequest, inputs: OpenedInputs, chosen: Table, allowance: Allowance) -> Table:
-    """Return a limit on the training images, if the method stores targets and the teachers cannot make them all."""
+def _affordable_images(request: TrainingRequest, inputs: OpenedInputs, chosen: Table, allowance: Allowance) -> Table:
+    """Return a limit on the training images, if the method needs a pass over them and there is no time for all."""
     method_type = request.method_type
     given = request.given.over_choices(chosen)
     scale = size_run(method_type, inputs, given, allowance).scale
-    options = given.over(method_type.defaults(scale)).method
-    stored = method_type.stored_targets(method_type.options_from(options))
-    if stored is None:
-        return {}
+    options = method_type.options_from(given.over(method_type.defaults(scale)).method)
 
-    affordable = int(TEACHERS_SHARE * allowance.gflop / teachers_gflop(inputs, stored.size))
+    affordable = scale.images
+    if inputs.teachers and (stored := method_type.stored_targets(options)):
+        affordable = int(TEACHERS_SHARE * allowance.gflop / teachers_gflop(inputs, stored.size))
+    if inputs.init and method_type.partners(options):
+        affordable = min(affordable, int(PASS_SHARE * allowance.gflop / _start_gflop(inputs, scale.size)))
     affordable = max(affordable, _LEAST_BATCHES * scale.batch_size)
     if affordable >= scale.images:
         return {}
     return {"train": {"images": affordable}}
 
 
-def _teacher_pass_seconds(resolved: ResolvedRun, speed: float) -> float:
-    stored = resolved.stored_targets
-    if stored is None:
-        return 0.0
-    return len(resolved.trained_on) * teachers_gflop(resolved.inputs, stored.size) / speed
+def _start_gflop(inputs: OpenedInputs, size: Size) -> float:
+    assert inputs.init
+    return cost_of(inputs.init.architecture, size, inputs.init.channels).gflop
+
+
+def _first_pass_seconds(resolved: ResolvedRun, speed: float) -> float:
+    """Return the time for making the stored targets and for finding the neighbours."""
+    gflop = 0.0
+    if resolved.stored_targets:
+        gflop += teachers_gflop(resolved.inputs, resolved.stored_targets.size)
+    if resolved.partners:
+        gflop += _start_gflop(resolved.inputs, resolved.settings.views.size)
+    return len(resolved.trained_on) * gflop / speed

@@ -14,7 +14,7 @@ from tutee.config.tables import SECTIONS, Table, flatten, merge, validate
 from tutee.config.timeline import Timeline
 from tutee.data.sources.derived import Subset
 from tutee.data.sources.source import Source
-from tutee.methods.base import Method, StoredTargets
+from tutee.methods.base import Method, Partners, StoredTargets
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import check_size, fitted
@@ -49,6 +49,8 @@ class ResolvedRun:
     """What the defaults were sized for. A set-up that was read from a record has none."""
     targets: Tensor | None = None
     """The stored targets, once the teachers have made them."""
+    neighbours: Tensor | None = None
+    """Each trained image's nearest ones, once they have been found."""
 
     @property
     def options(self) -> Section:
@@ -57,6 +59,10 @@ class ResolvedRun:
     @property
     def stored_targets(self) -> StoredTargets | None:
         return self.method_type.stored_targets(self.options)
+
+    @property
+    def partners(self) -> Partners | None:
+        return self.method_type.partners(self.options)
 
     @property
     def online_teacher(self) -> Pretrained | None:
@@ -118,12 +124,14 @@ def _with_recipe(request: TrainingRequest, inputs: OpenedInputs, given: Given, s
         raise InputError(
             f"{method_type.name} needs a frozen teacher here; give one with --teacher, such as {PUBLIC_MODEL}"
         )
+    if not inputs.init and (method_type.partners(options) or settings.monitor.guard_images):
+        raise InputError("neighbours are found by trained weights; give those with --init")
 
     unchanged = _at_their_default(request.spelt_out | request.copied, settings, method_type, recipe)
     return ResolvedRun(
         settings=settings,
         method_type=method_type,
-        architecture=fitted(sizing.architecture, scale.size, settings.data.channels),
+        architecture=fitted(sizing.architecture, settings.input_size, settings.data.channels),
         inputs=inputs,
         timeline=sizing.timeline,
         changed=request.spelt_out - unchanged,
@@ -160,6 +168,10 @@ def _check_consistent(settings: Settings, sizing: Sizing) -> None:
         raise InputError(f"data.shrink = {shrink} is below the image size {side}; try {2 * side}")
     if settings.train.hold_from and settings.train.hold_from != sizing.timeline.steps:
         raise InputError("train.hold_from is 0, or the end of a cosine over train.horizon steps")
+    if settings.backbone.size:
+        check_size(sizing.architecture, settings.backbone.size, "backbone.size")
+        if sizing.scale.one_size and settings.backbone.size != settings.views.size:
+            raise InputError(f"{settings.backbone.name} takes one size only, so backbone.size must be views.size")
     if settings.views.local_crops:
         check_size(sizing.architecture, settings.views.local_size, "views.local_size")
 

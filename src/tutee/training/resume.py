@@ -33,6 +33,7 @@ _MAY_CHANGE = {
     "backbone.init",
     "teacher.model",
 }
+_SELECTION = ("select", "select_every", "guard_images")
 _LENGTH = {f"train.{name}" for name in (*LENGTHS, "horizon", "hold_from")}
 
 
@@ -157,7 +158,7 @@ def _check_same_recipe(names: set[str], old: Table, new: Table, run: RunFolder, 
 
 def _stored_recipe(given: Given, stored: Table, origin: Origin, length: Table) -> Given:
     """Return this command's settings over all that the run has stored about what it trains and keeps."""
-    selection = {name: stored["monitor"][name] for name in ("select", "select_every")}
+    selection = {name: value for name, value in stored["monitor"].items() if name in _SELECTION}
     kept = merge(origin.chosen, {"monitor": selection}, _recipe_sections(stored))
     table = merge(given.over_choices(kept).table, {"train": length})
     if given.precision in (None, "auto"):

@@ -30,6 +30,7 @@ from tutee.training.monitors.report import ReportMonitor
 from tutee.training.monitors.summary import SummaryMonitor
 from tutee.training.monitors.unreadable import UnreadableMonitor
 from tutee.training.opening import OpenedRun
+from tutee.training.partners import stored_neighbours
 from tutee.training.request import TrainingRequest
 from tutee.training.resolve import ResolvedRun
 from tutee.training.resume import starting_point
@@ -48,6 +49,8 @@ def run_training(
             world.on_first(lambda: _prepare_folder(request, opened, built.resolved, chosen))
             if built.resolved.stored_targets:
                 built.resolved.targets = stored_targets(built.resolved, opened.folder, world, built.workers)
+            if built.resolved.partners:
+                built.resolved.neighbours = stored_neighbours(built.resolved, opened.folder, world, built.workers)
             run, checkpoint = _place(request, opened.folder, built, world)
             monitors = _monitors(request, opened, run, evaluator)
             for monitor in monitors:

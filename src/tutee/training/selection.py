@@ -1,24 +1,27 @@
-"""Never handing back something worse: the start and the checkpoints compete on the training targets."""
+"""Never handing back something worse.
+
+The guard, which needs no targets, says how much of the change in the weights is safe. Where the training images have
+targets, those weights then compete with the start and the checkpoints.
+"""
 
 import functools
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from pydantic import BaseModel
 from torch import Tensor
 
 from tutee import tasks
 from tutee.evaluation.knn import TrainingScore
-from tutee.features.backbone import Backbone
+from tutee.features.crops import FeatureTable
 from tutee.model_io.pretrained import Pretrained
-from tutee.nets.backbones.adaptor import Size
 from tutee.runs import checkpoints
 from tutee.runs.checkpoints import Progress
 from tutee.runs.folder import RunFolder
-from tutee.runs.summary import Selection
+from tutee.runs.summary import Guarded, Selection
 from tutee.system import migrations
 from tutee.system.files import remove_folder, replacing_folder, wait_until_visible, write_json
 from tutee.system.tensor_files import load_checked, save_checked
@@ -26,7 +29,7 @@ from tutee.tasks.judge import Judge
 from tutee.tasks.probe_table import Measurement
 from tutee.training.baselines import Baselines
 from tutee.training.evaluator import OWN_NAME, Evaluator
-from tutee.training.judges import start_fair_size
+from tutee.training.guard import Guard
 
 _KEPT_FOLDERS = 3
 _REMEDY = "delete its folder, and the same command chooses among the other weights"
@@ -44,18 +47,11 @@ class _StoredScore(BaseModel):
 
 
 class _Trained(NamedTuple):
-    """Trained weights that compete. The present ones have no folder."""
+    """Trained weights that compete. They lie in a folder, or have just been measured."""
 
     step: int
     score: TrainingScore
-    folder: Path | None
-
-
-class _Start(NamedTuple):
-    """The starting weights at one size."""
-
-    size: Size
-    measurements: list[Measurement]
+    weights: "Path | Kept"
 
 
 class Kept(NamedTuple):
@@ -66,6 +62,9 @@ class Kept(NamedTuple):
     passed_over: list[Measurement] | None = None
     """Those of the last weights, where others were kept."""
     selection: Selection | None = None
+    guarded: Guarded | None = None
+    sample: FeatureTable | None = None
+    """The features of some training images under these weights, where the guard has made them."""
 
 
 class Selector:
@@ -78,6 +77,19 @@ class Selector:
         # A method's inference needs its heads, which fit only the last weights.
         can_be_replaced = not self._resolved.method_type.inference
         self.enabled = can_be_replaced and any(judge.job.selects for judge in evaluator.judges)
+        self._is_guarded = can_be_replaced and self._resolved.settings.monitor.guard_images > 0
+        self._guard: Guard | None = None
+
+    def prepare(self) -> None:
+        """Look at the starting weights."""
+        if self._is_guarded:
+            self._guard = Guard(self._evaluator)
+
+    @property
+    def final_seconds(self) -> float:
+        """What the last call of `choose` is likely to take."""
+        measuring = sum(judge.final_seconds for judge in self._evaluator.judges)
+        return measuring + (self._guard.final_seconds if self._guard else 0.0)
 
     def consider(self, state: Mapping[str, Tensor], step: int) -> None:
         """Let these weights compete for being kept."""
@@ -101,33 +113,52 @@ class Selector:
 
         Only the `final` weights get every probe, and only if there is a trained model to compare them with.
         """
+        tempered = self._guard.temper(state) if self._guard else None
+        is_whole = tempered is None or tempered.record.share == 1
+        safe = self._measured(tempered.state if tempered else state, baselines, final)
+        if tempered:
+            safe = safe._replace(guarded=tempered.record, sample=tempered.features)
         if not self.enabled:
-            return self._measured(state, baselines, final)
-        results = self._earlier_results()
-        last = self._measured(state, baselines, final)
-        up_to = min(progress.step - 1, progress.cooldown_from or progress.step)
-        checkpoint = self._evaluator.world.on_first(lambda: self._best_checkpoint(up_to))
+            return safe
 
-        trained = [_Trained(progress.step, _blended(last.measurements), None), *filter(None, [checkpoint]), *results]
-        best = max(trained, key=lambda entry: entry.score)
-        start = max(self._starts(baselines), key=lambda entry: _blended(entry.measurements))
-        start_score = _blended(start.measurements)
+        last = safe if is_whole else self._measured(state, baselines, final)
+        best = self._best_trained(safe, last, progress)
+        start = [_start_of(judge, baselines) for judge in self._evaluator.judges]
+        start_score = _blended(start)
         if not any((*start_score, *best.score)):  # No image has another of its class outside its own group.
-            return last
+            return safe
 
-        kept = last
         step = best.step
         if start_score > best.score:
             kept = self._kept_start(start)
             step = 0
-        elif best.folder:
-            kept = self._measured(self._weights_in(best.folder), baselines, final)
+        elif isinstance(best.weights, Path):
+            kept = self._measured(self._weights_in(best.weights), baselines, final)
+        else:
+            kept = best.weights
         if kept is not last:
             renamed = {"role": "trained", "name": f"step {progress.step:,}"}
             kept = kept._replace(passed_over=[entry.model_copy(update=renamed) for entry in last.measurements])
-        size = kept.weights.preprocessing.size
-        selection = Selection(step=step, size=size, start=start_score.score, trained=best.score.score, **self._counts())
+        trained = best.score if best.step else _blended(last.measurements)
+        size = self._evaluator.preprocessing.size
+        selection = Selection(step=step, size=size, start=start_score.score, trained=trained.score, **self._counts())
         return kept._replace(selection=selection)
+
+    def _best_trained(self, safe: Kept, last: Kept, progress: Progress) -> _Trained:
+        """Where the guard has held some change back, unguarded weights must lead by more than a standard error."""
+        results = self._earlier_results()
+        up_to = min(progress.step - 1, progress.cooldown_from or progress.step)
+        checkpoint = self._evaluator.world.on_first(lambda: self._best_checkpoint(up_to))
+        unguarded = [_Trained(progress.step, _blended(last.measurements), last), *filter(None, [checkpoint])]
+
+        trained = unguarded
+        if safe.guarded and safe is not last:
+            score = _blended(safe.measurements)
+            images = max(judge.train_images for judge in self._evaluator.judges)
+            error = math.sqrt(max(score.score * (1 - score.score), 1 / images) / images)
+            clearly_better = [entry for entry in unguarded if entry.score.score > score.score + error]
+            trained = [_Trained(progress.step if safe.guarded.share else 0, score, safe), *clearly_better]
+        return max([*trained, *results], key=lambda entry: entry.score)
 
     def _measured(self, state: Mapping[str, Tensor], baselines: Baselines, final: bool) -> Kept:
         evaluator = self._evaluator
@@ -148,28 +179,11 @@ class Selector:
         used = {judge.counted_as: judge.train_images for judge in self._evaluator.judges}
         return {kind.counted_as: 0 for kind in tasks.judges()} | used
 
-    def _starts(self, baselines: Baselines) -> list[_Start]:
-        """Return the sizes at which the start may be kept. Where no judge tells them apart, that is the fair one."""
-        own = self._evaluator.preprocessing.size
-        judges = self._evaluator.judges
-        sizes = [own]
-        if self._resolved.settings.monitor.resize_start and (fair := start_fair_size(self._resolved)):
-            sizes = [own, fair] if any(judge.is_cheap for judge in judges) else [fair]
-        return [_Start(size, [_start_at(size, judge, baselines) for judge in judges]) for size in sizes]
-
-    def _kept_start(self, start: _Start) -> Kept:
-        init = self._resolved.inputs.init
-        assert init
+    def _kept_start(self, measurements: list[Measurement]) -> Kept:
         evaluator = self._evaluator
-        if start.size == evaluator.preprocessing.size:
-            with torch.random.fork_rng(devices=[]):
-                module = self._resolved.architecture.create()
-            init.load_into(module)
-            weights = Pretrained(OWN_NAME, self._resolved.architecture, module.state_dict(), evaluator.preprocessing)
-        else:
-            weights = Backbone(init, init.preprocessing_for(self._resolved.settings.data, start.size)).stored()
+        weights = Pretrained(OWN_NAME, self._resolved.architecture, evaluator.start_state(), evaluator.preprocessing)
         renamed = {"role": "model", "name": OWN_NAME}
-        return Kept(weights, [entry.model_copy(update=renamed) for entry in start.measurements])
+        return Kept(weights, [entry.model_copy(update=renamed) for entry in measurements])
 
     def _best_checkpoint(self, up_to: int) -> _Trained | None:
         """A killed run may have got further than its resume does before the cool-down, so later steps do not count."""
@@ -184,9 +198,8 @@ class Selector:
             summary = world.on_first(RunFolder(folder).read_summary)
             if summary is None:
                 continue
-            step = summary.selection.step if summary.selection else summary.steps
-            if step:
-                results.append(self._scored_once(folder, step))
+            if summary.kept_step:
+                results.append(self._scored_once(folder, summary.kept_step))
         return results[::-1]
 
     def _scored_once(self, folder: Path, step: int) -> _Trained:
@@ -222,7 +235,6 @@ def _blended(measurements: Sequence[Measurement]) -> TrainingScore:
     return TrainingScore(statistics.fmean(own.score for own in scores), scores[0].tie_break)
 
 
-def _start_at(size: Size, judge: Judge, baselines: Baselines) -> Measurement:
-    """Return the judge's measurement of the start at this size, or the only one that it has."""
-    starts = [entry for entry in baselines.of(judge) if entry.role == "start"]
-    return next((entry for entry in starts if entry.size == size), starts[0])
+def _start_of(judge: Judge, baselines: Baselines) -> Measurement:
+    """The first measurement of the start is at the run's own size, and read as the run is."""
+    return next(entry for entry in baselines.of(judge) if entry.role == "start")

@@ -93,7 +93,7 @@ def _train_on_rank(
         choices = _plan(request, opened, device, devices, world)
         resolved = _resolve(request, opened, choices)
         built = _build(resolved)
-        if resolved.settings.monitor.select:
+        if _chooses_weights(resolved):
             _find_twins(opened.inputs)
         if choices.allowance:
             choices = _plan_length(request, built, choices, world)
@@ -117,8 +117,7 @@ def _plan(request: TrainingRequest, opened: OpenedRun, device: torch.device, dev
     if not request.given.time:
         return plan_without_clock(request, opened.inputs)
 
-    monitor = request.given.monitor
-    if request.adapting and (monitor.select or "select" not in monitor.model_fields_set):
+    if request.adapting:
         _find_twins(opened.inputs)
     with terminal.waiting("Measuring the speed"), keeping_freed_memory(device):
         # The first rank measures and chooses for all.
@@ -142,8 +141,13 @@ def _plan_length(request: TrainingRequest, built: BuiltRun, choices: Choices, wo
         return world.on_first(lambda: plan_length(request, built, choices))
 
 
+def _chooses_weights(resolved: ResolvedRun) -> bool:
+    monitor = resolved.settings.monitor
+    has_targets = any(task.judge and task.has_targets(resolved.inputs.train).any() for task in tasks.TASKS)
+    return resolved.inputs.init is not None and bool(monitor.guard_images or (monitor.select and has_targets))
+
+
 def _find_twins(inputs: OpenedInputs) -> None:
     """Choosing among weights needs the groups of twins. They are found before the time that is left is divided."""
-    if inputs.init and any(task.judge and task.has_targets(inputs.train).any() for task in tasks.TASKS):
-        with terminal.waiting("Looking for twins"):
-            inputs.train.groups()
+    with terminal.waiting("Looking for twins"):
+        inputs.train.groups()

@@ -34,6 +34,8 @@ class ViewGroup:
     """Show the same crops as the group of this name, without any colour change or blur."""
     zoom: int = 1
     """How many times larger each side is."""
+    partner: int | None = None
+    """The place of a view that shows the image's partner, and not the image itself."""
 
     @property
     def is_local(self) -> bool:
@@ -86,9 +88,10 @@ class Draws:
 
     def geometry(self, image: int, height: int, width: int) -> list[Geometry]:
         """Return each view's crop of an image of this size, distributed as torchvision's RandomResizedCrop."""
-        return [self._crop(image, view, height, width) for view in range(len(self._placing[image]))]
+        return [self.crop(image, view, height, width) for view in range(len(self._placing[image]))]
 
-    def _crop(self, image: int, view: int, height: int, width: int) -> Geometry:
+    def crop(self, image: int, view: int, height: int, width: int) -> Geometry:
+        """Return one of them."""
         views = self.views
         down, across, turn, flip, vertical_flip = self._placing[image][view]
         turns = int(turn * 4) if views.quarter_turns else 0

@@ -91,6 +91,8 @@ class ViewMaker:
     """Values that travel with each image, with one row for each of the source's."""
     masks: MaskCode | None = None
     """How to read each image's mask, if that is to be carried too."""
+    partners: np.ndarray | None = None
+    """(images, choices) numbers, one of which is drawn for the views that show a partner."""
     _kept: dict[int, Picture] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -108,14 +110,18 @@ class ViewMaker:
         draws = {group.name: Draws(group, self.views, keys) for group in self.groups}
         pixels = {name: np.empty(shape, self.dtype) for name, shape in self.shapes(len(numbers)).items()}
         batch = Batch(largest_sigma=self.views.blur_sigma[1])
-        render = self._render_plain if self.path == "plain" else self._render_crops
+        render = self._render_plain if self.path == "plain" else self._render_crop
         shown = []
         masks = []
         for row, number in enumerate(numbers.tolist()):
             reduction = functools.partial(self._most_reduction, draws, row)
             sample = self._read_or_replace(number, keys[row : row + 1], reduction, batch.unreadable)
             shown.append(sample.number)
-            render(sample.picture, draws, row, pixels)
+            partner = self._partner(sample, keys[row : row + 1], reduction, batch.unreadable)
+            for group in self.groups:
+                for view in range(len(group.roles)):
+                    picture = partner if view == group.partner else sample.picture
+                    pixels[group.name][row, view] = render(picture, draws[group.name], row, view)
             if sample.classes is not None:
                 first_view = draws[self.groups[0].name].geometry(row, *sample.picture.size)[0]
                 masks.append(render_mask.render(sample.classes, first_view))
@@ -132,19 +138,29 @@ class ViewMaker:
             batch.carried[MASK] = torch.from_numpy(np.stack(masks))
         return batch
 
-    def _render_crops(self, picture: Picture, draws: dict[str, Draws], row: int, into: dict[str, Pixels]) -> None:
-        """Fill one row of each group with its crops. Their colour is changed later, for many at once."""
-        for name, drawn in draws.items():
-            for view, geometry in enumerate(drawn.geometry(row, *picture.size)):
-                into[name][row, view] = render_host.crop(picture.pixels, picture.size, geometry)
+    def _render_crop(self, picture: Picture, drawn: Draws, row: int, view: int) -> Pixels:
+        """Return a view's crop. Its colour is changed later, for many at once."""
+        return render_host.crop(picture.pixels, picture.size, drawn.crop(row, view, *picture.size))
 
-    def _render_plain(self, picture: Picture, draws: dict[str, Draws], row: int, into: dict[str, Pixels]) -> None:
-        """Fill one row of each group with finished views."""
+    def _render_plain(self, picture: Picture, drawn: Draws, row: int, view: int) -> Pixels:
+        """Return a finished view."""
         image = to_unit(torch.from_numpy(picture.pixels[None]), torch.float64)[0]
-        for name, drawn in draws.items():
-            for view, geometry in enumerate(drawn.geometry(row, *picture.size)):
-                rendered = render_plain.render(image, geometry, drawn.colour[row, view].tolist())
-                into[name][row, view] = rendered.permute(1, 2, 0).numpy()
+        rendered = render_plain.render(image, drawn.crop(row, view, *picture.size), drawn.colour[row, view].tolist())
+        return rendered.permute(1, 2, 0).numpy()
+
+    def _partner(self, sample: _Sample, key: keyed.Keys, reduction: Reduction, unreadable: dict[str, str]) -> Picture:
+        """Return the partner that the key picks. The image itself stands in for one that cannot be read."""
+        if self.partners is None:
+            return sample.picture
+        choices = self.partners[sample.number]
+        number = int(choices[int(keyed.key(key, "partner")[0]) % len(choices)])
+        if number == sample.number:
+            return sample.picture
+        try:
+            return self._picture(number, reduction)
+        except UnreadableImage as error:
+            unreadable[self.source.path(number)] = str(error)
+            return sample.picture
 
     def _most_reduction(self, draws: dict[str, Draws], row: int, height: int, width: int) -> float:
         """Return the factor by which a row's image may be shrunk before one of its crops must be enlarged."""

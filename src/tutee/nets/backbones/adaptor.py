@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tutee.nets.layers.norms import evaluating
 from tutee.nets.stage import Context, Flow, Network, Stage
 
 Size = tuple[int, int]
@@ -113,12 +114,19 @@ class Adaptor:
 
     def level_ends(self) -> list[str]:
         """Return the names of the stages that end the two finer scales, whose outputs a dense head also reads."""
+        return self._last_of_each_level()[-3:-1]
+
+    def pooled_depths(self) -> tuple[str, ...]:
+        """Return the names of the stages whose mean features a head may read beside the pooled one."""
+        return tuple(self._last_of_each_level()[-4:-1])
+
+    def _last_of_each_level(self) -> list[str]:
         last_of_level = {}
         for stage in self.stages():
             level = re.search(r"\.(layer|layers\.|stages\.)\d+", stage.name)
             if level:
                 last_of_level[level[0]] = stage.name
-        return list(last_of_level.values())[-3:-1]
+        return list(last_of_level.values())
 
     def as_grid(self, x: Tensor) -> Tensor:
         """Return the output of one of the `level_ends` stages as (rows, h, w, width)."""
@@ -131,11 +139,9 @@ class Adaptor:
     @torch.no_grad()
     def grid_shape(self, channels: int) -> tuple[int, int, int] | None:
         """Height, width and channels of the patch features; None if the model has no grid of them."""
-        training = self.model.training
         context = Context(0, 0, np.arange(1), torch.device("cpu"))
-        self.model.eval()
-        grid = Network(self.stages(grid=True))({"x": torch.zeros(1, channels, *self.size)}, context)[grid_of("x")]
-        self.model.train(training)
+        with evaluating(self.model):
+            grid = Network(self.stages(grid=True))({"x": torch.zeros(1, channels, *self.size)}, context)[grid_of("x")]
         if isinstance(grid, Tensor) and grid.ndim == 4:
             return grid.shape[1], grid.shape[2], grid.shape[3]
         return None

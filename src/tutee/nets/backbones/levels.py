@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tutee.nets.backbones.adaptor import Adaptor, grid_of
+from tutee.nets.layers.norms import evaluating
 from tutee.nets.stage import Context, Flow, Network, Stage
 from tutee.system.errors import InputError, unknown
 
@@ -40,6 +41,17 @@ class _Carry(Stage):
 
     def run(self, stream: str, flow: Flow) -> Flow:
         return {self.entry: _normed(self.as_grid(flow[stream]))}
+
+
+def is_carrier(stage: Stage) -> bool:
+    return isinstance(stage, _Carry)
+
+
+class _CarryMean(_Carry):
+    """Carries only their mean over the grid."""
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        return {self.entry: super().run(stream, flow)[self.entry].mean((1, 2))}
 
 
 class _Last(Stage):
@@ -78,15 +90,9 @@ class Levels(NamedTuple):
 
 def _tried(backbone: Adaptor, stages: list[Stage], channels: int, training: bool) -> Levels:
     """Run the stages on one image to find the levels' shapes. For `training`, freeze the weights that go unused."""
-    modes = {module: module.training for module in backbone.model.modules()}
-    backbone.model.eval()
-    try:
-        images = next(backbone.model.parameters()).new_zeros(1, channels, *backbone.size)
-        with torch.set_grad_enabled(training):
-            levels = levels_in(Network(stages)({"x": images}, Context(0, 0, np.arange(1), images.device)), "x")
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    images = next(backbone.model.parameters()).new_zeros(1, channels, *backbone.size)
+    with evaluating(backbone.model), torch.set_grad_enabled(training):
+        levels = levels_in(Network(stages)({"x": images}, Context(0, 0, np.arange(1), images.device)), "x")
     if outputs := [level for level in levels if level.requires_grad]:
         weights = [weight for weight in backbone.model.parameters() if weight.requires_grad]
         gradients = torch.autograd.grad(outputs, weights, list(map(torch.ones_like, outputs)), allow_unused=True)
@@ -95,8 +101,9 @@ def _tried(backbone: Adaptor, stages: list[Stage], channels: int, training: bool
     return Levels(stages, [tuple(level.shape[1:]) for level in levels])
 
 
-def stages_carrying(backbone: Adaptor, depths: Sequence[str], grid: bool) -> list[Stage]:
-    """Return the backbone's stages, with the outputs of those named in `depths` carried along to the end."""
+def stages_carrying(backbone: Adaptor, depths: Sequence[str], grid: bool, means: bool = False) -> list[Stage]:
+    """Return the backbone's stages, with the grids of those named in `depths`, or their `means`, carried to the end."""
+    carry = _CarryMean if means else _Carry
     own = backbone.stages(grid=grid)
     readable = [stage.name for stage in own[:-1]]
     stages = []
@@ -106,7 +113,7 @@ def stages_carrying(backbone: Adaptor, depths: Sequence[str], grid: bool) -> lis
     for stage in own:
         stages.append(stage)
         if stage.name in depths:
-            stages.append(_Carry(backbone.prefix, depths.index(stage.name), backbone.as_grid))
+            stages.append(carry(backbone.prefix, depths.index(stage.name), backbone.as_grid))
     return stages
 
 

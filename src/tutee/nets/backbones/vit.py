@@ -250,8 +250,14 @@ class ViTAdaptor(Adaptor):
 
     def level_ends(self) -> list[str]:
         """Return the blocks at half and three quarters of the depth, which know more of edges than the last."""
-        depth = len(self.model.blocks)
-        return [f"{self.prefix}.blocks.{count - 1}" for count in sorted({depth // 2, 3 * depth // 4}) if count]
+        return self._blocks_at(quarters=(2, 3))
+
+    def pooled_depths(self) -> tuple[str, ...]:
+        return tuple(self._blocks_at(quarters=(1, 2, 3)))
+
+    def _blocks_at(self, quarters: tuple[int, ...]) -> list[str]:
+        counts = sorted({quarter * len(self.model.blocks) // 4 for quarter in quarters})
+        return [f"{self.prefix}.blocks.{count - 1}" for count in counts if count]
 
     def as_grid(self, x: Tensor) -> Tensor:
         return x[:, self.model.num_prefix_tokens :].unflatten(1, self.grid)

@@ -1,5 +1,8 @@
 """Keeping BatchNorm from following the batch."""
 
+import contextlib
+from collections.abc import Iterator
+
 from torch import nn
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -14,6 +17,18 @@ def fix_statistics(network: nn.Module) -> None:
             module.running_var = like.new_ones(module.num_features)
         if getattr(module, "running_mean", None) is not None:
             module.training = False  # Not `eval`, which would reach the dropout inside timm's norm layers.
+
+
+@contextlib.contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Each layer gets its own mode back afterwards, since `train` would release the statistics that were fixed."""
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def follows_the_batch(network: nn.Module) -> bool:

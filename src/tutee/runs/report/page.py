@@ -23,7 +23,7 @@ from tutee.runs.verdict import verdict
 from tutee.system import messages
 from tutee.system.errors import InputError, printable
 from tutee.system.outputs import OutputFile
-from tutee.tasks.panels import ReportPanel
+from tutee.tasks.panels import Grid, ReportPanel
 from tutee.tasks.probe_table import size_text
 
 logger = logging.getLogger(__name__)
@@ -66,6 +66,9 @@ def write_page(file: Path, template: str, **values: Any) -> None:
 
 def write_fit_report(file: Path, run: Path, fit: Fit, examples: Sequence[ReportPanel]) -> None:
     scores = fit.scores.panels(fit.classes) if fit.scores else []
+    if rows := fit.comparison_rows():
+        explanation = "All were fitted on the same labels. A lead is in points, with its 95% interval."
+        scores.insert(0, ReportPanel("comparison", "Side by side", explanation, [Grid(rows)]))
     write_page(
         file,
         "fit.html",

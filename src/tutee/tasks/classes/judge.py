@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from tutee.data.preprocess import Preprocessing
-from tutee.data.sources.source import Source
 from tutee.evaluation.knn import USUAL_K, leave_one_out
 from tutee.evaluation.probes import Probes
 from tutee.evaluation.scores import ACCURACY, HeldOut, Statistics, score
-from tutee.features.backbone import Backbone
+from tutee.features.components import Moments
 from tutee.features.crops import CropSet, FeatureTable
 from tutee.features.extractor import Extractor, raw_pixels
+from tutee.features.network import POOLED
 from tutee.features.placement import Placement
 from tutee.system import keyed, terminal
 from tutee.system.errors import InputError
@@ -25,11 +25,11 @@ from tutee.tasks.judge import Affordable, Candidate, Judge, JudgeJob, PassCosts,
 from tutee.tasks.probe_table import Contender, Measurement
 
 _BUDGET_SHARE = 0.2
+_SHARE_FOR_ALL = 0.4  # It takes up to this much if it can then use every labelled image.
 _QUERIES_SHARE = 0.4  # Of that time, at first. The queries also get what the bank leaves.
 _MIN_BANK = 200
 _MIN_BANK_PER_CLASS = 5
 _MIN_QUERIES = 100
-_MIN_QUICK_IMAGES = 100
 _KNN_IMAGES_PER_SECOND = 10_000
 _LEVELS = {"start": "init", "untrained": "untrained", "pixels": "pixels"}
 
@@ -64,23 +64,10 @@ class LabelJudge(Judge):
             return cls(job, labelled)
         return None
 
-    @classmethod
-    def quick_scores(
-        cls, backbones: Sequence[Backbone], train: Source, at_most: int, device: torch.device
-    ) -> list[float] | None:
-        labelled = match_classes(train, None)
-        if labelled is None or len(labelled.bank[:at_most]) < _MIN_QUICK_IMAGES:
-            return None
-        scores = []
-        for backbone in backbones:
-            images = CropSet(train, labelled.bank[:at_most], backbone.preprocessing)
-            numbers, features = Extractor(backbone, Placement((device,)), cached=True).table(images)
-            labels = torch.from_numpy(labelled.train_labels[numbers])
-            scores.append(leave_one_out(features, labels, torch.from_numpy(train.groups()[numbers])).score)
-        return scores
-
     def afford(self, costs: PassCosts, budget: float) -> Affordable:
         seconds = _BUDGET_SHARE * budget
+        if self.expected_seconds(costs) <= _SHARE_FOR_ALL * budget:
+            seconds = _SHARE_FOR_ALL * budget
         all_queries = len(self._labelled.queries)
         queries = min(all_queries, max(_MIN_QUERIES, int(_QUERIES_SHARE * seconds / costs.held_out_image)))
 
@@ -123,17 +110,28 @@ class LabelJudge(Judge):
     def measure(
         self, ranks: Ranks, candidate: Candidate, held_out: bool = True, all_probes: bool = False
     ) -> Predictions:
-        role, name, backbone, trunk, cached = candidate
-        extractor = Extractor(backbone, Placement((ranks.device,), self.job.workers), cached=cached, finite=cached)
+        role, name, backbone, trunk, cached, all_depths = candidate
+        # What is kept of the trunk must serve both readings.
+        spec = backbone.all_depths if trunk or all_depths else POOLED
+        placement = Placement((ranks.device,), self.job.workers)
+        extractor = Extractor(backbone, placement, spec, cached=cached, finite=cached)
+        columns = slice(None) if all_depths else slice(-backbone.width, None)
 
         def extract(images: CropSet, advance: terminal.Advance) -> FeatureTable:
-            return extractor.table(images.seen_as(backbone.preprocessing), advance, trunk)
+            numbers, values = extractor.table(images.seen_as(backbone.preprocessing), advance, trunk)
+            return FeatureTable(numbers, values[..., columns].contiguous())
 
         began = time.perf_counter() - (trunk.seconds if trunk else 0)
         tables = self._gathered(ranks, f"Evaluating {name}" if cached else "Evaluating", extract, held_out)
         if held_out and not cached:  # The trunk's outputs are kept, so the last pass does not pay for them.
             self._pass_seconds = time.perf_counter() - (trunk.seconds if trunk else 0) - began
-        return self._probed(ranks, Contender.of(role, name, backbone), tables, all_probes)
+
+        contender = Contender.of(role, name, backbone)
+        if all_depths:  # The depths differ in scale, which would decide what is near.
+            contender.depths += len(spec.depths or ())
+            moments = Moments.of(tables[0].values)
+            tables = [table._replace(values=moments.standardise(table.values)) for table in tables]
+        return self._probed(ranks, contender, tables, all_probes)
 
     def baselines_without_model(self, ranks: Ranks) -> list[Measurement]:
         pixels = Contender(role="pixels", name="raw pixels", size=self._preprocessing.size, gflop=0, parameters=0)
@@ -141,13 +139,17 @@ class LabelJudge(Judge):
 
     def compare(self, models: Sequence[Predictions]) -> Comparison:
         labelled = self._labelled
-        return Comparison.of(models, labelled.val_labels, self._held_out(), labelled.classes, self.train_images)
+        table = Comparison.of(models, labelled.val_labels, self._held_out(), labelled.classes, self.train_images)
+        available = (len(labelled.bank), len(labelled.queries))
+        if available != tuple(map(len, self._sets)):
+            table.sampled_from = available
+        return table
 
     def levels(self, baselines: Sequence[Predictions]) -> dict[str, float]:
         return {
             _LEVELS[model.role]: self._accuracy(model.hits("knn", self._labelled.val_labels))
             for model in baselines
-            if model.images and model.role in _LEVELS and model.size == self._preprocessing.size
+            if model.images and model.role in _LEVELS and (model.size, model.depths) == (self._preprocessing.size, 1)
         }
 
     def summary_fields(self, kept: Predictions) -> dict[str, Any]:

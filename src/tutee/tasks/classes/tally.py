@@ -42,7 +42,7 @@ class LabelTally(Tally):
         self._confidence = np.zeros(len(images), np.float32)
 
     def statistics(self, answer: Answer) -> np.ndarray:
-        confidence, predicted = answer.output.softmax(0).max(0)
+        confidence, predicted = answer.output.logits.softmax(0).max(0)
         self._predicted[answer.number] = int(predicted)
         self._confidence[answer.number] = float(confidence)
         return np.array([self._predicted[answer.number] == self._truth[answer.number]], float)

@@ -1,7 +1,8 @@
 """The task itself. Its parts are in the other files of this folder."""
 
 import logging
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor, nn
@@ -12,12 +13,14 @@ from tutee.data.images.picture import Picture
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.tables.headings import PREDICTION
+from tutee.evaluation.familiarity import Familiarity
 from tutee.evaluation.scores import ACCURACY, HeldOut
+from tutee.features.network import FeatureSpec
 from tutee.model_io.fitted_folder import TimmClassifier
 from tutee.system.errors import some
 from tutee.tasks.answer_files import AnswerTable, Row
-from tutee.tasks.base import Claim, FitJob, Fitted, Task
-from tutee.tasks.classes.fitting import fit_classifier
+from tutee.tasks.base import Claim, FitJob, Fitted, Rival, Task
+from tutee.tasks.classes.fitting import Classifier, fit_classifier
 from tutee.tasks.classes.judge import LabelJudge
 from tutee.tasks.classes.labels import known_labels, unknown_labels
 from tutee.tasks.classes.objective import CrossEntropy
@@ -29,13 +32,21 @@ logger = logging.getLogger(__name__)
 _CLASSES_ON_CARD = 20
 
 
+class ClassOutput(NamedTuple):
+    """What the head makes of one image."""
+
+    logits: Tensor
+    unfamiliar: bool | None
+    """None from a head that kept no features of its training images."""
+
+
 class Classification(Task):
-    """A linear layer on the pooled feature, whose softmax is each class's probability."""
+    """A linear layer on pooled features, whose softmax is each class's probability."""
 
     name = "classification"
     target = "label"
     metric = ACCURACY
-    writer = AnswerTable({PREDICTION: str, "confidence": float})
+    writer = AnswerTable({PREDICTION: str, "confidence": float, "unfamiliar": bool})
     scores_type = ClassifierScores
     objective = CrossEntropy
     prober = LabelProber
@@ -44,6 +55,8 @@ class Classification(Task):
     calibrated: bool = False
     commonest: int | None = None
     """The class that most training images have."""
+    depths: tuple[str, ...] = ()
+    """The stages whose means it reads before the pooled feature. With any, `state` has a second layer for timm."""
 
     @classmethod
     def has_targets(cls, images: Source) -> np.ndarray:
@@ -63,22 +76,66 @@ class Classification(Task):
 
     @classmethod
     def fit(cls, job: FitJob) -> Fitted:
-        found = fit_classifier(job)
-        task = cls(
-            state=found.layer._asdict(),
-            classes=job.split.train.classes,
-            tile=job.data.tile,
-            calibrated=found.calibrated,
-            commonest=found.commonest,
+        fitting = fit_classifier(job)
+        kept = fitting.kept
+        rivals = [
+            Rival(title, cls._of(rival, job), rival.backbone, rival.cross_validated)
+            for title, rival in fitting.rivals.items()
+        ]
+        return Fitted(
+            task=cls._of(kept, job),
+            backbone=kept.backbone,
+            train_images=fitting.train_images,
+            regularisation=kept.strength,
+            cross_validated=kept.cross_validated,
+            description=fitting.description,
+            rivals=rivals,
+            to_label=fitting.to_label,
         )
-        return Fitted(task, found.backbone, found.train_images, found.strength, found.cross_validated)
 
-    def describe(self, output: Tensor) -> Row:
-        confidence, place = output.softmax(0).max(0)
-        return {PREDICTION: self.classes[int(place)], "confidence": float(confidence)}
+    @classmethod
+    def _of(cls, classifier: Classifier, job: FitJob) -> Self:
+        state = classifier.layer._asdict()
+        if classifier.pooled_layer:
+            state |= {f"pooled.{name}": tensor for name, tensor in classifier.pooled_layer._asdict().items()}
+        if classifier.familiarity:
+            state |= classifier.familiarity._asdict()
+        train = job.split.train
+        labels = train.labels(train.classes)
+        return cls(
+            state=state,
+            classes=train.classes,
+            tile=job.data.tile,
+            calibrated=classifier.calibrated,
+            commonest=int(np.bincount(labels[labels >= 0]).argmax()),
+            depths=classifier.depths,
+        )
 
-    def caveat(self) -> str | None:
-        return None if self.calibrated else "The run had too few labels to calibrate its confidences."
+    @property
+    def features(self) -> FeatureSpec:
+        return FeatureSpec("pooled", self.depths or None)
+
+    @property
+    def _familiarity(self) -> Familiarity | None:
+        if "bank" not in self.state:
+            return None
+        return Familiarity(*(self.state[name] for name in Familiarity._fields))
+
+    def outputs(self, head: nn.Module, features: Tensor) -> Iterator[ClassOutput]:
+        unfamiliar: list[bool | None] = [None] * len(features)
+        if self._familiarity:
+            unfamiliar = self._familiarity.is_unfamiliar(features.float()).tolist()
+        return map(ClassOutput, head(features).float().cpu(), unfamiliar)
+
+    def describe(self, output: ClassOutput) -> Row:
+        confidence, place = output.logits.softmax(0).max(0)
+        return {PREDICTION: self.classes[int(place)], "confidence": float(confidence), "unfamiliar": output.unfamiliar}
+
+    def caveats(self) -> Iterator[str]:
+        if not self.calibrated:
+            yield "The run had too few labels to calibrate its confidences."
+        if self._familiarity is None:
+            yield 'The column "unfamiliar" is empty, as the run kept no features of its training images. Fit it again.'
 
     def scorable(self, images: Source, chosen: np.ndarray) -> np.ndarray:
         scorable = chosen & (known_labels(images, self.classes) >= 0)
@@ -99,12 +156,13 @@ class Classification(Task):
         return LabelTally(images, held_out, self.classes, self.commonest, preprocessing.pixel_format)
 
     def predict_picture(self, module: nn.Module, picture: Picture, preprocessing: Preprocessing) -> Row:
-        logits = self.output_for(module, picture, preprocessing)
-        probabilities = dict(zip(self.classes, logits.softmax(0).tolist(), strict=True))
-        return {**self.describe(logits), "probabilities": probabilities}
+        output = self.output_for(module, picture, preprocessing)
+        probabilities = dict(zip(self.classes, output.logits.softmax(0).tolist(), strict=True))
+        return {**self.describe(output), "probabilities": probabilities}
 
     def timm_classifier(self) -> TimmClassifier:
-        return TimmClassifier(self.state["weight"], self.state["bias"], self.classes)
+        prefix = "pooled." if self.depths else ""
+        return TimmClassifier(self.state[f"{prefix}weight"], self.state[f"{prefix}bias"], self.classes)
 
     def onnx_metadata(self) -> dict[str, Any]:
         return {"classes": self.classes}

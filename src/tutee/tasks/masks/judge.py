@@ -103,7 +103,12 @@ class MaskJudge(Judge):
         return found
 
     def compare(self, models: Sequence[MaskOverlaps]) -> MaskComparison:
-        return self._probe.compare(list(models))
+        table = self._probe.compare(list(models))
+        assert self.job.val
+        available = (len(self.job.train.masked()), len(self.job.val.masked()))
+        if max(available) > self.job.settings.monitor.mask_images:
+            table.sampled_from = available
+        return table
 
     def _size(self, architecture: Architecture, own: Size) -> Size:
         return input_size(architecture, own, max(self.job.survey.typical_size), DENSE_PROBE)
@@ -120,14 +125,14 @@ class MaskJudge(Judge):
 
     def _check_has_grids(self) -> None:
         channels = self.job.settings.data.channels
-        size = self._size(self.job.architecture, self.job.settings.views.size)
+        size = self._size(self.job.architecture, self.job.settings.input_size)
         model = fitted(self.job.architecture, size, channels).meta_model
         dense_levels(adaptor_for(model)(model, size), channels)
 
     def _seconds_for_each(self, costs: PassCosts) -> float:
         """Return what each of `monitor.mask_images` costs over the whole run."""
         settings = self.job.settings
-        size = self._size(self.job.architecture, settings.views.size)
+        size = self._size(self.job.architecture, settings.input_size)
         one_pass = cost_of(self.job.architecture, size, settings.data.channels).gflop / costs.speed + _HEAD_SECONDS
         # The start, the last weights and each rival see both parts. Earlier checkpoints see only the training part.
         return one_pass * (2 * (2 + costs.rivals) + costs.checkpoints - 1)

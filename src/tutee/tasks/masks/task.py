@@ -18,7 +18,7 @@ from tutee.data.windows import Windows
 from tutee.evaluation.confusion import MEAN_IOU
 from tutee.evaluation.scores import HeldOut
 from tutee.features.extractor import Extractor
-from tutee.features.network import DENSE
+from tutee.features.network import DENSE, FeatureSpec
 from tutee.nets.segmentation_head import SegmentationHead
 from tutee.system.errors import some
 from tutee.tasks.answer_files import Row
@@ -42,7 +42,6 @@ class Segmentation(Task):
     name = "segmentation"
     target = "mask"
     metric = MEAN_IOU
-    features = DENSE
     own_settings = ("ignore", "mask_values", "shrink")
     reads_masks = True
     writer = MaskFolder()
@@ -77,6 +76,10 @@ class Segmentation(Task):
             commonest=int(np.argmax(found.masks.pixels)),
         )
         return Fitted(task, found.backbone, found.train_images, found.dropout)
+
+    @property
+    def features(self) -> FeatureSpec:
+        return DENSE
 
     def head(self) -> nn.Module:
         levels = sum(name.startswith("projections.") and name.endswith(".weight") for name in self.state)

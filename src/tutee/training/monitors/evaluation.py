@@ -1,18 +1,22 @@
 """Scoring the weights against their baselines, choosing which to keep, and writing those to backbone/."""
 
+import functools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from tutee.features.backbone import Backbone
+from tutee.evaluation import suspects
+from tutee.features.crops import FeatureTable
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.timm_folder import check_loads_back, write_timm_folder
 from tutee.runs.pictures import contact_sheet
 from tutee.runs.report.gallery import make_gallery
-from tutee.runs.summary import Selection
+from tutee.runs.summary import Guarded, Selection
+from tutee.runs.to_label import can_be_labelled, free_table, write_to_label
 from tutee.system.files import replacing_file
 from tutee.system.migrations import DECODER
 from tutee.system.tensor_files import save_checked
@@ -34,6 +38,8 @@ class Evaluated:
     step: int | None = None
     validation: Mapping[str, float | None] = field(default_factory=dict)
     selection: Selection | None = None
+    guarded: Guarded | None = None
+    to_label: str | None = None
     tables: list[ProbeTable] = field(default_factory=list)
     summary_fields: dict[str, Any] = field(default_factory=dict)
     """Those that the judges fill themselves."""
@@ -50,6 +56,8 @@ def _evaluated_earlier(run: LiveRun) -> Evaluated:
         step=summary.backbone_step,
         validation=summary.validation,
         selection=summary.selection,
+        guarded=summary.guarded,
+        to_label=summary.to_label,
         tables=summary.tables,
         summary_fields={"knn": summary.knn, "knn_images": summary.knn_images},
     )
@@ -93,6 +101,7 @@ class EvaluationMonitor(Monitor):
         progress.baselines = {}
         for judge in evaluator.judges:
             progress.baselines |= judge.levels(self._baselines.of(judge))
+        self._selector.prepare()
         evaluator.release()
         self._unreadable.add(self._run.resolved.inputs.survey.unreadable | evaluator.unreadable)
 
@@ -106,7 +115,7 @@ class EvaluationMonitor(Monitor):
         """Estimate the last evaluation and its report, from what the same work took on the starting weights."""
         evaluator = self._evaluator
         settings = self._run.resolved.settings.monitor
-        seconds = 1 + sum(judge.final_seconds for judge in evaluator.judges)
+        seconds = 1 + self._selector.final_seconds
 
         sample_seconds = self._health_seconds * settings.sample / max(settings.health_images, 1)
         seconds += self._health_seconds
@@ -145,7 +154,7 @@ class EvaluationMonitor(Monitor):
     def evaluate(self) -> Metrics:
         run = self._run
         kept = self._selector.choose(self._backbone(), run.progress, self._baselines, final=run.is_at_end)
-        evaluated = Evaluated(step=run.progress.step, selection=kept.selection)
+        evaluated = Evaluated(step=run.progress.step, selection=kept.selection, guarded=kept.guarded)
         curves = self._compare(kept, evaluated)
         self._evaluator.release()
         validation = self._validate()
@@ -154,6 +163,8 @@ class EvaluationMonitor(Monitor):
         self._write_heads()
         self._unreadable.add(self._evaluator.unreadable)
         self._write_backbone(kept.weights)
+        if run.is_at_end and kept.sample and not self._evaluator.judges:
+            evaluated.to_label = run.world.on_first(functools.partial(self._write_to_label, kept.sample))
         self.latest = evaluated
         if run.world.first and run.resolved.settings.monitor.report:
             self._kept = kept.weights
@@ -209,6 +220,17 @@ class EvaluationMonitor(Monitor):
             if self._run.is_at_end:
                 check_loads_back(draft, kept.architecture, kept.state, kept.preprocessing)
 
+    def _write_to_label(self, sample: FeatureTable) -> str | None:
+        """Choose among these training images, and return the name of the table."""
+        inputs = self._run.resolved.inputs
+        layout = self._run.resolved.settings.data
+        if not can_be_labelled(layout):
+            return None
+        chosen = suspects.to_label(sample.values, np.arange(len(sample.numbers)), np.empty(0, np.int64))
+        file = free_table(self._run.folder.path)
+        write_to_label(file, inputs.train, chosen._replace(rows=sample.numbers[chosen.rows]), layout)
+        return file.name
+
     def draw_gallery(self) -> dict[str, Any]:
         """Return the report's pictures of the weights that the last evaluation kept."""
         evaluator = self._evaluator
@@ -216,12 +238,8 @@ class EvaluationMonitor(Monitor):
         assert kept
         self._kept = None
 
-        if kept.preprocessing == evaluator.preprocessing:
-            backbone = evaluator.backbone(kept.state)
-        else:
-            backbone = Backbone(kept)
-        sample = evaluator.whole_sample.seen_as(kept.preprocessing)
+        extractor = evaluator.extractor(evaluator.backbone(kept.state))
         try:
-            return make_gallery(evaluator.extractor(backbone), sample, self._pictures, self._run.progress.step)
+            return make_gallery(extractor, evaluator.whole_sample, self._pictures, self._run.progress.step)
         finally:
             evaluator.release()

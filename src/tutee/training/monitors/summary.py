@@ -62,6 +62,8 @@ class SummaryMonitor(Monitor):
             warnings=self._remarks,
             notices=progress.notices,
             selection=evaluated.selection,
+            guarded=evaluated.guarded,
+            to_label=evaluated.to_label,
             time_budget=progress.budget,
             tables=evaluated.tables,
             judged_on=resolved.inputs.evidence,
