@@ -1,6 +1,6 @@
 """Timed runs beside the download, scored through timm and scikit-learn alone.
 
-python benchmarks/downloads.py SCRATCH eurosat/train eurosat/val --seeds 0 1 2 -- adapt
+python benchmarks/downloads.py SCRATCH eurosat/train eurosat/val --seeds 0 1 2 -- adapt --labels none
 python benchmarks/downloads.py SCRATCH cifar10/train cifar10/val -- pretrain --method distill --teacher ... --time 10m
 
 The data are folders of class folders, or CSV files of path and label. Each run starts with an empty cache.
@@ -37,11 +37,12 @@ def labelled(data):
 def features(model, transform, images):
     batches = (images[start : start + 128] for start in range(0, len(images), 128))
     inputs = (torch.stack([transform(Image.open(path).convert("RGB")) for path, _ in batch]) for batch in batches)
-    return torch.cat([model(x) for x in inputs]).numpy(), np.array([label for _, label in images])
+    return torch.cat([model(x).float() for x in inputs]).numpy(), np.array([label for _, label in images])
 
 
-def scores(model, transform, train, val):
-    (x, y), (queries, truth) = (features(model.eval(), transform, images) for images in (train, val))
+def scores(model, transform, train, val, bf16):
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        (x, y), (queries, truth) = (features(model.eval(), transform, images) for images in (train, val))
     knn = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
     found = {"knn": knn.fit(x, y).score(queries, truth)}
     scaler = StandardScaler().fit(x)
@@ -59,6 +60,7 @@ def main():
     for name in ("scratch", "train", "val"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--bf16", action="store_true", help="Score in bf16, which some processors run far faster.")
     split = sys.argv.index("--")
     given, command = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
     train, val, starts = labelled(given.train), labelled(given.val), {}
@@ -71,11 +73,11 @@ def main():
         model = timm.create_model(f"local-dir:{run}/backbone", pretrained=True)
         config = timm.data.resolve_model_data_config(model)
         transform, size = timm.data.create_transform(**config), tuple(config["input_size"][1:])
-        result |= {"size": size, "run": scores(model, transform, train, val)}
+        result |= {"size": size, "run": scores(model, transform, train, val, given.bf16)}
         if (run / "models/init").is_dir():
             if size not in starts:  # timm would resize the download's positions otherwise than transformers does.
                 model.load_state_dict(open_copy(run / "models/init").create(size).state_dict())
-                starts[size] = scores(model, transform, train, val)
+                starts[size] = scores(model, transform, train, val, given.bf16)
             result["start"] = starts[size]
         print(json.dumps(result), flush=True)
 

@@ -87,7 +87,7 @@ def test_an_unreadable_file_keeps_its_row(classifier, tmp_path):
         (data / name).write_bytes(b"no image")
     found = tutee.predict(classifier[1], data, tmp_path / "p.parquet", quiet=True)
     table = pyarrow.parquet.read_table(tmp_path / "p.parquet").to_pydict()
-    assert list(table) == ["path", "prediction", "confidence"]
+    assert list(table) == ["path", "prediction", "confidence", "unfamiliar"]
     assert len(table["path"]) == 7
     assert (
         sorted(p for p, said in zip(table["path"], table["prediction"], strict=True) if said is None)

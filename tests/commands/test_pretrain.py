@@ -40,7 +40,7 @@ def test_a_run_leaves_its_files_and_a_snippet_that_works(split, tmp_path, capsys
     said = capsys.readouterr().out
     assert "Held out: 9 images" in said
     assert summary == json.loads((tmp_path / "run/summary.json").read_text())
-    assert (summary["format"], summary["status"], summary["steps"], summary["images"]) == (2, "finished", 8, 24)
+    assert (summary["format"], summary["status"], summary["steps"], summary["images"]) == (3, "finished", 8, 24)
     assert list(summary["knn"]) == ["10", "20", "100", "200"]
     assert summary["baselines"]["pixels"] == 1.0  # The classes are three colours.
     rows = read_metrics(tmp_path / "run/metrics.jsonl")

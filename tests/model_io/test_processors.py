@@ -103,8 +103,9 @@ def test_a_processor_that_cannot_be_followed_is_refused(tmp_path):
         tutee.load(saved(tmp_path, "vit", "Donut", {}))
 
 
-def test_a_fit_on_timms_own_folder_loads_in_timm_with_its_head(tmp_path):
+def test_a_fit_on_timms_own_folder_loads_in_timm_with_its_head(tmp_path, monkeypatch):
     timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path / "model", safe_serialization=True)
+    monkeypatch.setattr("tutee.tasks.classes.readings._better", lambda simple, other: simple)  # The pooled reading.
     tutee.fit(tmp_path / "model", write_classes(tmp_path / "data"), run := tmp_path / "run", quiet=True, image_size=32)
     tutee.export(run, tmp_path / "exported")
     ours = tutee.load(run)

@@ -42,7 +42,7 @@ class Brightness(Task):
 
     @classmethod
     def fit(cls, job):
-        numbers, features = job.pooled_features(np.flatnonzero(cls.has_targets(job.split.train)))
+        numbers, features = job.pooled_features(np.flatnonzero(cls.has_targets(job.split.train)), job.backbone)
         targets = torch.from_numpy(numbers_of(job.split.train)[numbers]).float()
         centred = features - features.mean(0)
         ridge = centred.T @ centred + 0.01 * torch.eye(features.shape[1])

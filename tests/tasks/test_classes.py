@@ -13,7 +13,7 @@ from tutee.config.settings import Reading
 from tutee.data.preprocess import Preprocessing
 from tutee.evaluation.scores import HeldOut
 from tutee.runs.fitted import Fit
-from tutee.tasks.classes.task import Classification
+from tutee.tasks.classes.task import Classification, ClassOutput
 from tutee.tasks.objective import Tuned
 from tutee.tasks.tally import Answer, Scores
 
@@ -22,7 +22,7 @@ def scores_of(task, images, predicted):
     held_out = HeldOut(np.arange(len(images)), np.zeros(len(images), bool))
     tally = task.tally(images, held_out, Reading(), Preprocessing((8, 8), (0.5,) * 3, (0.5,) * 3))
     for number in np.flatnonzero(task.scorable(images, np.ones(len(images), bool))).tolist():
-        tally.add(Answer(number, torch.eye(len(task.classes))[predicted[number]]))
+        tally.add(Answer(number, ClassOutput(torch.eye(len(task.classes))[predicted[number]], False)))
     return tally.result().scores
 
 

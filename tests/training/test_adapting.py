@@ -173,5 +173,5 @@ def test_the_table_to_label_can_be_filled_in_and_is_then_never_replaced(colours,
     filled = write_rows(table, rows).read_bytes()
 
     assert tutee.fit(tmp_path / "run", data, tmp_path / "fit", labels=table, quiet=True)["train_images"] == 50
-    assert adapt(data, tmp_path / "run", overwrite=True)["to_label"] == "to_label-2.csv"
+    assert adapt(data, tmp_path / "run", steps=4)["to_label"] == "to_label-2.csv"
     assert table.read_bytes() == filled

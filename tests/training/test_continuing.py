@@ -112,10 +112,11 @@ def test_training_on_does_not_cost_the_earlier_result(run, split, tmp_path, monk
     monkeypatch.setattr(
         "tutee.tasks.classes.judge.leave_one_out", lambda *_: TrainingScore(score.pop(0) if score else 0.2)
     )
-    pretrain(split, tmp_path, SHORT | {"train.steps": 2, "monitor.report": True}, init=run)
-    first, score[:] = weights_of(tmp_path), [0.9]
+    settings = SHORT | {"monitor.report": True, "monitor.guard_images": 0}
+    pretrain(split, tmp_path, settings | {"train.steps": 2}, init=run)
+    first, score[:] = weights_of(tmp_path), [0.2, 0.9]  # Of the new weights, and then of the earlier result.
     assert "as-init" not in (tmp_path / "report.html").read_text()
-    summary = pretrain(split, tmp_path, SHORT | {"train.steps": 4, "monitor.report": True}, init=run)
+    summary = pretrain(split, tmp_path, settings | {"train.steps": 4}, init=run)
     assert (summary["steps"], summary["selection"]["step"]) == (4, 2)
     assert_same(weights_of(tmp_path), first)
     assert_same(weights_of(tmp_path / "earlier/step-000000002"), first)
@@ -125,7 +126,7 @@ def test_later_evaluations_run_the_last_blocks_only_and_score_what_timm_gives(ru
     run_stages, trunks = trunk._run, []
     monkeypatch.setattr(trunk, "_run", lambda s, x: trunks.append(x["x"].ndim == 4) or run_stages(s, x))
     summary = pretrain(split, tmp_path, SHORT | {"monitor.select_every": 1}, init=run)
-    assert sum(trunks) == 2 < len(trunks)
+    assert sum(trunks) == 3 < len(trunks)  # Once for the bank, the queries and the guard.
     found = tutee.evaluate(tmp_path, probe="knn")
     assert summary["knn"] == found["knn"]
     scores = {name: found["results"][name]["knn"]["top1"] for name in ("init", "untrained")}

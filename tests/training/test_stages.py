@@ -43,7 +43,8 @@ def test_a_timed_adapt_resolves_once_and_builds_once(split, tmp_path, monkeypatc
     settings = {"monitor.report": False, "runtime.workers": 0}
     summary = tutee.adapt(split, tmp_path, init=teacher_folder("vit"), time="1s", settings=settings, quiet=True)
     assert summary["status"] == "finished"
-    assert calls == {"open_inputs": 1, "resolve": 1, "size_run": 1, "build_method": 1, "estimate": 1}
+    # Planning sizes the run too, to learn whether its method needs a first pass over the images.
+    assert calls == {"open_inputs": 1, "resolve": 1, "size_run": 2, "build_method": 1, "estimate": 1}
 
 
 def state_after_steps(built):

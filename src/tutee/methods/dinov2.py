@@ -203,6 +203,8 @@ def _default_options(scale: Scale) -> Table:
         "final_teacher_temperature": scale.between(0.04, 0.07),
         "temperature_warmup_steps": min(30 * _EPOCH, math.ceil(0.3 * scale.steps)),
         "projection_lr_factor": scale.between(1.0, 0.2),
+        # Early on, KoLeo does most to tell the images apart.
+        "koleo_weight": scale.between(0.3, 0.1) if scale.small and not scale.pretrained else 0.1,
     }
 
 
@@ -210,6 +212,8 @@ def _default_views(scale: Scale) -> Table:
     views = _CROPS | {"local_size": default_local_size(scale)}
     if not scale.small:
         views |= _BLUR
+    elif not scale.pretrained:
+        views["area"] = (0.5, 1.0)
     if scale.small or scale.images < 100_000:
         views["local_crops"] = 0
     return views
@@ -236,7 +240,7 @@ class Dinov2(Method[Dinov2Options]):
 
     name = "dinov2"
     Options = Dinov2Options
-    families = ("vit", "eva")
+    families = ("vit", "eva", "hybrid")
     exported = "teacher"
     coupled = (FEATURES,)
     has_kinks = True
@@ -244,7 +248,8 @@ class Dinov2(Method[Dinov2Options]):
 
     @classmethod
     def default_backbone(cls, images: int, size: tuple[int, int]) -> str:
-        return "vit_mini_patch8" if is_small(size) else "vit_small_patch16_224"
+        # A plain ViT's class token needs a far longer run to beat raw pixels.
+        return "vit_mini_stem" if is_small(size) else "vit_small_patch16_224"
 
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
@@ -362,7 +367,7 @@ class Dinov2(Method[Dinov2Options]):
         if options.gram_weight and not (options.gram_anchor_step or settings.backbone.init):
             raise InputError("Gram anchoring needs a trained anchor; give --init, or set method.gram_anchor_step")
         self.masks = BatchMasks(backbone.grid, 2 * settings.train.batch_size, options.masked_views, options.mask_ratio)
-        self._averages = backbone.model.global_pool != "token"
+        self._averages = backbone.model.global_pool != "token" and backbone.family != "hybrid"
         self.summarises_targets = options.targets == "sinkhorn"
         backbone.level_drop_path(settings.backbone.drop_path)
         backbone.fix_register_positions(zero=not settings.backbone.init)

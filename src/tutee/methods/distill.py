@@ -1,9 +1,8 @@
 """Distillation: a small student matches a frozen teacher's features, of the same view or of the whole image."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -28,8 +27,8 @@ class DistillOptions(Section):
     """Run the teacher on every view, or once on each whole image and keep its pooled feature."""
     target_dim: Count = 128
     """Width of a stored target: the main components of the teachers' features."""
-    hidden_dim: Annotated[int, Field(ge=0)] = 1024
-    """Hidden width of the heads that map the student's features to the teacher's. With 0 they are linear."""
+    hidden_dim: Count = 1024
+    """Hidden width of the heads that map the student's features to the teacher's."""
     patch_weight: NonNegative = 1.0
     """Weight of the patch features' term, where both networks have a grid."""
     teacher_size: Size | None = None
@@ -87,8 +86,6 @@ class Distill(Method[DistillOptions]):
         options = self.options
 
         def head(name: str, inputs: int, outputs: int, stream: str) -> Stage:
-            if not options.hidden_dim:
-                return Stage(name, {name: nn.Linear(inputs, outputs)}, stream)
             layers = nn.Linear(inputs, options.hidden_dim), nn.GELU(), nn.Linear(options.hidden_dim, outputs)
             return Stage(name, {name: nn.Sequential(*layers)}, stream)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tutee.config.defaults import Scale, is_small
-from tutee.config.settings import BelowOne, Count, Positive, Section, Settings, Size
+from tutee.config.settings import BelowOne, Count, NonNegative, Positive, Section, Settings, Size
 from tutee.config.tables import Table
 from tutee.data.augment.draws import ViewGroup
 from tutee.data.images.picture import Pixels, full_scale
@@ -19,13 +19,16 @@ from tutee.evaluation.image_quality import neighbour_fill, psnr, ssim
 from tutee.methods import masks
 from tutee.methods.assessment import Findings, Panel, Verdict
 from tutee.methods.base import Loss, Method, Sum, Validation
-from tutee.methods.masked import PUBLISHED_TRAINING, reconstruction_defaults, reconstruction_verdict
+from tutee.methods.masked import PUBLISHED_TRAINING, reconstruction_defaults, reconstruction_verdict, standardise
 from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.backbones.mit import MiTAdaptor
 from tutee.nets.backbones.vit import ViTAdaptor
-from tutee.nets.decoders import EncoderNorm, ScalePainter, TokenPainter
-from tutee.nets.stage import Context, Flow, Network
+from tutee.nets.decoders import SKETCH, EncoderNorm, ScalePainter, Sketcher, TokenPainter
+from tutee.nets.layers.pooling import average_pool
+from tutee.nets.stage import Context, Flow, Network, Stage
 from tutee.system.errors import InputError
+
+_SKETCH_SIDE = 8
 
 
 class InpaintOptions(Section):
@@ -41,11 +44,18 @@ class InpaintOptions(Section):
     """Width of MiT's decoder."""
     decoder_dropout: BelowOne = 0.1
     """Its channel dropout."""
+    sketch_weight: NonNegative = 0.0
+    """Weight of a term in which the pooled feature alone must give a thumbnail of the image."""
 
 
 def hole_error(painted: Tensor, images: Tensor, holes: Tensor) -> Sum:
     """Summed over channels, and counted by position."""
     return Sum(((painted - images).square() * holes).sum(), holes.sum(), holes.numel())
+
+
+def sketch_of(images: Tensor) -> Tensor:
+    """Return each image's thumbnail as a row. It is standardised, so that brightness does not outweigh shape."""
+    return standardise(average_pool(images, (_SKETCH_SIDE, _SKETCH_SIDE)).flatten(1))
 
 
 def quality(painted: Tensor, images: Tensor, holes: Tensor) -> dict[str, Sum]:
@@ -90,13 +100,15 @@ class Inpaint(Method[InpaintOptions]):
         else:
             decoder_dim = 256
         mask_factor = 0.25 if scale.options.get("mask") == "row" else 1.0
-        options = {"mask_patch": mask_patch, "mask_factor": mask_factor, "decoder_dim": decoder_dim}
+        options: Table = {"mask_patch": mask_patch, "mask_factor": mask_factor, "decoder_dim": decoder_dim}
+        # The decoder paints from the finer scales, so without this term the pooled feature drifts to a constant.
+        options["sketch_weight"] = 0.0 if scale.pretrained else 0.1
         return reconstruction_defaults(scale) | {"method": options}
 
     @classmethod
     def recipes(cls) -> dict[str, Table]:
         """The published code fixes no optimiser, so it takes MAE's."""
-        own = {"method": {"mask_patch": (16, 16), "decoder_dim": 768}, "backbone": {"name": "mit_b3"}}
+        own = {"method": {"mask_patch": (16, 16), "decoder_dim": 768, "sketch_weight": 0.0}, "backbone": {"name": "mit_b3"}}
         return {"inpaint-mit-b3": own | PUBLISHED_TRAINING}
 
     @classmethod
@@ -141,14 +153,19 @@ class Inpaint(Method[InpaintOptions]):
                 f"a {options.mask} mask with method.mask_factor {options.mask_factor:g} hides "
                 f"{'every' if self.count else 'no'} patch; try 0.5"
             )
+        painter: Stage
         if isinstance(backbone, ViTAdaptor):
-            self.student = Network([*backbone.encoder(), EncoderNorm(backbone), TokenPainter(backbone, channels)])
+            stages = [*backbone.encoder(), EncoderNorm(backbone)]
+            painter = TokenPainter(backbone, channels)
         else:
             assert isinstance(backbone, MiTAdaptor)
+            stages = backbone.encoder(scales=True)
             painter = ScalePainter(
                 backbone.widths, options.decoder_dim, channels, options.decoder_dropout, backbone.fast
             )
-            self.student = Network([*backbone.encoder(scales=True), painter])
+        if options.sketch_weight:
+            stages.append(Sketcher(backbone.width, channels * _SKETCH_SIDE**2))
+        self.student = Network([*stages, painter])
 
     def views(self) -> Sequence[ViewGroup]:
         return [ViewGroup("image", ("first",))]
@@ -168,7 +185,11 @@ class Inpaint(Method[InpaintOptions]):
         return {"image": self.normalise(images * ~holes), "_images": images, "_holes": holes}
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
-        return Loss({"hole_loss": hole_error(output["image"], output["_images"], output["_holes"])})
+        terms = {"hole_loss": hole_error(output["image"], output["_images"], output["_holes"])}
+        if SKETCH in output:
+            errors = (output[SKETCH] - sketch_of(output["_images"])).square()
+            terms["sketch_loss"] = Sum(self.options.sketch_weight * errors.sum(), errors.numel())
+        return Loss(terms)
 
     def paint(self, images: Tensor, holes: Tensor, context: Context) -> Tensor:
         return self.student({"image": self.normalise(images * ~holes)}, context)["image"].clamp(0, 1)

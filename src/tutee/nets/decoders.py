@@ -19,6 +19,7 @@ from tutee.nets.stage import Flow, Stage
 WANTED = "_wanted"
 """(rows, k) numbers of the tokens to decode. Without this entry, all patches are."""
 FEATURES = "_features"
+SKETCH = "_sketch"
 
 
 def patchify(images: Tensor, patch: tuple[int, int]) -> Tensor:
@@ -134,6 +135,16 @@ def patch_decoder(
     for stage in stages:
         xavier(stage)
     return stages
+
+
+class Sketcher(Stage):
+    """Carries a linear map of the mean over an encoder's last grid, or over its tokens, along as `SKETCH`."""
+
+    def __init__(self, width: int, values: int) -> None:
+        super().__init__("sketch", {"sketch": nn.Linear(width, values)})
+
+    def run(self, stream: str, flow: Flow) -> Flow:
+        return {SKETCH: self.compute(flow[stream].flatten(1, -2).mean(1))}
 
 
 class TokenPainter(Stage):

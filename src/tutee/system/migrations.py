@@ -75,11 +75,13 @@ def _settings_2_to_3(settings: Table) -> None:
 
 
 def _settings_3_to_4(settings: Table) -> None:
-    """SimCLR can now pair neighbours and anchor the patches. A run's start no longer competes at a second size."""
+    """SimCLR and inpainting have further terms. A run's start no longer competes at a second size."""
     settings.get("monitor", {}).pop("resize_start", None)
     method = settings.get("method", {})
     if method.get("name") == "simclr" and "out_dim" in method:  # A user's own file leaves the rest to the defaults.
         settings["method"] = {"neighbours": 0, "own_views": 1, "anchor_weight": 0.0} | method
+    if method.get("name") == "inpaint" and "decoder_dropout" in method:
+        method.setdefault("sketch_weight", 0.0)
 
 
 def _run_1_to_2(run: Table) -> None:

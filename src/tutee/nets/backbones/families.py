@@ -8,6 +8,7 @@ from tutee.nets.backbones.adaptor import Adaptor, Size
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.convnext import ConvNeXtAdaptor
 from tutee.nets.backbones.eva import EvaAdaptor
+from tutee.nets.backbones.hybrid import HybridAdaptor
 from tutee.nets.backbones.mit import MiTAdaptor
 from tutee.nets.backbones.resnet import ResNetAdaptor
 from tutee.nets.backbones.swin import SwinAdaptor
@@ -17,6 +18,7 @@ from tutee.system.errors import InputError
 ADAPTORS: tuple[type[Adaptor], ...] = (
     ViTAdaptor,
     EvaAdaptor,
+    HybridAdaptor,
     ResNetAdaptor,
     SwinAdaptor,
     MiTAdaptor,
@@ -26,6 +28,7 @@ ADAPTORS: tuple[type[Adaptor], ...] = (
 EXAMPLES = {
     "vit": "plain ViTs (vit_mini, vit_small_patch16_224, ...)",
     "eva": "ViTs with rotary positions (vit_small_patch16_dinov3, ...)",
+    "hybrid": "vit_mini_stem",
     "mit": "MiT (mit_b0 to mit_b5)",
 }
 
