@@ -56,6 +56,9 @@ nav:
   - Guides:
       - adapting.md
       - fitting.md
+      - anomalies.md
+      - boxes.md
+      - tables.md
       - cleaning.md
       - training.md
       - methods.md

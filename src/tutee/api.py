@@ -271,10 +271,11 @@ def fit(
     settings: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Fit a classifier or a segmenter on `model` and labelled `data`, and keep it in the folder `out`.
+    """Fit a head on `model` and the targets of `data`, and keep it in the folder `out`.
 
     Args:
-        task: "classification" or "segmentation"; by default whichever the data has labels for.
+        task: "classification", "multi-label", "regression", "segmentation", "detection" or "anomaly"; by default
+            whichever the data has targets for.
         finetune: Train the backbone too.
         unlabelled: The most images without a label that a classifier learns from; by default some thousands.
         **options: `val`, `layout`, `labels`, `masks`, `ignore`, `exclude`, `image_size`, `seed`, `device`,
@@ -318,6 +319,8 @@ def predict(
     data: Any,
     out: PathLike,
     *,
+    threshold: float | None = None,
+    maps: PathLike | None = None,
     layout: str | None = None,
     labels: Paths = None,
     masks: Paths = None,
@@ -331,11 +334,15 @@ def predict(
     quiet: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Write a fitted run's answers to `out`: a .csv or .parquet file of classes, or a folder of masks.
+    """Write a fitted run's answers to `out`: a .csv or .parquet file, a folder of masks, or COCO's .json.
+
+    Args:
+        threshold: Replaces the run's own, for anomalies, boxes and several labels.
+        maps: A folder for a heat map of each image, for anomalies.
 
     Returns:
         "out", "task", "images", and the unreadable images as "skipped_files" and "skip_reasons". Where the images have
-        labels or masks, also "scores", "with_twins" and "verdict", as `evaluate` gives them.
+        targets, also "scores", "with_twins" and "verdict", as `evaluate` gives them.
     """
     from tutee.commands.predict import PredictOptions, predict
 
@@ -354,7 +361,8 @@ def predict(
         settings=settings,
     )
     with terminal.showing(quiet, stderr=True):
-        return predict(PredictOptions(os.fspath(run), Path(out).expanduser(), shared)).as_dict()
+        options = PredictOptions(os.fspath(run), Path(out).expanduser(), shared, threshold, _optional_path(maps))
+        return predict(options).as_dict()
 
 
 @checking_arguments
@@ -395,8 +403,8 @@ def evaluate(
         val: Held-out labelled images, or the share of `train` to hold out.
         layout, labels, masks, exclude: As for `pretrain`.
         ignore: The values in masks that mark unlabelled pixels.
-        probe: Any of "knn", "linear", "few-label" and "finetune", which all include kNN; and "segmentation". If None,
-            the first three; but fitted runs without `train` are then scored as they are, on `val`.
+        probe: Any of "knn", "linear", "few-label" and "finetune", which all include kNN; or the name of another
+            task. If None, those that suit the data; but fitted runs without `train` are then scored as they are.
         baselines: Beside a single model, also measure the untrained backbone and the weights that a run started from.
         backbone: The timm architecture of a checkpoint file whose shapes do not settle it.
         image_size: The input size, in place of each model's own.

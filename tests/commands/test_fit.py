@@ -208,7 +208,7 @@ def one_class(data):
         (False, new_class, {}, r"no training image has \(d\)"),
         (False, one_class, {}, "two classes or more"),
         (False, None, {"task": "segmentation"}, "has a mask"),
-        (False, None, {"task": "detection"}, "unknown task"),
+        (False, None, {"task": "captions"}, "unknown task"),
         (False, None, {"epochs": 3}, "--epochs is for --finetune"),
     ],
 )

@@ -8,7 +8,7 @@ from sklearn.metrics import jaccard_score
 import tutee
 from tutee.evaluation.confusion import MEAN_IOU, confusion, overlaps
 from tutee.evaluation.intervals import wilson
-from tutee.evaluation.scores import ACCURACY, UNBOUNDED, HeldOut, Metric, Statistics, compare, score
+from tutee.evaluation.scores import ACCURACY, UNBOUNDED, HeldOut, Metric, Statistics, compare, of_mean, score
 
 
 def held_out(groups, twinned=()):
@@ -68,7 +68,7 @@ def test_models_are_paired_by_image_whatever_their_order():
 
 def test_any_other_metric_has_scipys_bootstrap_interval():
     errors = np.random.default_rng(0).exponential(size=200)
-    metric = Metric("The error", lambda mean: float(mean[0]), False, UNBOUNDED)
+    metric = Metric("The error", of_mean(lambda mean: float(mean[0])), False, UNBOUNDED)
     expected = bootstrap([errors], np.mean, method="percentile", rng=0).confidence_interval
     assert score(statistics(errors), metric, held_out(range(200))).interval == pytest.approx(expected, abs=0.02)
     assert score(statistics(errors), metric, held_out([0] * 200)).interval == UNBOUNDED

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from tutee.evaluation.scores import UNBOUNDED, Metric
-from tutee.tasks.base import Fitted, Task
+from tutee.evaluation.scores import UNBOUNDED, Metric, of_mean
+from tutee.tasks.base import Claim, Fitted, Task
 from tutee.tasks.tally import Tally
 
-MEAN_ERROR = Metric("The mean error", lambda errors: float(errors[0]), False, UNBOUNDED, ".3f")
+MEAN_ERROR = Metric("The mean error", of_mean(lambda errors: float(errors[0])), False, UNBOUNDED, ".3f")
 
 
 def numbers_of(images):
@@ -32,9 +32,13 @@ class Brightness(Task):
     name = "brightness"
     target = "number"
     metric = MEAN_ERROR
-    output_name = "value"
+    output_names = ("value",)
 
     mean: float
+
+    @classmethod
+    def claim(cls, split, data):
+        return Claim.ASKED  # The built-in regression would otherwise come first.
 
     @classmethod
     def has_targets(cls, images):

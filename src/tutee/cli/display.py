@@ -115,6 +115,8 @@ def _targets(part: Result) -> list[tuple[str, str]]:
     for title, key in (("Masks", "masks"), ("Boxes", "boxes"), ("Tags", "tags"), ("Numbers", "number")):
         if part[key]:
             rows.append((title, f"for {part[key]:,} images"))
+    if counts := part["box_classes"]:
+        rows.append(("Objects", f"{sum(counts.values()):,} of {len(counts):,} classes ({some(counts)})"))
     return rows
 
 
@@ -132,6 +134,9 @@ def _problems(parts: Sequence[Result], leaks: Iterable[Sequence[str]]) -> dict[s
     return {
         "Unreadable": [f"{path}: {reason}" for part in parts for path, reason in part["unreadable"].items()],
         "Blank": [path for part in parts for path in part["blank"]],
+        "Faulty boxes": [
+            f"{path}: {fault}" for part in parts for path, faults in part["box_faults"].items() for fault in faults
+        ],
         "Groups of duplicates": [some(group) for part in parts for group in part["duplicates"]],
         "Held-out images that have a twin in training": [f"{held_out} ({twin})" for twin, held_out in leaks],
     }

@@ -162,7 +162,11 @@ def fit(
     *,
     out: Annotated[Path, typer.Option(help="The folder for the model and its report.", metavar="RUN")],
     task: Annotated[
-        str | None, typer.Option(help="classification or segmentation. Default: by the data.", metavar="NAME")
+        str | None,
+        typer.Option(
+            help="classification, multi-label, regression, segmentation, detection or anomaly. Default: by the data.",
+            metavar="NAME",
+        ),
     ] = None,
     finetune: Annotated[bool, typer.Option("--finetune", help="Train the backbone too, not only a head.")] = False,
     unlabelled: Annotated[
@@ -171,7 +175,7 @@ def fit(
     json: Json = False,
     options: dict[str, Any],
 ) -> None:
-    """Fit a classifier or a segmenter to labelled images, on any model."""
+    """Learn classes, several labels, numbers, masks, boxes or anomalies, on any model."""
     began = time.time()
     from tutee import api
 
@@ -185,7 +189,16 @@ def predict(
     folder: Annotated[str, typer.Argument(help="What `tutee fit` made.", metavar="RUN", show_default=False)],
     data: Data = None,
     *,
-    out: Annotated[Path, typer.Option(help="A .csv or .parquet file; for masks, a folder.", metavar="PATH")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            help="A .csv or .parquet file; for masks, a folder; for COCO results, a .json file.", metavar="PATH"
+        ),
+    ],
+    threshold: Annotated[
+        float | None, typer.Option(help="For anomalies, boxes and several labels. Default: the run's own.", metavar="X")
+    ] = None,
+    maps: Annotated[Path | None, typer.Option(help="Also write anomalies' heat maps here.", metavar="FOLDER")] = None,
     ignore: Ignored = None,
     device: Device = None,
     devices: Devices = None,
@@ -193,11 +206,20 @@ def predict(
     json: Json = False,
     options: dict[str, Any],
 ) -> None:
-    """Write each image's class and confidence, or its mask."""
+    """Write a fitted run's answer for each image."""
     from tutee import api
 
     result = api.predict(
-        folder, data or None, out, ignore=ignore or None, device=device, devices=devices, precision=precision, **options
+        folder,
+        data or None,
+        out,
+        threshold=threshold,
+        maps=maps,
+        ignore=ignore or None,
+        device=device,
+        devices=devices,
+        precision=precision,
+        **options,
     )
     _show(result, json, display.predicted)
 
@@ -225,7 +247,7 @@ def evaluate(
     probe: Annotated[
         list[str] | None,
         typer.Option(
-            help="knn, linear, few-label, finetune or segmentation; may be repeated. Default: the first three.",
+            help="knn, linear, few-label, finetune, or another task's name; may be repeated. Default: by the data.",
             metavar="NAME",
         ),
     ] = None,

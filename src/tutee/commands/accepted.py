@@ -11,7 +11,7 @@ def _under(section: str, *names: str) -> frozenset[str]:
 
 
 _FILES = _under("data", "train", "layout", "labels", "masks", "exclude", "splits")
-_COLUMNS = _under("data", "image_column", "label_column", "label_type")
+_COLUMNS = _under("data", "image_column", "label_column", "label_type", "good")
 _PIXELS = _under("data", "bands", "range", "tile", *LIMITS)
 _SCORING = _under("data", "val", "val_share", "group", "max_classes", "max_unreadable")
 _MASKS = _under("data", "ignore", "mask_values")

@@ -71,6 +71,10 @@ class Answering:
         """Why the targets gave no score, if they were found not to fit the model."""
         return self.tally.failure if self.tally else None
 
+    @property
+    def why_no_score(self) -> str | None:
+        return self.tally.failure or self.tally.why_no_score if self.tally else None
+
     def result_fields(self, scored: Scored | None) -> dict[str, Any]:
         """Return the fields of a `ScoredResult`."""
         return {
@@ -88,7 +92,7 @@ def open_for(model: NamedModel, data: Reading, handed: Source | None) -> Images:
     tasks.check_settings(type(task), data)
 
     def opening(rules: Reading) -> Images:
-        return open_images(rules, handed, task.classes, lone_masks=not task.reads_masks)
+        return open_images(tasks.reading_for(type(task), rules), handed, task.classes, lone_masks=not task.reads_masks)
 
     return model.open_by_its_rules(data, opening, columns=True)
 

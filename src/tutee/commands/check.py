@@ -140,6 +140,7 @@ def _with_suspects(
     from tutee.commands.cleaning import Cleaning
     from tutee.commands.named_model import NamedModel, measured_data
     from tutee.runs.report.page import unreadable_notes
+    from tutee.tasks.boxes.pictures import given_boxes
 
     shared = options.shared
     check_searchable(_image_count(split))
@@ -156,7 +157,10 @@ def _with_suspects(
         result.not_checked |= cleaning.not_checked
         if files:
             unreadable = result.unreadable | (result.val.unreadable if result.val else {})
-            result.tables = cleaning.write(files, result.suspects, [*said.texts, *unreadable_notes(unreadable)])
+            parts = filter(None, (result, result.val, result.unscored))
+            faults = {path: found for part in parts for path, found in part.box_faults.items()}
+            panels = given_boxes(cleaning.source, cleaning.numbers, faults, cleaning.reading)
+            result.tables = cleaning.write(files, result.suspects, panels, [*said.texts, *unreadable_notes(unreadable)])
             result.report = os.fspath(files.page.path)
     return result
 

@@ -32,7 +32,7 @@ from tutee.runs.report.page import write_page
 from tutee.system import terminal
 from tutee.system.outputs import writing_together
 from tutee.system.urls import lasting_path
-from tutee.tasks.panels import Card
+from tutee.tasks.panels import Card, ReportPanel
 
 _NEIGHBOURS = 10
 _SHOWN = 48
@@ -238,7 +238,13 @@ class Cleaning:
             tables["to_label"] = (*KINDS["to_label"].columns, "split", SHARE), marked
         return tables
 
-    def write(self, files: ReportFiles, found: Mapping[str, list[Row] | None], notices: list[str]) -> dict[str, str]:
+    def write(
+        self,
+        files: ReportFiles,
+        found: Mapping[str, list[Row] | None],
+        panels: Sequence[ReportPanel],
+        notices: list[str],
+    ) -> dict[str, str]:
         """Write the page and, beside it, a table for each list that was checked. Return the tables' paths."""
         tables = self._tables(found)
         lists = [
@@ -258,5 +264,14 @@ class Cleaning:
                 if kind in tables:
                     write_table(draft, *tables[kind])
             images = len(self.numbers)
-            write_page(page, "check.html", name="Suspects", images=images, model=model, lists=lists, notices=notices)
+            write_page(
+                page,
+                "check.html",
+                name="Suspects",
+                images=images,
+                model=model,
+                lists=lists,
+                panels=panels,
+                notices=notices,
+            )
         return {kind: os.fspath(files.tables[kind].path) for kind in tables}

@@ -15,10 +15,12 @@ from tutee.commands.results import ScoredResult
 from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
 from tutee.data.sources.source import Source
-from tutee.evaluation.scores import HeldOut
+from tutee.evaluation.scores import Difference, HeldOut, compare
 from tutee.features.extractor import Extractor
 from tutee.system import terminal
 from tutee.system.errors import InputError
+from tutee.tasks.probe_table import lead_text
+from tutee.tasks.tally import Tally
 
 _FOR_PROBES = ("views.size", "train.seed", "data.val_share", "data.mask_values", "backbone.name")
 
@@ -35,10 +37,17 @@ def score_fitted(models: Sequence[NamedModel], options: SharedOptions) -> EvalRe
     results = {}
     verdicts = {}
     panels = []
+    tallies = []
     for place, model in enumerate(models):
-        found = _score(model, options)
+        found, tally = _score(model, options)
+        tallies.append(tally)
         results[result_key(place, model.name)] = {"model": model.name} | found.model_dump(exclude={"notices"})
-        verdicts[model.name] = found.verdict or ""
+        if place and (lead := _lead(tallies[0], tally)):
+            sentence = (
+                f"{found.verdict} On the same images, {models[0].name} differs by {lead_text(lead, tally.metric)}."
+            )
+            results[result_key(place, model.name)] |= {"lead": lead.model_dump(), "verdict": sentence}
+        verdicts[model.name] = results[result_key(place, model.name)]["verdict"]
         for panel in found.scores.panels(model.required_task().classes) if found.scores else ():
             title = f"{panel.title}: {model.name}" if len(models) > 1 else panel.title
             panels.append(panel._replace(title=title))
@@ -52,7 +61,19 @@ def score_fitted(models: Sequence[NamedModel], options: SharedOptions) -> EvalRe
     )
 
 
-def _score(model: NamedModel, options: SharedOptions) -> ScoredResult:
+def _lead(first: Tally, other: Tally) -> Difference | None:
+    """Return the first model's score less the other's, if both were scored on the same images and in the same way."""
+    paths = [[tally.images.path(number) for number in tally.counted().images] for tally in (first, other)]
+    if first.metric != other.metric or paths[0] != paths[1] or len(first.images) != len(other.images):
+        return None
+    held_out = first.held_out._replace(twinned=first.held_out.twinned | other.held_out.twinned)
+    try:
+        return compare([first.counted(), other.counted()], first.metric, held_out)[1].lead
+    except InputError:  # Between them, the two have trained on twins of nearly all.
+        return None
+
+
+def _score(model: NamedModel, options: SharedOptions) -> tuple[ScoredResult, Tally]:
     task = model.required_task()
     with terminal.waiting("Opening the images"):
         if options.data.val or options.val:
@@ -65,8 +86,9 @@ def _score(model: NamedModel, options: SharedOptions) -> ScoredResult:
     answering.score_on(scorable, held_out)
     scored = answering.score(f"Scoring {model.name}")
     if scored is None:
-        raise _unscorable(model, answering.failure or f"no {task.target} of {images.location} can be read")
-    return ScoredResult(**answering.result_fields(scored))
+        raise _unscorable(model, answering.why_no_score or f"no {task.target} of {images.location} can be read")
+    assert answering.tally
+    return ScoredResult(**answering.result_fields(scored)), answering.tally
 
 
 def _new_images(model: NamedModel, options: SharedOptions) -> _ToScore:

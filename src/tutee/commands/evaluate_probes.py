@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tutee import tasks
@@ -40,14 +41,12 @@ class _Contender(NamedTuple):
 
 
 def probers_for(probes: Sequence[str]) -> dict[type[Task], type[Prober]]:
-    """Return the probers that have these probes, or the default ones, each by its task."""
+    """Return the probers that have these probes, each by its task."""
     probers = {task: task.prober for task in tasks.TASKS if task.prober}
     known = [probe for prober in probers.values() for probe in prober.probes]
     for probe in probes:
         if probe not in known:
             raise unknown("probe", probe, known)
-    if not probes:
-        return {task: prober for task, prober in probers.items() if prober.default_probes}
     return {task: prober for task, prober in probers.items() if set(prober.probes) & set(probes)}
 
 
@@ -60,12 +59,14 @@ def probe_models(
     fine_tuner: FineTunerFactory | None,
 ) -> EvalResult:
     prober_types = probers_for(probes)
-    for setting, owner in tasks.foreign_settings(list(prober_types)).items():
-        if owner.prober:
-            options.refuse([f"data.{setting}"], f"is for --probe {owner.prober.probes[0]}")
-
+    for task in prober_types:
+        options = replace(options, data=tasks.reading_for(task, options.data))
     with terminal.waiting("Opening the images"):
         job = _open_job(models, options, probes, tuning)
+        prober_types = prober_types or _default_prober(job)
+        for setting, owner in tasks.foreign_settings(list(prober_types)).items():
+            if owner.prober:
+                options.refuse([f"data.{setting}"], f"is for --probe {owner.prober.probes[0]}")
         probers = [prober_type(job) for prober_type in prober_types.values()]
     if len(models) == 1:
         _log_other_rivals(models[0])
@@ -82,6 +83,15 @@ def probe_models(
     return result
 
 
+def _default_prober(job: ProbeJob) -> dict[type[Task], type[Prober]]:
+    """Return that of the task which `fit` would choose for the data, or else the first."""
+    task = tasks.choose(job.split, job.data)
+    if not (task.prober and task.prober.default_probes):
+        task = tasks.TASKS[0]
+    assert task.prober
+    return {task: task.prober}
+
+
 def _open_job(models: Sequence[NamedModel], options: SharedOptions, probes: Sequence[str], tuning: Tuning) -> ProbeJob:
     split = _open_split(models, options)
     if split.val is None:
@@ -91,7 +101,7 @@ def _open_job(models: Sequence[NamedModel], options: SharedOptions, probes: Sequ
     return ProbeJob(
         split=split,
         val=split.val,
-        data=options.data,
+        data=Reading.of(split.settings | options.data.stated()),
         survey=Survey.of(split.train, lenient),
         probes=probes,
         size_was_asked=options.image_size is not None,

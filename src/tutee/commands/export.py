@@ -15,7 +15,7 @@ from tutee.model_io import loading_back
 from tutee.model_io.fitted_folder import state_with_classifier, write_fitted
 from tutee.model_io.hf_folder import write_hf_folder
 from tutee.model_io.locate import check_architecture_is_needed
-from tutee.model_io.model_card import model_card, public_name, usage
+from tutee.model_io.model_card import model_card, onnx_usage, public_name, usage
 from tutee.model_io.onnx_file import describe_input, write_onnx
 from tutee.model_io.timm_folder import write_timm_folder
 from tutee.nets.backbones.families import adaptor_for, fitted
@@ -76,8 +76,8 @@ class _Exported(NamedTuple):
     """Its head, if `whole` includes it."""
 
     @property
-    def output_name(self) -> str:
-        return self.task.output_name if self.task else "features"
+    def output_names(self) -> tuple[str, ...]:
+        return self.task.output_names if self.task else ("features",)
 
 
 def export(options: ExportOptions) -> ExportResult:
@@ -92,7 +92,7 @@ def export(options: ExportOptions) -> ExportResult:
         model = NamedModel(options.model, architecture={"name": options.backbone} if options.backbone else None)
         exported = _as_format_holds_it(model, options)
         images = loading_back.probe_images(model.weights.preprocessing)
-        expected = exported.whole(images)
+        expected = loading_back.side_by_side(exported.whole(images))
         card = _card(model, exported, options, expected.shape[1])
         with output.writing() as draft, torch.random.fork_rng(devices=[]):
             error = _relative_error(_write_and_run(draft, model, exported, options, card, images), expected)
@@ -154,15 +154,15 @@ def _write_and_run(
 
     description = describe_input(preprocessing) | (exported.task.onnx_metadata() if exported.task else {})
     file = draft if options.one_file else draft / _ONNX_NAME
-    write_onnx(file, exported.whole, exported.output_name, description, card)
+    write_onnx(file, exported.whole, exported.output_names, description, card)
     if not options.one_file:
         write_json(draft / "preprocessing.json", description)
     return loading_back.run_onnx(file, images)
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:
-    differences = (found - expected).flatten(1).norm(dim=1)
-    return float((differences / expected.flatten(1).norm(dim=1).clamp_min(1e-30)).max())
+    differences = (found - expected).norm(dim=1)
+    return float((differences / expected.norm(dim=1).clamp_min(1e-30)).max())
 
 
 def _opened_path(options: ExportOptions) -> Path:
@@ -173,7 +173,10 @@ def _opened_path(options: ExportOptions) -> Path:
 
 
 def _usage(model: NamedModel, exported: _Exported, kind: str, path: Path) -> str:
-    return usage(kind, path, model.weights.preprocessing, adaptor_for(exported.backbone).family, exported.output_name)
+    preprocessing = model.weights.preprocessing
+    if kind == "onnx" and exported.task and (predicting := exported.task.onnx_usage(preprocessing)):
+        return onnx_usage(path, preprocessing, predicting)
+    return usage(kind, path, preprocessing, adaptor_for(exported.backbone).family, exported.output_names[0])
 
 
 def _card(model: NamedModel, exported: _Exported, options: ExportOptions, width: int) -> str:

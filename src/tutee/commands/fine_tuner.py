@@ -72,6 +72,7 @@ class FineTuner:
             spelt_out=frozenset(flatten(users)),
             own_method=Supervised,
             train=plan.images,
+            head=plan.head and {f"head.{name}": weight for name, weight in plan.head.items()},
             out=folder,
             overwrite=self.overwrite,
             # The caller has described the data, and prints its own result on stdout.

@@ -80,6 +80,7 @@ class _Judged(NamedTuple):
     scored: Scored | None
     examples: list[ReportPanel]
     rivals: list[RivalScore]
+    why_no_score: str | None = None
 
 
 def fit(options: FitOptions) -> FitResult | None:
@@ -108,7 +109,7 @@ def fit(options: FitOptions) -> FitResult | None:
             _write_model(draft, opened, fitted)
             record = _completed(opened, fitted, judged, said.texts)
             record.to_label = to_label.name if to_label else None
-            write_fit_report(draft.report, options.out, record, judged.examples)
+            write_fit_report(draft.report, options.out, record, [*judged.examples, *fitted.panels])
             draft.write(record)
         if to_label and fitted.to_label:  # It is the user's to edit, and so no part of the folder's own files.
             write_to_label(to_label, opened.job.split.train, fitted.to_label, opened.job.split.layout)
@@ -141,6 +142,8 @@ def _open(options: FitOptions) -> _Opened:
     download_seconds = time.time() - before_download
 
     data = model.reading(shared.data)
+    if options.task:
+        data = tasks.reading_for(tasks.named(options.task), data)
     split = _open_whole_images(model, run, data, shared)
     task = tasks.named(options.task) if options.task else tasks.choose(split, data)
     tasks.check_settings(task, shared.data)
@@ -175,6 +178,7 @@ def _open(options: FitOptions) -> _Opened:
     backbone = model.fair_backbone_for(split.train, shared.data, survey)
     job = FitJob(
         split=split,
+        train=split.train,
         data=data,
         survey=survey,
         backbone=backbone,
@@ -215,7 +219,7 @@ def _judge(job: FitJob, fitted: Fitted) -> _Judged:
         scorable = task.scorable(val, np.ones(len(val), bool))
     else:
         if val:
-            logger.info(f"The held-out images have no {task.target}s, so they are not scored.")
+            logger.info(f"The held-out images have no {task.plural()}, so they are not scored.")
         images = job.split.train
         candidates = np.flatnonzero(task.has_targets(images))[: len(job.unreadable) + _TRAINING_EXAMPLES]
         readable = [number for number in candidates.tolist() if images.path(number) not in job.unreadable]
@@ -232,7 +236,7 @@ def _judge(job: FitJob, fitted: Fitted) -> _Judged:
         for rival, row in zip(rivals, rows, strict=True):
             rival.score = row.score.value
             rival.lead = row.lead
-    return _Judged(scored, tally.examples(held_out=images is val), rivals)
+    return _Judged(scored, tally.examples(held_out=images is val), rivals, tally.why_no_score)
 
 
 def _tally(job: FitJob, task: Task, backbone: Backbone, images: Source, scorable: np.ndarray) -> Tally:
@@ -260,7 +264,7 @@ def _seen_images(opened: _Opened) -> SeenImages:
     """Return the images that have targets, with the rest of their groups; and those that the backbone learned from."""
     split = opened.job.split
     train = split.train.whole if isinstance(split.train, Tiled) else split.train
-    has_targets = np.any([task.has_targets(train) for task in tasks.TASKS], axis=0)
+    has_targets = np.any([opened.task.learns_from(train), *(task.has_targets(train) for task in tasks.TASKS)], axis=0)
     numbers = np.flatnonzero(np.isin(train.groups(), train.groups()[has_targets]))
     seen = SeenImages.of(train, numbers, split.grouping.limits, split.grouping.workers)
     if _has_learned_from_targets(opened.model):
@@ -280,6 +284,7 @@ def _completed(opened: _Opened, fitted: Fitted, judged: _Judged, notices: list[s
         "rivals": judged.rivals,
         "scores": judged.scored and judged.scored.scores,
         "with_twins": judged.scored and judged.scored.with_twins,
+        "why_no_score": judged.why_no_score,
         "skipped_files": sorted(opened.job.unreadable),
         "skip_reasons": opened.job.unreadable,
         "notices": notices,

@@ -10,10 +10,12 @@ from pydantic import BaseModel
 from torch.utils.data import Dataset
 
 from tutee.config.settings import Reading
+from tutee.data.boxes.reading import BoxReader
+from tutee.data.images.picture import Picture
 from tutee.data.sources.source import Source
 from tutee.data.survey import fingerprint, is_blank
 from tutee.data.workers import in_workers
-from tutee.system.errors import UnreadableImage
+from tutee.system.errors import InputError, UnreadableImage
 from tutee.system.terminal import Advance
 
 _IMAGES_AT_ONCE = 64
@@ -39,6 +41,10 @@ class Contents(BaseModel):
     unreadable: dict[str, str]
     blank: list[str]
     duplicates: list[list[str]]
+    box_classes: dict[str, int]
+    """How many sound boxes each class has."""
+    box_faults: dict[str, list[str]]
+    """What is wrong with an image's boxes, by its path."""
 
 
 class _Facts(NamedTuple):
@@ -50,6 +56,8 @@ class _Facts(NamedTuple):
     high: float
     blank: bool
     fingerprint: bytes
+    box_names: list[str]
+    box_faults: list[str]
 
 
 class _Inspector(Dataset[list[_Facts | str]]):
@@ -59,6 +67,7 @@ class _Inspector(Dataset[list[_Facts | str]]):
         self.source = source
         self.data = data
         self.limits = data.limits
+        self.boxes = BoxReader(source)
 
     def __getitem__(self, start: int) -> list[_Facts | str]:
         return [self._inspect(number) for number in range(start, min(start + _IMAGES_AT_ONCE, len(self.source)))]
@@ -76,7 +85,25 @@ class _Inspector(Dataset[list[_Facts | str]]):
             values = values[values != picture.nodata]
         low = values.min().item() if values.size else math.inf
         high = values.max().item() if values.size else -math.inf
-        return _Facts(pixels.shape, pixels.dtype.name, low, high, is_blank(pixels), fingerprint(pixels))
+        return _Facts(
+            pixels.shape,
+            pixels.dtype.name,
+            low,
+            high,
+            is_blank(pixels),
+            fingerprint(pixels),
+            *self._boxes(number, picture),
+        )
+
+    def _boxes(self, number: int, picture: Picture) -> tuple[list[str], list[str]]:
+        """Return the classes of the sound boxes, and the faults."""
+        if self.source.index.column("boxes")[number] is None:
+            return [], []
+        try:
+            boxes, faults = self.boxes.read(number, picture.size, picture.orientation)
+        except InputError as error:
+            return [], [str(error)]
+        return boxes.names.tolist(), faults
 
 
 def inspect(source: Source, data: Reading, workers: int, advance: Advance) -> Contents:
@@ -85,6 +112,8 @@ def inspect(source: Source, data: Reading, workers: int, advance: Advance) -> Co
     copies: defaultdict[bytes, list[int]] = defaultdict(list)
     unreadable = {}
     blank = []
+    box_classes: Counter[str] = Counter()
+    box_faults = {}
     low = math.inf
     high = -math.inf
     for number, facts in enumerate(_facts_of_each(source, data, workers, advance)):
@@ -95,6 +124,9 @@ def inspect(source: Source, data: Reading, workers: int, advance: Advance) -> Co
         dtypes[facts.dtype] += 1
         low = min(low, facts.low)
         high = max(high, facts.high)
+        box_classes.update(facts.box_names)
+        if facts.box_faults:
+            box_faults[source.path(number)] = facts.box_faults
         if facts.blank:
             blank.append(source.path(number))
         else:
@@ -119,6 +151,8 @@ def inspect(source: Source, data: Reading, workers: int, advance: Advance) -> Co
         unreadable=unreadable,
         blank=blank,
         duplicates=[list(map(source.path, group)) for group in copies.values() if len(group) > 1],
+        box_classes=dict(sorted(box_classes.items())),
+        box_faults=box_faults,
     )
 
 

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 Opened = TypeVar("Opened")
 
 _PIXEL_SETTINGS = ("bands", "range", *LIMITS)
-_COLUMN_SETTINGS = ("image_column", "label_column", "label_type")
+_COLUMN_SETTINGS = ("image_column", "label_column", "label_type", "good")
 
 
 class NamedModel:

@@ -1,7 +1,9 @@
 """`tutee predict`: a fitted run's answer for each image, written as it is made."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +16,14 @@ from tutee.commands.options import SharedOptions
 from tutee.commands.own_inputs import check_not_among_inputs
 from tutee.commands.placement import placement_of, running_backbones
 from tutee.commands.results import ScoredResult
+from tutee.data.sources.source import Source
 from tutee.features.extractor import Extractor
 from tutee.system import messages, terminal
 from tutee.system.errors import InputError
+from tutee.system.outputs import OutputFolder
+from tutee.tasks.answer_files import picture_names
+from tutee.tasks.base import Task
+from tutee.tasks.tally import Answer
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +35,8 @@ class PredictOptions:
     run: str
     out: Path
     shared: SharedOptions
+    threshold: float | None = None
+    maps: Path | None = None
 
 
 class PredictResult(ScoredResult):
@@ -48,15 +57,24 @@ def _predict(options: PredictOptions) -> PredictResult:
     shared = options.shared
     model = NamedModel(options.run)
     task = model.required_task()
+    if options.threshold is not None:
+        task = task.with_threshold(options.threshold)
+    if options.maps and not task.draws_maps:
+        raise InputError(f"{task.name} has no heat maps; leave out --maps")
     if not shared.names_images:
         raise InputError("name the images to predict")
     data = model.reading(shared.data)
 
-    with task.writer.output(options.out, options.run, shared.overwrite).claimed() as output:
+    with contextlib.ExitStack() as stack:
+        output = stack.enter_context(task.writer.output(options.out, options.run, shared.overwrite).claimed())
+        maps = _maps_output(options, options.maps) if options.maps else None
+        if maps:
+            stack.enter_context(maps.claimed())
         with terminal.waiting("Opening the images"):
             opened = open_for(model, data, shared.train)
             images = opened.source
-            check_not_among_inputs(options.out, data.train, images)
+            for place in filter(None, (options.out, options.maps)):
+                check_not_among_inputs(place, data.train, images)
             extractor = Extractor(model.backbone_for(images, shared.data), placement_of(shared.runtime), task.features)
             answering = Answering(task, extractor, images, data)
             chosen = scored_part(opened)
@@ -65,6 +83,8 @@ def _predict(options: PredictOptions) -> PredictResult:
                 answering.score_on(scorable, look_for_twins(model, images, scorable, data, shared.runtime.workers))
 
         answers = answering.answers(np.arange(len(images)), "Predicting")
+        if maps:
+            answers = _drawing_maps(answers, task, images, stack.enter_context(maps.writing()))
         rows = ((answer.number, task.describe(answer.output)) for answer in answers)
         with output.writing() as draft:
             task.writer.write(draft, options.out, images, rows, task.classes)
@@ -73,7 +93,23 @@ def _predict(options: PredictOptions) -> PredictResult:
         logger.info(caveat)
     scored = answering.scored()
     if scored is None and (scorable.any() or data.labels):
-        reason = opened.catalogue.no_classes or answering.failure or task.why_unscorable(images, chosen)
+        reason = answering.why_no_score or opened.catalogue.no_classes or task.why_unscorable(images, chosen)
         logger.info(f"There is no score: {reason}.")
     written = len(images) - len(answering.unreadable)
     return PredictResult(out=os.fspath(options.out), images=written, **answering.result_fields(scored))
+
+
+def _maps_output(options: PredictOptions, folder: Path) -> OutputFolder:
+    if options.out.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"--out lies within --maps {folder}, which is written as a whole; put it beside that folder")
+    return OutputFolder(folder, "predict", options.shared.overwrite, "--maps", reads=[options.run])
+
+
+def _drawing_maps(answers: Iterator[Answer], task: Task, images: Source, folder: Path) -> Iterator[Answer]:
+    """Pass the answers on, and save each one's heat map."""
+    names = picture_names(images)
+    for answer in answers:
+        file = folder / names[answer.number]
+        file.parent.mkdir(parents=True, exist_ok=True)
+        task.heat_map(answer.output).save(file)
+        yield answer

@@ -182,6 +182,8 @@ class Layout(Section):
     """The heading of the labels in a table, or their column's number."""
     label_type: LabelType | None = None
     """Whether a table's cell is one class, several labels or a measurement; told from the cells if absent."""
+    good: ColumnName = None
+    """The label of the images without a defect, for anomalies; one such as "good" or "ok" if absent."""
     masks: Paths = ()
     """Folders of masks; or "none" to take no file for a mask."""
     mask_values: Literal["classes", "instances"] | None = None
@@ -443,6 +445,8 @@ class Monitor(Section):
     """Most images that a method's own validation and the report's pictures look at."""
     mask_images: Annotated[int, Field(ge=0)] = 200
     """Most training images, and most held-out ones, on whose masks a segmentation probe judges the weights."""
+    head_images: Annotated[int, Field(ge=0)] = 1000
+    """The same for tags, numbers, boxes and anomalies, whose own heads judge the weights."""
     health_images: Annotated[int, Field(ge=0)] = 256
     """Images whose features give the effective rank and the spread; 0 turns the health checks off."""
     stop_on_collapse: bool = False

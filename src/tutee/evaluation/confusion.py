@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from tutee.evaluation.scores import Metric
+from tutee.evaluation.scores import Metric, of_mean
 
 MAX_CONFUSED_CLASSES = 100
 """A confusion matrix is reported for up to this many classes."""
@@ -33,7 +33,7 @@ def mean_iou(intersections_and_unions: np.ndarray) -> float:
     return float((intersections[present] / unions[present]).mean())
 
 
-MEAN_IOU = Metric("mIoU", mean_iou)
+MEAN_IOU = Metric("mIoU", of_mean(mean_iou))
 
 
 class ClassScore(BaseModel):

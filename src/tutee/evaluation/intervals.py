@@ -12,6 +12,9 @@ _Z = 1.959964
 _TAILS = (0.025, 0.975)
 _RESAMPLES = 1000
 
+Scorer = Callable[[np.ndarray], float]
+"""Takes how many times each image counts. It gives NaN where those that count have no score."""
+
 
 class Interval(NamedTuple):
     """The two ends."""
@@ -58,24 +61,21 @@ def paired_interval(differences: np.ndarray, groups: np.ndarray) -> Interval:
     return Interval(max(-1.0, mean - half), min(1.0, mean + half))
 
 
-def resampled(statistics: np.ndarray, groups: np.ndarray, reduce: Callable[[np.ndarray], float]) -> np.ndarray:
+def resampled(scorer: Scorer, groups: np.ndarray) -> np.ndarray:
     """Return the scores of bootstrap samples of the groups. The same groups give the same samples for every model."""
-    _, members = np.unique(groups, return_inverse=True)
-    sizes = np.bincount(members)
-    sums = np.zeros((len(sizes), *statistics.shape[1:]))
-    np.add.at(sums, members, statistics)
-
+    distinct, members = np.unique(groups, return_inverse=True)
+    count = len(distinct)
     random = np.random.default_rng(0)
     scores = np.empty(_RESAMPLES)
     for sample in range(_RESAMPLES):
-        times = np.bincount(random.integers(len(sizes), size=len(sizes)), minlength=len(sizes))
-        scores[sample] = reduce(np.tensordot(times.astype(float), sums, 1) / (times @ sizes))
+        times = np.bincount(random.integers(count, size=count), minlength=count)
+        scores[sample] = scorer(times[members].astype(float))
     return scores
 
 
 def middle(samples: np.ndarray, estimate: float) -> Interval:
     """Return the middle 95% of bootstrap samples, widened if need be to hold the estimate itself."""
-    low, high = np.quantile(samples, _TAILS).tolist()
+    low, high = np.nanquantile(samples, _TAILS).tolist()
     return Interval(min(low, estimate), max(high, estimate))
 
 

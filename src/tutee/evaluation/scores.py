@@ -1,6 +1,6 @@
 """The one way to score a model and to compare models, for `fit`, `eval`, `predict` and a run's verdict.
 
-A task gives additive statistics for each held-out image, and a `Metric` that reduces their mean to a score. Images
+A task gives statistics for each held-out image, and a `Metric` that turns them into a score. Images
 that have a twin in training are left out of every score, and the figure with them stands beside it.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from tutee.data.groups.held_out import independent
-from tutee.evaluation.intervals import Interval, middle, paired_interval, resampled, share_interval
+from tutee.evaluation.intervals import Interval, Scorer, middle, paired_interval, resampled, share_interval, wilson
 from tutee.system.errors import InputError
 
 
@@ -22,14 +22,20 @@ class Metric(NamedTuple):
 
     title: str
     """As it begins a sentence."""
-    reduce: Callable[[np.ndarray], float]
-    """Takes the mean of some images' statistics."""
+    scorer: Callable[[np.ndarray], Scorer]
+    """Takes some images' statistics, with a row for each."""
     higher_is_better: bool = True
     bounds: Interval = Interval(0.0, 1.0)
     number_format: str = ".1%"
     counts_hits: bool = False
     """Whether the statistics are (images, draws) hits. Resampling would give a model that is right on all of a few
     images an interval of no width, so such a metric has intervals in closed form."""
+    ranks: bool = False
+    """Whether it judges an order, which a few images may well get perfectly right. Its interval then reaches at least
+    as low as that of as many hits."""
+
+    def of(self, statistics: np.ndarray) -> float:
+        return self.scorer(statistics)(np.ones(len(statistics)))
 
     def text(self, value: float) -> str:
         return format(value, self.number_format)
@@ -38,8 +44,18 @@ class Metric(NamedTuple):
         return value > other if self.higher_is_better else value < other
 
 
+def of_mean(reduce: Callable[[np.ndarray], float]) -> Callable[[np.ndarray], Scorer]:
+    """Return the `scorer` of a metric that needs only the mean of the images' statistics."""
+
+    def scorer(statistics: np.ndarray) -> Scorer:
+        values = statistics.astype(float)
+        return lambda times: reduce(np.tensordot(times, values, 1) / times.sum())
+
+    return scorer
+
+
 UNBOUNDED = Interval(-math.inf, math.inf)
-ACCURACY = Metric("Accuracy", lambda hits: float(hits.mean()), counts_hits=True)
+ACCURACY = Metric("Accuracy", of_mean(lambda hits: float(hits.mean())), counts_hits=True)
 
 
 class Statistics(NamedTuple):
@@ -49,6 +65,13 @@ class Statistics(NamedTuple):
     """The images' numbers in their source."""
     values: np.ndarray
     """One row of any shape for each of them."""
+
+    @classmethod
+    def of_rows(cls, images: Sequence[int], rows: Sequence[np.ndarray]) -> "Statistics":
+        """Rows of different shapes, such as lists of boxes, become an array of objects."""
+        if len({row.shape for row in rows}) == 1:
+            return cls(np.array(images), np.stack(rows))
+        return cls(np.array(images), np.fromiter(rows, object, len(rows)))
 
     def of_images(self, images: np.ndarray) -> "Statistics":
         """Return the rows of these images, which must all be present."""
@@ -106,7 +129,7 @@ def with_twins(statistics: Statistics, metric: Metric, held_out: HeldOut) -> Wit
     twinned = int(held_out.twinned[statistics.images].sum())
     if not twinned:
         return None
-    return WithTwins(twinned=twinned, images=len(statistics.images), score=metric.reduce(statistics.values.mean(0)))
+    return WithTwins(twinned=twinned, images=len(statistics.images), score=metric.of(statistics.values))
 
 
 def score(statistics: Statistics, metric: Metric, held_out: HeldOut) -> Score:
@@ -118,14 +141,18 @@ def score(statistics: Statistics, metric: Metric, held_out: HeldOut) -> Score:
     values = statistics.values[counted]
     groups = held_out.groups[images]
     group_count = len(np.unique(groups))
-    value = metric.reduce(values.mean(0))
+    value = metric.of(values)
+    if math.isnan(value):
+        raise InputError(f"{metric.title} has no value on these held-out images, as their targets do not vary")
 
     if metric.counts_hits:
         interval = share_interval(values, groups)
     elif group_count > 1:
-        interval = middle(resampled(values, groups, metric.reduce), value)
+        interval = middle(resampled(metric.scorer(values), groups), value)
     else:
         interval = metric.bounds
+    if metric.ranks:
+        interval = interval._replace(low=min(interval.low, wilson(1.0, independent(groups)).low))
     return Score(value, interval, images, group_count, independent(groups), with_twins(statistics, metric, held_out))
 
 
@@ -150,9 +177,9 @@ def _lead(own: np.ndarray, other: np.ndarray, groups: np.ndarray, metric: Metric
         low, high = paired_interval(differences, groups)
         return Difference(mean=float(differences.mean()), low=low, high=high)
 
-    lead = metric.reduce(own.mean(0)) - metric.reduce(other.mean(0))
+    lead = metric.of(own) - metric.of(other)
     if len(np.unique(groups)) < 2:
         widest = metric.bounds.high - metric.bounds.low
         return Difference(mean=lead, low=-widest, high=widest)
-    low, high = middle(resampled(own, groups, metric.reduce) - resampled(other, groups, metric.reduce), lead)
+    low, high = middle(resampled(metric.scorer(own), groups) - resampled(metric.scorer(other), groups), lead)
     return Difference(mean=lead, low=low, high=high)

@@ -1,6 +1,7 @@
 """The one solver of linear classifiers: logistic regression by L-BFGS, for `fit`, the probes and `check`."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,27 @@ class Linear(NamedTuple):
 
     def rank(self, features: Tensor) -> Ranking:
         return Ranking.of(self(some) for some in features.split(rows_at_once(len(self.bias))))
+
+
+class Scaling(NamedTuple):
+    """Centres features, and brings their channels to about the same spread."""
+
+    mean: Tensor
+    factor: Tensor
+
+    @classmethod
+    def of(cls, features: Tensor) -> "Scaling":
+        variance, mean = torch.var_mean(features.float(), 0, correction=0)
+        # A few images say little of one channel's spread, so it is pulled halfway to that of all channels.
+        return cls(mean, ((variance + variance.mean()) / 2 + 1e-12).rsqrt())
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return (features.float() - self.mean) * self.factor
+
+    def folded_into(self, layer: Linear) -> Linear:
+        """Turn a layer on scaled features into one on the features as they are, on the CPU."""
+        weight = layer.weight.cpu() * self.factor
+        return Linear(weight, layer.bias.cpu() - weight @ self.mean)
 
 
 # No further fold is used once so many images have been judged.
@@ -86,13 +108,17 @@ def logistic_regression(
     start: Linear | None = None,
     iterations: int = 100,
 ) -> Linear:
-    """Minimise the summed cross-entropy plus `strength` times half the squared weights. The bias is not penalised."""
+    """Minimise the summed cross-entropy plus `strength` times half the squared weights. The bias is not penalised.
+
+    Labels of the shape (rows, classes) say yes or no for each class, which then has a logistic model of its own.
+    """
     parameters = features.new_zeros(classes, features.shape[1] + 1)
     if start:
         parameters = torch.cat([start.weight, start.bias[:, None]], dim=1)
     parameters.requires_grad_()
     total_weight = len(features) if class_weights is None else class_weights[labels].sum()
     rows = rows_at_once(classes)
+    summed_loss: Callable[..., Tensor] = F.cross_entropy if labels.ndim == 1 else F.binary_cross_entropy_with_logits
     optimizer = torch.optim.LBFGS([parameters], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
@@ -101,7 +127,7 @@ def logistic_regression(
         terms[0].backward()
         for some, truth in zip(features.split(rows), labels.split(rows), strict=True):
             logits = F.linear(some, parameters[:, :-1], parameters[:, -1])
-            terms.append(F.cross_entropy(logits, truth, class_weights, reduction="sum") / total_weight)
+            terms.append(summed_loss(logits, truth, class_weights, reduction="sum") / total_weight)
             terms[-1].backward()
         return torch.stack(terms).detach().sum()
 
@@ -125,10 +151,8 @@ def cross_validated(
 
     With `balanced`, the classes are weighted as `class_weights` says. Otherwise every image counts alike.
     """
-    variance, mean = torch.var_mean(features.float(), 0, correction=0)
-    # A few images say little of one channel's spread, so it is pulled halfway to that of all channels.
-    scale = ((variance + variance.mean()) / 2 + 1e-12).rsqrt()
-    inputs = ((features.float() - mean) * scale).to(device)
+    scaling = Scaling.of(features)
+    inputs = scaling(features).to(device)
     targets = labels.to(device)
     weights = class_weights(targets, classes) if balanced else None
 
@@ -142,8 +166,7 @@ def cross_validated(
         sharpness = best_sharpness(choice.logits, targets[judged]).factor
 
     def for_features(solution: Linear) -> Linear:
-        weight = solution.weight.cpu() * sharpness * scale
-        return Linear(weight, solution.bias.cpu() * sharpness - weight @ mean)
+        return scaling.folded_into(solution.times(sharpness))
 
     start = next(iter(choice.solutions), None)
     layer = for_features(logistic_regression(inputs, targets, classes, choice.strength, weights, start))

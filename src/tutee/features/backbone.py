@@ -15,6 +15,7 @@ from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import adaptor_for, fitted
+from tutee.nets.backbones.vit import ViTAdaptor
 
 _BATCH_NORM_BATCHES = 16
 
@@ -69,6 +70,17 @@ class Backbone:
     def all_depths(self) -> FeatureSpec:
         """The means of some earlier stages, and then the pooled feature. A model that is one stage has only that."""
         return FeatureSpec("pooled", self._meta_adaptor.pooled_depths() or None)
+
+    @property
+    def dense_depths(self) -> tuple[str, ...] | None:
+        """The earlier stages that boxes and anomalies read: three of a ViT, or None for the usual scales."""
+        adaptor = self._meta_adaptor
+        return adaptor.pooled_depths() if isinstance(adaptor, ViTAdaptor) else None
+
+    @property
+    def is_cut_into_stages(self) -> bool:
+        """Whether its family is known, and with that the sizes which it takes."""
+        return self._meta_adaptor.family != Adaptor.family
 
     @property
     def _meta_adaptor(self) -> Adaptor:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from tutee.data.preprocess import Preprocessing
 from tutee.nets.backbones.adaptor import grid_of
 from tutee.nets.backbones.families import adaptor_for
-from tutee.nets.backbones.levels import carried_levels, dense_levels, levels_in, stages_carrying
+from tutee.nets.backbones.levels import carried_levels, dense_levels, dense_stages, levels_in, stages_carrying
+from tutee.nets.backbones.vit import ViTAdaptor
 from tutee.nets.inference import for_inference
 from tutee.nets.stage import Context, Flow, Network
 from tutee.system.errors import InputError
@@ -53,9 +54,16 @@ class FeatureNetwork(nn.Module):
         else:
             stages = stages_carrying(adaptor, spec.depths or (), grid=spec.kind == "patches", means=True)
         self.network = Network(stages).eval()
+        self._adaptor = adaptor
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        return self.features_in(self.network({STREAM: images}, inference_context(images)))
+        """Dense features may be asked of images of another size, if the model takes those."""
+        network = self.network
+        if self.spec.kind == "dense" and isinstance(self._adaptor, ViTAdaptor):  # Its stages know their grid.
+            own = self._adaptor
+            resized = type(own)(own.model, (images.shape[2], images.shape[3]), fast=own.fast)
+            network = Network(dense_stages(resized, own.level_ends() if self.spec.depths is None else self.spec.depths))
+        return self.features_in(network({STREAM: images}, inference_context(images)))
 
     def features_in(self, flow: Flow) -> list[Tensor]:
         """Pick the features out of the last stage's output."""

@@ -32,7 +32,7 @@ class _Fork(Stage):
 def anchored_stages(backbone: Adaptor, stream: str, views: int) -> list[Stage]:
     """Return the backbone's stages, with a frozen copy of those that train. Both share the frozen trunk's work."""
     stages = backbone.stages(grid=True)
-    trunk = list(itertools.takewhile(_is_frozen, stages))
+    trunk = list(itertools.takewhile(is_frozen, stages))
     twin = type(backbone)(copy.deepcopy(backbone.model), backbone.size, fast=backbone.fast, prefix="anchor")
     copies = twin.stages(grid=True)[len(trunk) :]
     for stage in copies:
@@ -41,7 +41,7 @@ def anchored_stages(backbone: Adaptor, stream: str, views: int) -> list[Stage]:
     return [*trunk, _Fork(stream, views), *copies, *stages[len(trunk) :]]
 
 
-def _is_frozen(stage: Stage) -> bool:
+def is_frozen(stage: Stage) -> bool:
     return not any(weight.requires_grad for weight in stage.parameters())
 
 

@@ -13,8 +13,10 @@ from tutee.config.settings import Section, Settings
 from tutee.config.tables import Table, validate
 from tutee.config.timeline import Timeline
 from tutee.data.augment.draws import ViewGroup
-from tutee.data.masks.code import MaskCode
+from tutee.data.augment.views import Supervision
+from tutee.data.images.pixels import PixelFormat
 from tutee.data.preprocess import Preprocessing
+from tutee.data.sources.source import Source
 from tutee.evaluation.health import Symptom
 from tutee.methods.assessment import Findings, Panel, Verdict
 from tutee.model_io.pretrained import Pretrained
@@ -60,10 +62,6 @@ class Loss:
 
 STORED_TARGET = "_target"
 """The entry among the views that holds each image's stored target."""
-
-
-LABEL = "_label"
-"""The entry among the views that holds each image's class."""
 
 
 class StoredTargets(NamedTuple):
@@ -216,9 +214,8 @@ class Method(ABC, Generic[Own]):
         """Ask for each image's neighbours to be found before the run."""
         return None
 
-    @classmethod
-    def supervision(cls, options: Any) -> Sequence[str] | MaskCode | None:
-        """Ask for the views to carry each image's place among these classes as `LABEL`, or its mask as `MASK`."""
+    def supervision(self, images: Source, pixel_format: PixelFormat) -> Supervision | None:
+        """Ask for the views to carry the targets of these images, as `TRUTH`."""
         return None
 
     @classmethod

@@ -108,7 +108,10 @@ class Inpaint(Method[InpaintOptions]):
     @classmethod
     def recipes(cls) -> dict[str, Table]:
         """The published code fixes no optimiser, so it takes MAE's."""
-        own = {"method": {"mask_patch": (16, 16), "decoder_dim": 768, "sketch_weight": 0.0}, "backbone": {"name": "mit_b3"}}
+        own = {
+            "method": {"mask_patch": (16, 16), "decoder_dim": 768, "sketch_weight": 0.0},
+            "backbone": {"name": "mit_b3"},
+        }
         return {"inpaint-mit-b3": own | PUBLISHED_TRAINING}
 
     @classmethod

@@ -19,11 +19,13 @@ from tutee.config.presets import IMAGENET_SIZE
 from tutee.config.settings import Count, NonNegative, Positive, Section, Settings
 from tutee.config.tables import Table
 from tutee.data.augment.draws import ViewGroup
-from tutee.methods.anchor import anchored_stages, patch_drift
+from tutee.methods.anchor import anchored_stages, is_frozen, patch_drift
 from tutee.methods.assessment import Findings, Panel
 from tutee.methods.base import Loss, Method, Partners, Sum
 from tutee.nets.backbones.adaptor import Adaptor
+from tutee.nets.backbones.vit import VISIBLE, TokenPool, ViTAdaptor
 from tutee.nets.stage import Context, Flow, Network, Stage
+from tutee.system import keyed
 
 _STRONG_COLOUR = {"brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.2, "blur": 0.5, "solarise": 0.0}
 _CONTINUING = {
@@ -34,6 +36,7 @@ _CONTINUING = {
     "own_views": 3,
     "anchor_weight": 20.0,
 }
+_ENOUGH_PATCHES = 49  # Half of fewer would say too little of an image.
 
 
 class SimclrOptions(Section):
@@ -53,6 +56,8 @@ class SimclrOptions(Section):
     """It shows the image itself as often as it shows so many of those."""
     anchor_weight: NonNegative = 0.0
     """Weight of the patch features' cosine distance from those of the starting weights."""
+    patch_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of a view's patches that a plain ViT with a frozen embedding sees. The others cost nothing."""
 
 
 def partner_logits(projections: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -74,9 +79,10 @@ class Simclr(Method[SimclrOptions]):
     @classmethod
     def defaults(cls, scale: Scale) -> Table:
         if scale.pretrained:  # Behind a linear head the backbone itself has to change, and it is what is kept.
+            patches = math.prod(scale.size) // math.prod(scale.multiple) if scale.family == "vit" else 0
             lr = float(f"{scale.between(3e-4, 1e-4) * math.sqrt(scale.batch_size / 64) * 256 / scale.batch_size:.3g}")
             return {
-                "method": _CONTINUING,
+                "method": _CONTINUING | {"patch_share": 0.5 if patches >= _ENOUGH_PATCHES else 1.0},
                 "optimizer": scale.optimizer_settings({"lr": lr, "betas": (0.9, 0.95), "weight_decay": 0.0}),
             }
         adamw = {"lr": scale.adamw_lr(1.2e-2, 5e-4), "weight_decay": 0.05}
@@ -132,7 +138,24 @@ class Simclr(Method[SimclrOptions]):
 
         self._is_anchored = options.anchor_weight > 0 and backbone.grid_shape(self.settings.data.channels) is not None
         stages = anchored_stages(backbone, "both", views=2) if self._is_anchored else backbone.stages()
+        self._patches = self._seen_patches = 0
+        if options.patch_share < 1 and type(backbone) is ViTAdaptor and is_frozen(stages[0]):
+            self._patches = math.prod(backbone.grid)
+            self._seen_patches = math.ceil(options.patch_share * self._patches)
+            for stage in stages:
+                if isinstance(stage, TokenPool) and stage.grid:
+                    stage.grid = (1, self._seen_patches)
         self.student = Network([*stages, Stage("projector", {"projector": head})])
+
+    def ignored_settings(self) -> set[str]:
+        return super().ignored_settings() | (set() if self._seen_patches else {"method.patch_share"})
+
+    def student_input(self, views: Flow, guide: Flow, context: Context) -> Flow:
+        flow = super().student_input(views, guide, context)
+        if not self._seen_patches:
+            return flow
+        draws = keyed.uniform(context.keys("patches", views=2), self._patches)
+        return flow | {VISIBLE: context.tensor(draws.argsort(1)[:, : self._seen_patches])}
 
     def views(self) -> Sequence[ViewGroup]:
         return [ViewGroup("both", ("first", "second"), partner=1 if self.options.neighbours else None)]

@@ -10,9 +10,10 @@ from tutee.config.defaults import Scale
 from tutee.config.settings import Section
 from tutee.config.tables import Table, validate
 from tutee.data.augment.draws import ViewGroup
-from tutee.data.augment.views import MASK
-from tutee.data.masks.code import MaskCode
-from tutee.methods.base import LABEL, Loss, Method, Sum
+from tutee.data.augment.views import TRUTH, Supervision
+from tutee.data.images.pixels import PixelFormat
+from tutee.data.sources.source import Source
+from tutee.methods.base import Loss, Method, Sum
 from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.stage import Context, Flow
 from tutee.system.errors import InputError
@@ -59,9 +60,8 @@ class Supervised(Method[SupervisedOptions]):
             "monitor": {"select": False, "health_images": 0, "mask_images": 0, "report": False},
         }
 
-    @classmethod
-    def supervision(cls, options: SupervisedOptions) -> Sequence[str] | MaskCode:
-        return options.typed_objective.supervision()
+    def supervision(self, images: Source, pixel_format: PixelFormat) -> Supervision:
+        return self.options.typed_objective.supervision(images, pixel_format)
 
     def views(self) -> Sequence[ViewGroup]:
         return [ViewGroup(STREAM, ("first",))]
@@ -70,8 +70,7 @@ class Supervised(Method[SupervisedOptions]):
         self.student = self.options.typed_objective.network(backbone, self.settings.data.channels)
 
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
-        targets = output[MASK] if MASK in output else output[LABEL]
-        losses = self.options.typed_objective.losses(output[STREAM], targets)
+        losses = self.options.typed_objective.losses(output[STREAM], output[TRUTH])
         terms = {name: Sum(total, losses.divisor) for name, total in losses.terms.items()}
         metrics = {name: Sum(total, losses.divisor) for name, total in losses.metrics.items()}
         return Loss(terms, metrics)

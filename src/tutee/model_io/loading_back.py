@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +71,14 @@ def run_onnx(file: Path, images: Tensor) -> Tensor:
 
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(os.fspath(file), providers=["CPUExecutionProvider"])
-    return torch.cat([torch.from_numpy(session.run(None, {"images": x.numpy()})[0]) for x in images.split(3)])
+    batches = (session.run(None, {"images": some.numpy()}) for some in images.split(3))
+    return torch.cat([side_by_side(list(map(torch.from_numpy, outputs))) for outputs in batches])
+
+
+def side_by_side(outputs: Tensor | Sequence[Tensor]) -> Tensor:
+    """Return a model's one or several outputs as a row for each image."""
+    several = [outputs] if isinstance(outputs, Tensor) else outputs
+    return torch.cat([output.reshape(len(output), -1) for output in several], 1)
 
 
 def probe_images(preprocessing: Preprocessing) -> Tensor:

@@ -22,6 +22,54 @@ def usage(kind: str, path: Path, preprocessing: Preprocessing, family: str, outp
     return _transformers_usage(path, preprocessing, family)
 
 
+def onnx_usage(path: Path, preprocessing: Preprocessing, predicting: str) -> str:
+    """Return a whole program for the ONNX file at `path`. `predicting` defines `predict(image)` within it."""
+    pixel_format = preprocessing.pixel_format
+    black, white = pixel_format.range or (0, full_scale(pixel_format.dtype))
+    scaled = "covering(*image.shape[:2])"
+    if preprocessing.crop_mode == "squash":
+        scaled = "size[::-1]" if preprocessing.crop_pct == 1 else str(preprocessing.resized[::-1])
+    resizing = f"resize({scaled}, Image.{preprocessing.interpolation.upper()})"
+    lines = [
+        "import numpy as np",
+        "import onnxruntime",
+        "from PIL import Image",
+        "",
+        f"session = onnxruntime.InferenceSession({path.as_posix()!r})",
+        "",
+    ]
+    if preprocessing.crop_mode != "squash":
+        lines += [
+            "def covering(height, width):",
+            f"    scale = max({preprocessing.resized[0]} / height, {preprocessing.resized[1]} / width)",
+            "    return int(width * scale + 1e-6), int(height * scale + 1e-6)",
+            "",
+        ]
+    lines += [
+        "def prepare(image, size):",
+        f"    image = np.atleast_3d(image)[..., {list(pixel_format.bands or ()) or ':'}]",
+    ]
+    if pixel_format.dtype != "uint8":
+        lines.append(f"    image = np.nan_to_num((image.astype('float32') - {black!r}) / {white - black!r}).clip(0, 1)")
+    lines += [
+        f"    bands = np.stack([Image.fromarray(band).{resizing} for band in np.moveaxis(image, 2, 0)])",
+        "    top, left = round((bands.shape[1] - size[0]) / 2), round((bands.shape[2] - size[1]) / 2)",
+        "    bands = bands[:, top : top + size[0], left : left + size[1]]",
+        f"    bands = bands{' / 255' if pixel_format.dtype == 'uint8' else '.clip(0, 1)'}",
+        f"    mean, deviation = np.array([{list(preprocessing.mean)}, {list(preprocessing.std)}])[..., None, None]",
+        "    return (bands - mean) / deviation",
+        "",
+        f"def run(image, size={preprocessing.size}):",
+        "    images = prepare(image, size)[None].astype('float32')",
+        "    return [output[0] for output in session.run(None, {'images': images})]",
+        "",
+        predicting.strip(),
+        "",
+        f"# Give predict() an upright array of height x width x bands, as {pixel_format.dtype}.",
+    ]
+    return "\n".join(lines)
+
+
 def _transformers_usage(path: Path, preprocessing: Preprocessing, family: str) -> str:
     pixel_format = preprocessing.pixel_format
     image_type = "from Pillow"

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,17 +46,26 @@ def describe_input(preprocessing: Preprocessing) -> dict[str, Any]:
     }
 
 
-def write_onnx(file: Path, model: nn.Module, output: str, description: dict[str, Any], card: str) -> None:
-    """`description` and the card go into the file's metadata. Weights over 2 GB go to a second file beside it."""
-    example = torch.zeros(2, *description["input_size"])
+def write_onnx(file: Path, model: nn.Module, outputs: Sequence[str], description: dict[str, Any], card: str) -> None:
+    """`description` and the card go into the file's metadata. Weights over 2 GB go to a second file beside it.
+
+    If `description` has a "size_step", the images' sides may be any multiples of that.
+    """
+    channels, height, width = description["input_size"]
+    free: dict[int, Any] = {0: "batch"}
+    if step := description.get("size_step"):
+        # The exporter would take sides that equal each other, or the model's own, for fixed.
+        height, width = height + step, width + 2 * step
+        free |= {2: step * torch.export.Dim("rows", min=2), 3: step * torch.export.Dim("columns", min=2)}
+    example = torch.zeros(2, channels, height, width)
     with _hushed():
         try:
             program = torch.onnx.export(
                 model,
                 (example,),
                 input_names=["images"],
-                output_names=[output],
-                dynamic_shapes=({0: "batch"},),
+                output_names=list(outputs),
+                dynamic_shapes=(free,),
                 dynamo=True,
                 verbose=False,
             )

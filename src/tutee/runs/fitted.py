@@ -56,6 +56,8 @@ class Fit(BaseModel):
     """The name of the table, in the run's folder, of the images whose labels would tell most."""
     scores: SerializeAsAny[Scores] | None = None
     with_twins: WithTwins | None = None
+    why_no_score: str | None = None
+    """Why the held-out images gave none."""
     data: dict[str, Any] = {}
     """The settings that find its images again."""
     skipped_files: list[str] = []
@@ -77,6 +79,8 @@ class Fit(BaseModel):
         metric = tasks.named(self.task).metric
         if not (self.scores or self.with_twins):
             sentence = "Nothing was held out, so the score is unknown; --val 0.2 measures it."
+            if self.why_no_score:
+                sentence = f"The score is unknown: {self.why_no_score}."
             if self.cross_validated is not None:
                 estimate = metric.text(self.cross_validated)
                 sentence += f" Cross-validation suggests {estimate}, as an estimate for other {_ALIKE}."
@@ -105,10 +109,13 @@ class Fit(BaseModel):
 
     def comparison_rows(self) -> list[list[str]]:
         """Return a table of this model beside its rivals, with the headings first. It is empty without any."""
-        text = tasks.named(self.task).metric.text
+        metric = tasks.named(self.task).metric
+        text = metric.text
         if self.scores and self.rivals:
             rows = [["", "held out", "this model's lead"], ["this model", text(self.scores.score), ""]]
-            return rows + [[rival.title, text(rival.score or 0), lead_text(rival.lead)] for rival in self.rivals]
+            return rows + [
+                [rival.title, text(rival.score or 0), lead_text(rival.lead, metric)] for rival in self.rivals
+            ]
 
         estimates = {"this model": self.cross_validated} | {rival.title: rival.cross_validated for rival in self.rivals}
         rows = [[title, text(estimate)] for title, estimate in estimates.items() if estimate is not None]

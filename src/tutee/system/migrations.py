@@ -79,7 +79,7 @@ def _settings_3_to_4(settings: Table) -> None:
     settings.get("monitor", {}).pop("resize_start", None)
     method = settings.get("method", {})
     if method.get("name") == "simclr" and "out_dim" in method:  # A user's own file leaves the rest to the defaults.
-        settings["method"] = {"neighbours": 0, "own_views": 1, "anchor_weight": 0.0} | method
+        settings["method"] = {"neighbours": 0, "own_views": 1, "anchor_weight": 0.0, "patch_share": 1.0} | method
     if method.get("name") == "inpaint" and "decoder_dropout" in method:
         method.setdefault("sketch_weight", 0.0)
 
@@ -160,7 +160,7 @@ def _fit_2_to_3(fit: Table) -> None:
 
 def _fit_3_to_4(fit: Table) -> None:
     """The model was compared with no other, and no images were listed for labelling."""
-    fit |= {"description": "", "rivals": [], "to_label": None}
+    fit |= {"description": "", "rivals": [], "to_label": None, "why_no_score": None}
 
 
 def _head_1_to_2(head: Table) -> None:

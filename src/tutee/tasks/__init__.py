@@ -10,16 +10,24 @@ from tutee.data.catalogue.split import Split
 from tutee.model_io.fitted_folder import REMEDY, head_file, read_head
 from tutee.system.errors import InputError, unknown
 from tutee.system.stored import damaged
+from tutee.tasks.anomalies.task import Anomalies
 from tutee.tasks.base import Claim, Task
+from tutee.tasks.boxes.task import Detection
 from tutee.tasks.classes.task import Classification
 from tutee.tasks.judge import Judge
 from tutee.tasks.masks.task import Segmentation
+from tutee.tasks.numbers.task import Regression
+from tutee.tasks.tags.task import MultiLabel
 
 logger = logging.getLogger(__name__)
 
 TASKS: list[type[Task]] = [
     Classification,
     Segmentation,
+    MultiLabel,
+    Regression,
+    Detection,
+    Anomalies,
 ]
 """Where the data suits several tasks equally well, the earlier one is fitted."""
 
@@ -43,10 +51,17 @@ def choose(split: Split, data: Reading) -> type[Task]:
     for other, claim in claims.items():
         if other is not chosen and claim > Claim.NONE and other.has_targets(split.train).any():
             logger.info(
-                f"The images have both {chosen.target}s and {other.target}s. This fits the {chosen.target}s; "
-                f"--task {other.name} fits the {other.target}s."
+                f"The images have both {chosen.plural()} and {other.plural()}. This fits the {chosen.plural()}; "
+                f"--task {other.name} fits the {other.plural()}."
             )
     return chosen
+
+
+def reading_for(task: type[Task], data: Reading) -> Reading:
+    """Return the settings under which a table's cells are read as this task's targets."""
+    if task.label_type is None or data.label_type:
+        return data
+    return Reading.of(data.stated() | {"label_type": task.label_type})
 
 
 def foreign_settings(tasks: list[type[Task]]) -> dict[str, type[Task]]:

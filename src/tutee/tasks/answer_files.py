@@ -1,7 +1,9 @@
 """Writing answers as they are made. Most tasks write a table with one row for each image."""
 
 import itertools
+import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,9 +17,10 @@ Row = Mapping[str, Any]
 """One image's answer, by column."""
 NumberedRows = Iterable[tuple[int, Row]]
 """With each image's number, in rising order. An image that could not be read is missing."""
+Columns = Mapping[str, type[str | float | bool]]
 
 _ROW_GROUP = 8192
-_DIGITS = 6
+_DIGITS = 7
 
 
 class AnswerWriter(ABC):
@@ -43,8 +46,15 @@ class AnswerTable(AnswerWriter):
     noun = "predictions"
     example = "predictions.csv"
 
-    def __init__(self, columns: Mapping[str, type[str | float | bool]]) -> None:
+    def __init__(self, columns: Columns) -> None:
         self._columns = columns
+
+    def columns(self, names: Sequence[str]) -> Columns:
+        return self._columns
+
+    def lines(self, row: Row) -> Iterable[Iterable[Any]]:
+        """Return the cells of one image's rows."""
+        return [[row[column] for column in self._columns]]
 
     def output(self, out: Path, model: str, overwrite: bool) -> OutputFile:
         if out.suffix.lower() not in (".csv", ".parquet"):
@@ -54,38 +64,40 @@ class AnswerTable(AnswerWriter):
         return OutputFile(out, "predict", overwrite)
 
     def write(self, draft: Path, out: Path, images: Source, rows: NumberedRows, names: Sequence[str]) -> None:
-        cells = self._cells(images, rows)
+        columns = self.columns(names)
+        cells = self._cells(images, rows, len(columns))
         if out.suffix.lower() == ".parquet":
-            self._write_parquet(draft, cells)
+            self._write_parquet(draft, columns, cells)
             return
 
         texts = itertools.chain(names, map(images.path, range(len(images))))
         with csv_writer(draft, texts) as writer:
-            writer.writerow(["path", *self._columns])
+            writer.writerow(["path", *map(label_cell, columns)])
             for path, *values in cells:
                 writer.writerow([path_cell(path), *map(_csv_cell, values)])
 
-    def _cells(self, images: Source, rows: NumberedRows) -> Iterator[list[Any]]:
-        empty = [None] * len(self._columns)
+    def _cells(self, images: Source, rows: NumberedRows, width: int) -> Iterator[list[Any]]:
+        empty = [None] * width
         following = 0
         for number, row in rows:
             for skipped in range(following, number):
                 yield [images.path(skipped), *empty]
-            yield [images.path(number), *(row[column] for column in self._columns)]
+            for line in list(self.lines(row)) or [empty]:
+                yield [images.path(number), *line]
             following = number + 1
         for skipped in range(following, len(images)):
             yield [images.path(skipped), *empty]
 
-    def _write_parquet(self, file: Path, cells: Iterator[list[Any]]) -> None:
+    def _write_parquet(self, file: Path, columns: Columns, cells: Iterator[list[Any]]) -> None:
         import pyarrow
         import pyarrow.parquet
 
         types = {str: pyarrow.string(), float: pyarrow.float32(), bool: pyarrow.bool_()}
-        schema = pyarrow.schema([("path", types[str]), *((name, types[kind]) for name, kind in self._columns.items())])
+        schema = pyarrow.schema([("path", types[str]), *((name, types[kind]) for name, kind in columns.items())])
         with file.open("wb") as stream, pyarrow.parquet.ParquetWriter(stream, schema) as writer:
             while group := list(itertools.islice(cells, _ROW_GROUP)):
-                columns = [list(map(_parquet_cell, column)) for column in zip(*group, strict=True)]
-                writer.write_table(pyarrow.table(columns, schema=schema))
+                values = [list(map(_parquet_cell, column)) for column in zip(*group, strict=True)]
+                writer.write_table(pyarrow.table(values, schema=schema))
 
 
 def _csv_cell(value: Any) -> Any:
@@ -100,3 +112,17 @@ def _csv_cell(value: Any) -> Any:
 
 def _parquet_cell(value: Any) -> Any:
     return valid_text(value) if isinstance(value, str) else value
+
+
+def picture_names(images: Source) -> list[str]:
+    """Return x.png for x.jpg, in the same subfolders; or x.jpg.png where that would give two images one name."""
+    paths = [os.path.abspath(images.path(number)) for number in range(len(images))]
+    root = os.path.commonpath([os.path.dirname(path) for path in paths])
+    names = [os.path.relpath(path, root) for path in paths]
+    uses = Counter(os.path.splitext(name)[0].casefold() for name in set(names))
+
+    pictures = []
+    for name in names:
+        stem = os.path.splitext(name)[0]
+        pictures.append(f"{stem}.png" if uses[stem.casefold()] == 1 else f"{name}.png")
+    return pictures

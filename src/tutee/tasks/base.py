@@ -4,14 +4,15 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
-from tutee.config.settings import Reading
+from tutee.config.settings import LabelType, Reading
 from tutee.data.catalogue.split import Split
 from tutee.data.images.picture import Picture
 from tutee.data.preprocess import Preprocessing
@@ -30,6 +31,7 @@ from tutee.system.errors import InputError
 from tutee.tasks.answer_files import AnswerTable, AnswerWriter, Row
 from tutee.tasks.judge import Judge
 from tutee.tasks.objective import FineTuner, Objective
+from tutee.tasks.panels import ReportPanel
 from tutee.tasks.prober import Prober
 from tutee.tasks.tally import Answer, Scores, Tally
 
@@ -43,20 +45,41 @@ class Claim(enum.IntEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitJob:
-    """What a task is given to fit. The held-out images are there to be checked, and must choose nothing."""
+class HeadJob:
+    """What a head on a frozen backbone is fitted from."""
 
-    split: Split
+    train: Source
     data: Reading
     survey: Survey
     """Of the training images."""
     backbone: Backbone
     size_was_asked: bool
     """Whether the user chose the backbone's input size."""
-    earlier: "Task | None"
-    """The head that the model came with, if it is a fitted run."""
     placement: Placement
     seed: int
+    quick: bool = False
+    """Whether the head only has to tell backbones apart, so that a rough one will do."""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """The task adds the images that it had to skip."""
+
+    def pooled_features(self, numbers: np.ndarray, backbone: Backbone, spec: FeatureSpec = POOLED) -> FeatureTable:
+        """Return the features of those of these training images that can be read, by way of the cache."""
+        images = CropSet(self.train, numbers, backbone.preprocessing, self.placement.workers)
+        with terminal.counting("Embedding", len(numbers)) as advance:
+            table = Extractor(backbone, self.placement, spec, cached=True).table(images, advance)
+        self.unreadable.update(images.unreadable)
+        if not len(table.numbers):
+            raise none_readable(images.source, images.unreadable)
+        return table
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitJob(HeadJob):
+    """What `tutee fit` gives a task. The held-out images are there to be checked, and must choose nothing."""
+
+    split: Split
+    earlier: "Task | None"
+    """The head that the model came with, if it is a fitted run."""
     fine_tuner: FineTuner | None
     """None unless the backbone is to be trained too."""
     download: Backbone | None
@@ -65,18 +88,6 @@ class FitJob:
     """The most images without a target that may be learnt from, if the user has said so."""
     resumed_images: np.ndarray | None = None
     """The images that an interrupted fine-tuning trains on, where they were not drawn as they would be today."""
-    unreadable: dict[str, str] = field(default_factory=dict)
-    """The task adds the images that it had to skip."""
-
-    def pooled_features(self, numbers: np.ndarray, backbone: Backbone, spec: FeatureSpec = POOLED) -> FeatureTable:
-        """Return the features of those of these training images that can be read, by way of the cache."""
-        images = CropSet(self.split.train, numbers, backbone.preprocessing, self.placement.workers)
-        with terminal.counting("Embedding", len(numbers)) as advance:
-            table = Extractor(backbone, self.placement, spec, cached=True).table(images, advance)
-        self.unreadable.update(images.unreadable)
-        if not len(table.numbers):
-            raise none_readable(images.source, images.unreadable)
-        return table
 
 
 class Fitted(NamedTuple):
@@ -94,6 +105,8 @@ class Fitted(NamedTuple):
     rivals: Sequence["Rival"] = ()
     to_label: Ranked | None = None
     """The training images whose targets would tell most."""
+    panels: Sequence[ReportPanel] = ()
+    """What the report shows of the training images."""
 
 
 class Rival(NamedTuple):
@@ -127,8 +140,12 @@ class Task(BaseModel, ABC):
     """If not, a file that looks like a mask but belongs to no image gets an answer like any other image."""
     writer: ClassVar[AnswerWriter] = AnswerTable({"prediction": float})
     scores_type: ClassVar[type[Scores]] = Scores
-    output_name: ClassVar[str] = "logits"
+    label_type: ClassVar[LabelType | None] = None
+    """What a table's cells are taken for when this task is asked for."""
+    output_names: ClassVar[tuple[str, ...]] = ("logits",)
     """Of the exported model."""
+    draws_maps: ClassVar[bool] = False
+    """Whether `heat_map` can draw its answers."""
     objective: ClassVar[type[Objective] | None] = None
     """The head and the loss for --finetune."""
     prober: ClassVar[type[Prober] | None] = None
@@ -145,9 +162,18 @@ class Task(BaseModel, ABC):
     # Targets and fitting.
 
     @classmethod
+    def plural(cls) -> str:
+        return cls.target + ("es" if cls.target.endswith("x") else "s")
+
+    @classmethod
     @abstractmethod
     def has_targets(cls, images: Source) -> np.ndarray:
         """Return whether each image has a target in this task's column of the catalogue."""
+
+    @classmethod
+    def learns_from(cls, images: Source) -> np.ndarray:
+        """Return whether a fit may have learnt from each training image, whose twins are then never scored."""
+        return cls.has_targets(images)
 
     @classmethod
     def claim(cls, split: Split, data: Reading) -> Claim:
@@ -201,6 +227,14 @@ class Task(BaseModel, ABC):
     def describe(self, output: Any) -> Row:
         """Turn one answer's output into what `writer` writes for it: by default, a value for each of its columns."""
 
+    def with_threshold(self, threshold: float) -> Self:
+        """Return the same head with the user's own --threshold."""
+        raise InputError(f"{self.name} has no threshold; leave out --threshold")
+
+    def heat_map(self, output: Any) -> Image.Image:
+        """Return one answer's output as a picture of its image's size."""
+        raise NotImplementedError
+
     def caveats(self) -> Iterable[str]:
         """Return what `predict` should say of all this head's answers."""
         return ()
@@ -247,6 +281,13 @@ class Task(BaseModel, ABC):
         """Return what a user of the ONNX file needs beside the preprocessing."""
         return {}
 
+    def onnx_usage(self, preprocessing: Preprocessing) -> str | None:
+        """Return the code of `predict(image)` for the model card, where an answer is more than the graph's output.
+
+        It may use `np` and `run`, which `model_io.model_card.onnx_usage` defines.
+        """
+        return None
+
     def hub_tag(self) -> str:
         """Return the `pipeline_tag` of the model card."""
         return "other"
@@ -254,3 +295,9 @@ class Task(BaseModel, ABC):
     def purpose(self) -> str:
         """Return the first sentence of the model card."""
         return f"A model for {self.name}, exported by tutee."
+
+
+def checked_probability(threshold: float) -> float:
+    if not 0 <= threshold <= 1:
+        raise InputError(f"this model's --threshold lies between 0 and 1, and {threshold:g} does not")
+    return threshold

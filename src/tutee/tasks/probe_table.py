@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from pydantic import BaseModel
 
 from tutee.evaluation.knn import TrainingScore
-from tutee.evaluation.scores import Difference
+from tutee.evaluation.scores import ACCURACY, Difference, Metric
 from tutee.features.backbone import Backbone
 from tutee.model_io.model_card import public_name
 from tutee.system.columns import aligned
@@ -28,10 +28,12 @@ def size_text(size: tuple[int, int]) -> str:
     return f"{height} px" if height == width else f"{height}x{width} px"
 
 
-def lead_text(lead: Difference | None) -> str:
-    """Return a difference and its interval in points, or nothing for the first row."""
+def lead_text(lead: Difference | None, metric: Metric = ACCURACY) -> str:
+    """Return a difference and its interval, in points if the score is a share; or nothing for the first row."""
     if lead is None:
         return ""
+    if not metric.number_format.endswith("%"):
+        return f"{lead.mean:+.3g} ({lead.low:+.3g} to {lead.high:+.3g})"
     return f"{100 * lead.mean:+.1f} ({100 * lead.low:+.1f} to {100 * lead.high:+.1f})"
 
 

@@ -1,6 +1,7 @@
 """Scoring a fitted head's answers. `fit`, `eval` and `predict` all count them here."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -90,6 +91,8 @@ class Tally(ABC):
         self.held_out = held_out
         self.failure: str | None = None
         """Why the targets do not fit the head, once one has been found not to."""
+        self.why_no_score: str | None = None
+        """Why sound targets gave no score, as when all are the same."""
         self._numbers: list[int] = []
         self._rows: list[np.ndarray] = []
 
@@ -104,6 +107,10 @@ class Tally(ABC):
     def detailed(self, scores: Scores, numbers: np.ndarray) -> Scores:
         """Return the task's own kind of scores. `numbers` are the images that were counted."""
         return scores
+
+    def remark_without_score(self, reason: str) -> str:
+        """Return the reason why the metric has no value, with anything that can be said nevertheless."""
+        return reason
 
     def keep_example(self, answer: Answer) -> None:  # noqa: B027
         """Remember an answer that has just been added, if `examples` might show it."""
@@ -129,17 +136,21 @@ class Tally(ABC):
 
     def counted(self) -> Statistics:
         """Return the statistics of all the answers so far."""
-        return Statistics(np.array(self._numbers), np.stack(self._rows))
+        return Statistics.of_rows(self._numbers, self._rows)
 
     def result(self) -> Scored | None:
         """Return None if no answer could be counted."""
         if self.failure or not self._numbers:
             return None
         statistics = self.counted()
-        if self.held_out.twinned[statistics.images].all():
+        if self.held_out.twinned[statistics.images].all() and not math.isnan(self.metric.of(statistics.values)):
             return Scored(self.metric, None, with_twins(statistics, self.metric, self.held_out))
 
-        found = score(statistics, self.metric, self.held_out)
+        try:
+            found = score(statistics, self.metric, self.held_out)
+        except InputError as error:
+            self.why_no_score = self.remark_without_score(str(error))
+            return None
         scores = Scores(
             images=len(found.images),
             groups=found.groups,

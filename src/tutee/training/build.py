@@ -1,6 +1,6 @@
 """The fourth stage: building a resolved run's networks, its layout over the devices, and its stream of batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,9 @@ from torch import Tensor
 from tutee.data.augment.views import Batch, ViewMaker, input_path
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.loader import Loader
-from tutee.data.masks.code import MaskCode
 from tutee.data.order import GlobalOrder, ShardOrder
 from tutee.data.workers import check_shared_memory
-from tutee.methods.base import LABEL, STORED_TARGET, Method
+from tutee.methods.base import STORED_TARGET, Method
 from tutee.parallel.layout import Layout, plan_layout
 from tutee.parallel.plan import Plan
 from tutee.parallel.world import launched
@@ -113,22 +112,20 @@ def make_loader(resolved: ResolvedRun, plan: Plan) -> Loader:
 def _loader(resolved: ResolvedRun, method: Method[Any], device: torch.device, positions: np.ndarray) -> Loader:
     settings = resolved.settings
     source = resolved.trained_on
-    supervision = method.supervision(method.options)
+    pixel_format = PixelFormat.of(settings.data)
     carried = {}
     if resolved.stored_targets:
         carried[STORED_TARGET] = _targets(resolved, resolved.stored_targets.width)
-    if isinstance(supervision, Sequence):
-        carried[LABEL] = torch.from_numpy(source.labels(supervision))
     maker = ViewMaker(
         source,
         method.views(),
         settings.views,
-        PixelFormat.of(settings.data),
+        pixel_format,
         settings.train.seed,
         input_path(settings, device),
         settings.data.shrink,
         carried,
-        supervision if isinstance(supervision, MaskCode) else None,
+        method.supervision(source, pixel_format),
         _partners(resolved),
     )
 

@@ -26,6 +26,8 @@ def build_method(resolved: ResolvedRun) -> Method[Any]:
         model = _create_backbone(resolved)
         backbone = adaptor_for(model)(model, settings.views.size, fast=settings.runtime.fast)
         method = resolved.method_type(resolved.options, settings, resolved.timeline, backbone, resolved.online_teacher)
+    if resolved.head:
+        method.student.stages[-1].load_state_dict(resolved.head)
 
     last_block = block_count(model) - 1
     decay = settings.optimizer.layer_decay

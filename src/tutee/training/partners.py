@@ -14,6 +14,7 @@ from tutee.features.crops import FeatureTable
 from tutee.features.neighbours import nearest_others
 from tutee.parallel.world import World
 from tutee.runs.folder import RunFolder
+from tutee.system.devices import inferring_in
 from tutee.system.migrations import STORED_NEIGHBOURS
 from tutee.training.resolve import ResolvedRun
 from tutee.training.stored_pass import features_on_all_ranks, read_or_compute
@@ -34,12 +35,15 @@ def _compute(resolved: ResolvedRun, world: World, workers: int) -> Tensor:
     init = resolved.inputs.init
     assert init and resolved.partners
     source = resolved.trained_on
+    runtime = resolved.settings.runtime
     count = resolved.partners.neighbours
     start = Backbone(init, Preprocessing.of(resolved.settings).showing_all(resolved.settings.views.size))
 
+    spec = start.all_depths
     neighbours = torch.arange(len(source))[:, None].repeat(1, count)  # An image that has none is its own.
     for numbers in np.array_split(np.arange(len(source)), math.ceil(len(source) / _BLOCK)):
-        table = features_on_all_ranks("Finding neighbours", start, start.all_depths, source, numbers, world, workers)
+        with inferring_in(runtime.precision, runtime.fast):
+            table = features_on_all_ranks("Finding neighbours", start, spec, source, numbers, world, workers)
         found = world.on_first(lambda table=table: _nearest(table, start.width, count, world.device))  # type: ignore[misc]
         neighbours[table.numbers, : found.shape[1]] = found
     return neighbours.int()

@@ -104,6 +104,8 @@ def _adapted_settings(request: TrainingRequest, inputs: OpenedInputs, allowance:
         "train": {"batch_size": adapting.choose_batch_size(len(inputs.train), images_seen)},
         "monitor": {"guard_images": adapting.guard_images(exported_gflop, allowance.gflop if allowance else None)},
     }
+    if request.given.precision is None:
+        chosen["runtime"] = {"precision": "auto"}
     if exported != size:
         chosen["backbone"] = {"size": exported}
     return chosen

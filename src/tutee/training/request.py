@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from torch import Tensor
+
 from tutee import methods
 from tutee.config.presets import PUBLIC_MODEL
 from tutee.config.tables import Table, checked, flatten, from_options, from_settings, merge, read_config
@@ -53,6 +55,8 @@ class TrainingRequest:
     train: Source | None = None
     """Images that were handed over as an object, in place of `data.train`."""
     val: Source | None = None
+    head: Mapping[str, Tensor] | None = None
+    """The starting weights of the method's last stage, where they are not to be random."""
     adapting: bool = False
     """Whether the size, the batch and the augmentation follow the data and the budget, as `tutee adapt` asks."""
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,8 @@ class ResolvedRun:
     """The stored targets, once the teachers have made them."""
     neighbours: Tensor | None = None
     """Each trained image's nearest ones, once they have been found."""
+    head: Mapping[str, Tensor] | None = None
+    """The starting weights of the method's last stage, where they are not to be random."""
 
     @property
     def options(self) -> Section:
@@ -137,6 +140,7 @@ def _with_recipe(request: TrainingRequest, inputs: OpenedInputs, given: Given, s
         changed=request.spelt_out - unchanged,
         copied=request.copied - unchanged,
         sizing=sizing,
+        head=request.head,
     )
 
 

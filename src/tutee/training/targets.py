@@ -14,7 +14,7 @@ from tutee.nets.backbones.adaptor import Size
 from tutee.training.inputs import OpenedInputs
 
 TEACHERS_SHARE = 0.7
-"""The most that the teachers' pass may take of a time budget. A small student gains more from images than from steps."""
+"""The most that the teachers' pass may take of a time budget. A student gains more from images than from steps."""
 _SMALLEST_SIDE = 0.75 * SMALLEST_FAIR_SIDE  # Below this it is better to show the teachers fewer images.
 _LONG_RUN = 100  # Epochs from which a target for every view is worth its cost.
 _CHUNK = 65536

@@ -33,7 +33,7 @@ def _compute(resolved: ResolvedRun, run: RunFolder, world: World, workers: int) 
     width = resolved.stored_targets.width
     tables = [_run_teacher(teacher, resolved, world, workers) for teacher in resolved.inputs.teachers]
     readable = functools.reduce(np.intersect1d, (table.numbers for table in tables))
-    features = [table.values[np.isin(table.numbers, readable)] for table in tables]
+    features = [table.values[torch.from_numpy(np.isin(table.numbers, readable))] for table in tables]
 
     targets = torch.zeros(len(resolved.trained_on), width, dtype=torch.half)  # An unreadable image is never trained on.
     targets[readable] = world.on_first(lambda: reduce_targets(features, width))

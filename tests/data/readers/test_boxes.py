@@ -27,8 +27,8 @@ def test_yolo_has_parts_and_boxes_and_its_cache_is_no_image(tmp_path):
         np.save(cache, np.array({"version": 1}))
     (tmp_path / "data.yaml").write_text("train: images/one\nval: images/two\n")
     found = tutee.check(tmp_path, workers=0)
-    assert (found["layout"], found["images"], found["boxes"], found["classes"]) == ("yolo", 3, 1, {})
+    assert (found["layout"], found["images"], found["boxes"], found["classes"]) == ("yolo", 3, 3, {})
     assert (found["val"]["images"], found["unreadable"]) == (1, {})
     assert [(entry["reason"], entry["count"]) for entry in found["left_out"]] == [("as .cache files", 1)]
     with pytest.raises(tutee.InputError, match="boxes"):
-        tutee.fit(teacher_folder("vit"), tmp_path, tmp_path / "run")
+        tutee.fit(teacher_folder("vit"), tmp_path, tmp_path / "run", task="classification")

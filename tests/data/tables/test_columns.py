@@ -61,7 +61,7 @@ def test_a_column_for_each_class():
 def test_flags_with_two_ones_are_tags_and_other_columns_are_counted(tmp_path):
     (tmp_path / "l.csv").write_text("file,b,a,note\n0.png,1,1,x\n1.png,0,1,y\n2.png,0,0,z\n")
     split = opened(write_pictures(tmp_path / "data", "#.png"), labels=tmp_path / "l.csv")
-    assert stated(split, "tags") == {"0.png": "a;b", "1.png": "a", "2.png": None}
+    assert stated(split, "tags") == {"0.png": "a;b", "1.png": "a", "2.png": "[]"}
     assert "Not used: 'note'" in notices_of(tmp_path / "data", labels=tmp_path / "l.csv")
 
 

@@ -26,7 +26,7 @@ def with_cells(tmp_path, cells, heading="label", **options):
         ("label", ["b|a", "a", "c"], {"tags": ["a;b", "a", "c"]}),
         ("label", ["a, b", "b", "a"], {"tags": ["a;b", "b", "a"]}),
         ("label", ["0 2", "2", "0"], {"tags": ["0;2", "2", "0"]}),
-        ("label", ["['b', 'a']", "['a']", "[]"], {"tags": ["a;b", "a", None]}),
+        ("label", ["['b', 'a']", "['a']", "[]"], {"tags": ["a;b", "a", "[]"]}),
         ("label", ["['b']", "['a']"], {"label": ["b", "a"]}),
         ("choice", ['{"choices": ["b", "a"]}', "a"], {"tags": ["a;b", "a"]}),
         ("tags", ["haze primary", "clear water"], {"tags": ["haze;primary", "clear;water"]}),

@@ -3,27 +3,26 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tutee.config.settings import Settings, Views
-from tutee.data.augment import render_host, render_mask, render_plain
-from tutee.data.augment.draws import Draws, ViewGroup
+from tutee.data.augment import render_host, render_plain
+from tutee.data.augment.draws import Draws, Geometry, ViewGroup
 from tutee.data.augment.render_device import colour_batch
 from tutee.data.images.picture import Picture, Pixels, Reduction
 from tutee.data.images.pixels import PixelFormat, to_unit
-from tutee.data.masks.code import MaskCode
 from tutee.data.shrunk import Shrunk
 from tutee.data.sources.source import Source
 from tutee.system import keyed
 from tutee.system.errors import TrainingError, UnreadableImage
 
 InputPath = Literal["plain", "host", "device"]
-MASK = "_mask"
-"""The entry among the views that holds the classes of the first view's pixels."""
+TRUTH = "_truth"
+"""The entry among the views that holds what the first view should be answered with."""
 _REPLACEMENTS = 100
 _KEPT_BYTES = 128 * 2**20  # A set that decodes to no more than this is decoded once in each process.
 
@@ -67,13 +66,34 @@ class Batch:
         return finished
 
 
+class Supervision(Protocol):
+    """The targets of a source's images, such as their classes, masks or boxes."""
+
+    def read(self, number: int, picture: Picture) -> Any:
+        """Return an image's target, or raise UnreadableImage."""
+
+    def render(self, target: Any, geometry: Geometry) -> np.ndarray:
+        """Return the target of one view, in a shape that is the same for all."""
+
+
+class PerImage(NamedTuple):
+    """Targets that hold for every view of an image."""
+
+    values: np.ndarray
+
+    def read(self, number: int, picture: Picture) -> np.ndarray:
+        return np.asarray(self.values[number])
+
+    def render(self, target: np.ndarray, geometry: Geometry) -> np.ndarray:
+        return target
+
+
 class _Sample(NamedTuple):
     """An image that was read for one row of a batch."""
 
     number: int
     picture: Picture
-    classes: Pixels | None
-    """Its mask, if masks are wanted."""
+    target: Any
 
 
 @dataclass(frozen=True)
@@ -89,8 +109,7 @@ class ViewMaker:
     shrink: int | None = None
     carried: Mapping[str, Tensor] = field(default_factory=dict)
     """Values that travel with each image, with one row for each of the source's."""
-    masks: MaskCode | None = None
-    """How to read each image's mask, if that is to be carried too."""
+    supervision: Supervision | None = None
     partners: np.ndarray | None = None
     """(images, choices) numbers, one of which is drawn for the views that show a partner."""
     _kept: dict[int, Picture] = field(default_factory=dict, init=False, repr=False)
@@ -112,7 +131,7 @@ class ViewMaker:
         batch = Batch(largest_sigma=self.views.blur_sigma[1])
         render = self._render_plain if self.path == "plain" else self._render_crop
         shown = []
-        masks = []
+        targets = []
         for row, number in enumerate(numbers.tolist()):
             reduction = functools.partial(self._most_reduction, draws, row)
             sample = self._read_or_replace(number, keys[row : row + 1], reduction, batch.unreadable)
@@ -122,9 +141,9 @@ class ViewMaker:
                 for view in range(len(group.roles)):
                     picture = partner if view == group.partner else sample.picture
                     pixels[group.name][row, view] = render(picture, draws[group.name], row, view)
-            if sample.classes is not None:
+            if self.supervision:
                 first_view = draws[self.groups[0].name].geometry(row, *sample.picture.size)[0]
-                masks.append(render_mask.render(sample.classes, first_view))
+                targets.append(self.supervision.render(sample.target, first_view))
 
         for name, drawn in draws.items():
             if self.path == "host":
@@ -134,8 +153,8 @@ class ViewMaker:
                 batch.colour[name] = drawn.colour
             batch.pixels[name] = torch.from_numpy(pixels[name])
         batch.carried = {name: values[shown] for name, values in self.carried.items()}
-        if masks:
-            batch.carried[MASK] = torch.from_numpy(np.stack(masks))
+        if targets:
+            batch.carried[TRUTH] = torch.from_numpy(np.stack(targets))
         return batch
 
     def _render_crop(self, picture: Picture, drawn: Draws, row: int, view: int) -> Pixels:
@@ -176,7 +195,7 @@ class ViewMaker:
         for attempt in range(_REPLACEMENTS):
             try:
                 picture = self._picture(number, reduction)
-                return _Sample(number, picture, self._classes(number, picture.size))
+                return _Sample(number, picture, self.supervision and self.supervision.read(number, picture))
             except UnreadableImage as error:
                 path = self.source.path(number)
                 unreadable[path] = str(error)
@@ -200,11 +219,3 @@ class ViewMaker:
             return Shrunk(self.source, self.pixel_format, self.shrink).read(number)
         picture = self.source.read(number, self.pixel_format, reduction)
         return Picture(self.pixel_format.conform(self.pixel_format.samples(picture)), picture.size)
-
-    def _classes(self, number: int, size: tuple[int, int]) -> Pixels | None:
-        if self.masks is None:
-            return None
-        classes, _ = self.masks.classes_of(self.source.read_mask(number, self.pixel_format))
-        if classes.shape != size:
-            raise UnreadableImage("its mask has another size")
-        return classes

@@ -13,7 +13,7 @@ from tutee.data.sources.index import Column
 from tutee.data.sources.source import MaskSource
 from tutee.data.words import Role
 
-TARGETS = ("label", "tags", "number")
+TARGETS = ("label", "tags", "number", "boxes")
 """The columns that a table's labels may fill."""
 
 
@@ -78,7 +78,7 @@ class Catalogue(Inventory):
         return self.source.has_mask() | self.among(self.masks)
 
     def has_target(self) -> np.ndarray:
-        """Return for each file whether it has a mask, a label, tags or a number."""
+        """Return for each file whether it has a mask, a label, tags, a number or boxes."""
         found = self.has_mask()
         for name in TARGETS:
             found |= self.column(name).codes >= 0

@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 2000
 """How many rows of a table decide what its columns are."""
-_COLUMNS = (*TARGETS, "split", "group", "boxes", SHARE)
+_COLUMNS = (*TARGETS, "split", "group", SHARE)
+_METADATA = ("metadata.jsonl", "metadata.csv", "_annotations.csv", "_classes.csv")
 
 
 def wanted_columns(layout: Layout) -> Wanted:
@@ -36,8 +37,8 @@ def wanted_columns(layout: Layout) -> Wanted:
 
 
 def metadata_files(catalogue: Catalogue) -> list[str]:
-    """Return the tables that Hugging Face's image folders have."""
-    return [path for path in catalogue.source.documents if os.path.basename(path) in ("metadata.jsonl", "metadata.csv")]
+    """Return the tables that Hugging Face's image folders and Roboflow's exports have."""
+    return [path for path in catalogue.source.documents if os.path.basename(path) in _METADATA]
 
 
 def unmatched_cells(table: Table, numbers: np.ndarray) -> list[str]:

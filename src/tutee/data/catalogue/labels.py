@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from tutee.config.settings import Layout
+from tutee.config.settings import LabelType, Layout
 from tutee.data.catalogue.catalogue import TARGETS, Catalogue
 from tutee.data.catalogue.class_names import merge_spellings, name_numbered_classes
 from tutee.data.catalogue.folder_labels import DEEPEST_FOLDERS, TOP_FOLDERS, labels_from_folders
@@ -23,10 +23,7 @@ LABEL_KEYWORDS = (("names",), ("none",), (TOP_FOLDERS,), (DEEPEST_FOLDERS,))
 """The values that `--labels` takes in place of tables."""
 # What may stand beside the class in a file's name, from the pattern that drops the least to those that drop the most.
 _BESIDE_THE_CLASS = (r"[-_. ()]*\d+\)?$", r"[-_. ()]*\d.*$", r"^\d+[-_. ]*", r"[-_. ].*$", r"^.*[-_. ]")
-_OTHER_TARGETS = {
-    "tags": "several labels for an image, and tutee cannot fit those yet",
-    "number": "measurements, and tutee cannot fit those yet",
-}
+_OTHER_TARGETS = {"tags": "several labels for an image", "number": "measurements"}
 
 
 def _label_by_file_names(catalogue: Catalogue) -> None:
@@ -106,16 +103,16 @@ def _read_metadata(catalogue: Catalogue, layout: Layout) -> np.ndarray | None:
     except InputError as error:  # The user has not asked for these files, so they stop only what needs classes.
         catalogue.no_classes = str(error)
         return None
-    return named if catalogue.column("label").names else None
+    return named if any(catalogue.column(name).names for name in TARGETS) else None
 
 
-def _explain_other_targets(catalogue: Catalogue) -> None:
+def _explain_other_targets(catalogue: Catalogue, stated: LabelType | None) -> None:
     """Say why tags, measurements and boxes give no classes. Nor do the single labels among tags or measurements."""
     for name, description in _OTHER_TARGETS.items():
-        column = catalogue.column(name)
-        if not column.names:
+        column = catalogue.column(name).over(catalogue.column("label"))
+        if not (catalogue.column(name).names or (name == stated and column.names)):
             continue
-        catalogue.columns[name] = column.over(catalogue.column("label"))
+        catalogue.columns[name] = column
         catalogue.columns.pop("label", None)
         example = max(column.names[:1000], key=len)
         catalogue.no_classes = (
@@ -125,7 +122,7 @@ def _explain_other_targets(catalogue: Catalogue) -> None:
 
     has_only_boxes = catalogue.column("boxes").names and not catalogue.column("label").names and not catalogue.masks
     if has_only_boxes and not catalogue.no_classes:
-        catalogue.no_classes = "the images have boxes, and tutee cannot fit a detector yet"
+        catalogue.no_classes = "they have boxes"
 
 
 def _label_by_keyword(catalogue: Catalogue, keyword: str) -> None:
@@ -165,6 +162,6 @@ def read_labels(catalogue: Catalogue, layout: Layout, folders_are_classes: bool,
     elif folders_are_classes and not catalogue.no_classes:
         _label_by_folders(catalogue, asked=None)
 
-    _explain_other_targets(catalogue)
+    _explain_other_targets(catalogue, layout.label_type)
     name_numbered_classes(catalogue, layout, list(name_tables.values()))
     merge_spellings(catalogue)

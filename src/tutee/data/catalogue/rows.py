@@ -9,7 +9,7 @@ from tutee.data.catalogue.inventory import common_folders, compact_numbers_of
 from tutee.data.groups.finding import Groups
 from tutee.data.sources.derived import Subset
 from tutee.data.sources.index import Listed
-from tutee.data.sources.source import MaskSource
+from tutee.data.sources.source import MaskSource, Source
 from tutee.system.errors import some
 
 
@@ -51,7 +51,7 @@ class Rows(Subset):
     def groups(self) -> np.ndarray:
         """Return each image's group. They are found at the first call, which a run without scores never makes."""
         if self._grouping is None:
-            return super().groups()
+            return Source.groups(self)
         return self._grouping().first[self.numbers]
 
     def twinned(self) -> np.ndarray:

@@ -60,7 +60,7 @@ class Split:
         labels = catalogue.column("label")
         tags = catalogue.column("tags")
         measurements = catalogue.column("number")
-        box_files = catalogue.column("boxes")
+        boxes = catalogue.column("boxes")
         has_mask = catalogue.has_mask()
 
         for number in numbers_of(catalogue.pictures & ~catalogue.excluded):
@@ -74,7 +74,6 @@ class Split:
             mask = None
             if has_mask[number]:
                 mask = catalogue.masks.get(number) or source.mask(number)
-            box_file = box_files[number]
 
             yield Entry(
                 path=lasting_path(source.path(number)),
@@ -84,7 +83,7 @@ class Split:
                 tags=tags[number],
                 number=measurements[number],
                 mask=mask.cell if mask else None,
-                boxes=lasting_path(box_file) if box_file else None,
+                boxes=boxes[number],
                 digest=digest,
             )
 
@@ -181,8 +180,9 @@ def _mark_twins(catalogue: Catalogue, grouping: Grouping, val: Rows) -> None:
 
 def _held_out_rows(catalogue: Catalogue, grouping: Grouping, thorough: bool) -> Rows | None:
     """Return the images that are scored. Their twins are looked for only if they have targets, or if `thorough`."""
-    rows = _rows(grouping, catalogue.roles == Role.VAL)
-    if rows and (thorough or rows.classes or rows.has_mask().any()):
+    held_out = catalogue.roles == Role.VAL
+    rows = _rows(grouping, held_out)
+    if rows and (thorough or catalogue.has_target()[held_out].any()):
         _mark_twins(catalogue, grouping, rows)
     return rows
 

@@ -98,6 +98,6 @@ class Kept:
             return FREE
         if entry.split == "val":
             return HELD
-        if self.trains_all or entry.label or entry.mask:
+        if self.trains_all or any((entry.label, entry.tags, entry.number, entry.mask, entry.boxes)):
             return TRAINED
         return FREE

@@ -30,6 +30,8 @@ class Picture:
     """The largest value of a file with fewer bits than its type, such as 4095."""
     nodata: float | None = None
     """The value that the file declares to mark missing data."""
+    orientation: int = 1
+    """The EXIF orientation by which the stored samples were turned."""
 
     @classmethod
     def of(cls, pixels: Pixels, white: float | None = None, nodata: float | None = None) -> "Picture":
@@ -52,6 +54,7 @@ class Picture:
         height, width = self.size
         return replace(
             self,
+            orientation=orientation,
             pixels=_oriented(self.pixels, orientation),
             size=(width, height) if orientation in SIDEWAYS else (height, width),
             with_alpha=None if self.with_alpha is None else _oriented(self.with_alpha, orientation),

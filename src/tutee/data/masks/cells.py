@@ -11,7 +11,7 @@ from tutee.data.sources.index import Listed
 from tutee.data.sources.source import MaskSource
 from tutee.system.errors import InputError
 
-_COCO_CELL = re.compile(r"(?P<file>.+\.json)#(?P<image_id>.+)", re.IGNORECASE)
+COCO_CELL = re.compile(r"(?P<file>.+\.json)#(?P<image_id>.+)", re.IGNORECASE)
 
 
 class MaskCells:
@@ -26,7 +26,7 @@ class MaskCells:
         layered = self._layered_mask(cell)
         if layered is not None:
             return layered
-        coco = _COCO_CELL.fullmatch(cell)
+        coco = COCO_CELL.fullmatch(cell)
         if coco:
             return self._coco_image(self._path(coco["file"]), coco["image_id"])
         if cell.lower().endswith(".json"):

@@ -23,7 +23,7 @@ from tutee.system.urls import lasting_path
 _LINE_WIDTH = 10
 _POINT_RADIUS = 5
 # JSON of the wrong structure raises one of these.
-_MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError)
+MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError)
 
 
 def read_json(file: str) -> Any:
@@ -40,7 +40,7 @@ def _malformed_is_unreadable() -> Iterator[None]:
         yield
     except UnreadableImage:
         raise
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise UnreadableImage(f"its shapes cannot be drawn ({type(error).__name__}: {first_line(error)})") from None
 
 
@@ -133,6 +133,9 @@ class CocoObject(NamedTuple):
     category: str
     segmentation: Any
     """Its polygons or run lengths. This is empty or None if it has only a box."""
+    box: Any
+    """Left, top, width and height, if it states them."""
+    is_crowd: bool
 
     def draw(self, size: tuple[int, int]) -> Region:
         from pycocotools import mask as codec
@@ -162,7 +165,7 @@ class CocoImage(NamedTuple):
         return f"{lasting_path(self.file)}#{self.image_id}"
 
     def content(self) -> bytes:
-        return json.dumps(self.objects).encode()
+        return json.dumps([(each.category, each.segmentation) for each in self.objects]).encode()
 
     def read(self, limits: Limits) -> Mask:
         with _malformed_is_unreadable():
@@ -191,7 +194,8 @@ def _parse_coco(file: str, content: Any) -> dict[str, CocoImage]:
     for annotation in content["annotations"]:
         objects = images[str(annotation["image_id"])].objects
         category = categories[str(annotation["category_id"])]
-        objects.append(CocoObject(category, annotation.get("segmentation")))
+        is_crowd = bool(annotation.get("iscrowd"))
+        objects.append(CocoObject(category, annotation.get("segmentation"), annotation.get("bbox"), is_crowd))
     return images
 
 
@@ -199,5 +203,5 @@ def coco_images(file: str, content: Any) -> dict[str, CocoImage]:
     """Return the images of a COCO file by their IDs, given its parsed `content`."""
     try:
         return _parse_coco(file, content)
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise InputError(f"{file} is not valid COCO ({type(error).__name__}: {first_line(error)})") from None

@@ -27,7 +27,7 @@ class ReaderResult:
     labels: dict[int, str] = field(default_factory=dict)
     """The class of each picture, likewise."""
     boxes: dict[int, str] = field(default_factory=dict)
-    """The file that holds each picture's boxes."""
+    """Where each picture's boxes are, as a cell that `data.boxes.reading` takes."""
     folders_are_classes: bool = True
     """Whether the names of folders may serve as labels."""
     builds_on_mask_files: bool = False

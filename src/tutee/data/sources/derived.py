@@ -95,6 +95,9 @@ class Subset(_View):
     def has_mask(self) -> np.ndarray:
         return self.whole.has_mask()[self.numbers]
 
+    def groups(self) -> np.ndarray:
+        return self.whole.groups()[self.numbers]
+
     def shard_starts(self) -> np.ndarray:
         shards = np.searchsorted(self.whole.shard_starts(), self.numbers, "right")
         return np.flatnonzero(np.diff(shards, prepend=-1))

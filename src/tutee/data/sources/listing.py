@@ -28,6 +28,8 @@ class Listing(Files):
         table = read_table(file, self._exists, wanted, _ROWS_LOOKED_AT)
         names_an_image = np.array([is_file_name(cell) or self._exists(cell) for cell in table.images], bool)
         rows = np.flatnonzero(names_an_image)
+        if table.repeats_images:
+            rows = np.sort(rows[np.unique([table.images[row] for row in rows], return_index=True)[1]])
         names = (spelt(table.images[row]) for row in rows.tolist())
         self.index = Listed((name, file_size(os.path.join(self.location, name))) for name in names)
         self.index.columns = {name: column.take(rows) for name, column in table.columns.items() if column.names}

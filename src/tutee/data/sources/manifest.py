@@ -94,6 +94,9 @@ def _targets_checksum(source: Source, value: int) -> int:
         return value
     value = zlib.crc32(ascii(source.classes).encode(), value)
     value = zlib.crc32(source.labels(source.classes).tobytes(), value)
+    for column in map(source.index.column, ("tags", "number")):
+        if column.names:
+            value = zlib.crc32(ascii(list(column)).encode(), value)
     # These are the groups that the data states. Those that pixels add follow from the images.
     value = zlib.crc32(Source.groups(source).tobytes(), value)
     twinned = source.twinned()

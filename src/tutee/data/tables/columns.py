@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tutee.data.images.formats import IMAGE_SUFFIXES
+from tutee.data.tables.box_columns import BoxColumns, find_box_columns
 from tutee.data.tables.cells import Row, cell_of
 from tutee.data.tables.headings import KEY_WORDS, SHARE, Wanted, heading, label_column, label_columns
 from tutee.data.words import Role, parse_split, says_mask, says_only_split, words
@@ -33,11 +34,17 @@ class Columns:
     label: int | None = None
     one_hot: list[int] = field(default_factory=list)
     """A column of 0 and 1 for each class, in place of `label`. A row may have several ones."""
+    box: BoxColumns | None = None
+    """The four columns of a box, in a table that has a row for each. `label` is then the box's class."""
     extras: dict[str, int] = field(default_factory=dict)
     """The columns for "split", "group", "mask", "boxes" and the held-out share, as far as there are any."""
     split_names: dict[str, str] = field(default_factory=dict)
     """The part that each cell stands for, where the split's column only says yes or no."""
     unused: list[int] = field(default_factory=list)
+
+    @property
+    def is_catalogue(self) -> bool:
+        return _is_catalogue(self.header)
 
     def title(self, column: int) -> str:
         """Return what a message calls a column."""
@@ -91,11 +98,15 @@ def _find_header(above: Sequence[Row], image: int) -> Columns:
     return Columns(image, first_row=fullest + 1, header=above[fullest])
 
 
+def _is_catalogue(header: Row) -> bool:
+    return {"path", "split", "group"} <= set(map(heading, header))
+
+
 def _extras_by_heading(header: Row, wanted: Wanted) -> dict[str, int]:
     headings = list(map(heading, header))
     title_of: dict[str, str] = {}
     # Only tutee's own table is trusted here. In another one, "group" may be a treatment.
-    if {"path", "split", "group"} <= set(headings):
+    if _is_catalogue(header):
         title_of = {use: use for use in ("split", "group", "mask", "boxes")}
     title_of[SHARE] = SHARE
     if wanted.group:
@@ -197,6 +208,8 @@ def _guess_labels(columns: Columns, body: _Body, free: Sequence[int], for_labels
 def _unused_columns(columns: Columns, body: _Body) -> list[int]:
     headed = {column for column, cell in enumerate(columns.header) if cell}
     used = {columns.image, columns.label, *columns.one_hot, *columns.extras.values()}
+    if columns.box:
+        used.update(columns.box.columns)
     return [column for column in sorted(headed | body.values.keys()) if column not in used]
 
 
@@ -224,7 +237,11 @@ def find_columns(
     files = {image, *file_columns}
     header = ["" if column in files else cell for column, cell in enumerate(columns.header)]
     columns.label = label_column(header, wanted.label, file)
-    if not wanted.label:
+    if wanted.label_type is None:
+        columns.box = find_box_columns(header, len(set(body.cells(image))) < len(body.rows), file)
+    if columns.box and columns.label is None:
+        columns.label = next((column for column, cell in enumerate(header) if heading(cell) == "name"), None)
+    if not (wanted.label or columns.box):
         taken = files.union(columns.extras.values())
         free = [column for column in body.values if column not in taken]
         _guess_labels(columns, body, free, for_labels)

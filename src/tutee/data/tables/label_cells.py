@@ -8,7 +8,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tutee.config.settings import LabelType
+from tutee.data.tables.number_cells import split_number
 from tutee.data.words import words
+from tutee.system.errors import InputError
 
 MISSING_VALUES = {"NA", "N/A", "n/a", "NaN", "nan", "null", "NULL"}
 """What programs write for a missing value. Each of them is also somebody's class."""
@@ -17,9 +19,11 @@ COLUMN_OF: dict[LabelType, str] = {"class": "label", "tags": "tags", "number": "
 """The catalogue's column for each type of label."""
 TAG_SEPARATOR = ";"
 """The catalogue joins an image's tags with this."""
+NO_TAGS = "[]"
+"""Its cell for an image that is known to have none."""
 
 _SEPARATORS = "|;, "  # In order of preference.
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?( ?%)?", re.IGNORECASE)
+_NUMBERS_SHARE = 0.8  # Among so many numbers, any other cell is a slip, which is refused by its row.
 _INTEGER = re.compile(r"[-+]?\d+")
 _CLASS_WORDS = {"class", "category", "id", "diagnosis", "species", "grade", "level", "type"}
 _LABEL_WORDS = {"label", "labels"}
@@ -118,18 +122,23 @@ def _find_separator(cells: Collection[str], title: str, are_tags: bool) -> str |
 
 def _are_measurements(counts: Mapping[str, int], title: str) -> bool:
     """Return whether the cells are measurements. Integers may as well be numbered classes."""
-    if not all(map(_NUMBER.fullmatch, counts)):
+    numbers = list(filter(None, map(split_number, counts)))
+    if not numbers or len(numbers) < _NUMBERS_SHARE * len(counts):
         return False
-    if not all(map(_INTEGER.fullmatch, counts)):
+    title_words = set(words(title))
+    is_plain = len(numbers) == len(counts) and {number.unit for number in numbers} <= {"", "%"}
+    # Classes may be named like "10x" or "0.5 mg".
+    if not is_plain and len(numbers) < 8 and not any(map(_MEASUREMENT_WORD.fullmatch, title_words)):
+        return False
+    if not all(_INTEGER.fullmatch(number.digits) and number.unit != "%" for number in numbers):
         return True
 
-    title_words = set(words(title))
     if title_words & _CLASS_WORDS or len(counts) <= 2:
         return False
     if any(map(_MEASUREMENT_WORD.fullmatch, title_words)):
         return True
 
-    values = sorted(map(int, counts))
+    values = sorted(int(number.digits) for number in numbers)
     are_nearly_consecutive = values[-1] - values[0] < 2 * len(values)
     if are_nearly_consecutive or len(values) < 8:
         return False
@@ -167,4 +176,16 @@ def parse_labels(counts: Mapping[str, int], title: str, stated: LabelType | None
         return ParsedLabels("class", spelling)
 
     tags = {cell: _split(cell, separator or TAG_SEPARATOR) for cell in plain} | lists
-    return ParsedLabels("tags", {cell: TAG_SEPARATOR.join(sorted(set(names))) for cell, names in tags.items()})
+    return ParsedLabels("tags", {cell: tags_cell(names) for cell, names in tags.items()})
+
+
+def tags_cell(names: Collection[str]) -> str:
+    """Return an image's tags as the catalogue writes them."""
+    for name in names:
+        if TAG_SEPARATOR in name:
+            raise InputError(f"the label '{name}' holds a '{TAG_SEPARATOR}', which separates labels; rename it")
+    return TAG_SEPARATOR.join(sorted(set(names))) or NO_TAGS
+
+
+def tags_in(cell: str) -> list[str]:
+    return [] if cell == NO_TAGS else _split(cell, TAG_SEPARATOR)

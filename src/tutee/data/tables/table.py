@@ -6,7 +6,10 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from tutee.data.sources.index import Column
+from tutee.data.tables.box_columns import BoxColumns, boxes_by_image, lasting_boxes
 from tutee.data.tables.cells import DelimitedCells, Row, cell_of, read_cells
 from tutee.data.tables.columns import NO, YES, NamesImage, find_columns, is_file_name
 from tutee.data.tables.headings import PREDICTION, Wanted
@@ -14,11 +17,13 @@ from tutee.data.tables.image_column import NamesNoImage, find_image_column
 from tutee.data.tables.label_cells import (
     COLUMN_OF,
     MISSING_VALUES,
+    NO_TAGS,
     SPREADSHEET_ERRORS,
     TAG_SEPARATOR,
     missing_labels,
     normalise_label,
     parse_labels,
+    tags_cell,
 )
 from tutee.system.errors import InputError, some
 
@@ -36,6 +41,8 @@ class Table:
     """The other cells, under the catalogue's names for its columns."""
     label_choices: list[str] = field(default_factory=list)
     """The headings of the columns that might hold labels, if none was recognised."""
+    repeats_images: bool = False
+    """Whether it has a row for each box. All rows of an image then state all of its boxes."""
 
 
 def _counts(column: Column) -> dict[str, int]:
@@ -70,6 +77,8 @@ class _TableReader:
 
     def read(self) -> Table:
         columns = self.columns
+        if columns.box:
+            return self._read_boxes(columns.box)
 
         images: list[str] = []
         labels: list[str | None] = []
@@ -85,12 +94,28 @@ class _TableReader:
                 extras[use].append(shared.setdefault(cell, cell))
 
         table = Table(self.file, images, {use: self._extra_column(use, cells) for use, cells in extras.items()})
+        if "boxes" in table.columns:
+            table.columns["boxes"] = table.columns["boxes"].renamed(lambda cell: lasting_boxes(cell, self.file))
         if columns.one_hot:
             self._add_one_hot_labels(table, Column.of(labels))
         elif columns.label is not None:
             self._add_labels(table, Column.of(labels))
-        else:
+        elif "boxes" not in table.columns:
             table.label_choices = [columns.title(column) for column in columns.unused]
+        self._log_columns()
+        return table
+
+    def _read_boxes(self, box: BoxColumns) -> Table:
+        """Read a table that has a row for each box."""
+        columns = self.columns
+        rows = list(self._rows())
+        boxes = boxes_by_image(rows, columns.image, columns.label, box, self.file)
+        table = Table(self.file, [cell_of(row, columns.image) for row in rows], {}, repeats_images=True)
+        table.columns["boxes"] = Column.of(map(boxes.get, table.images))
+        for use, column in columns.extras.items():
+            table.columns[use] = self._extra_column(use, (cell_of(row, column) or None for row in rows))
+        if len(boxes) == len(rows) and columns.label is not None:  # One box each is also how classifiers' sets come.
+            self._add_labels(table, Column.of(cell_of(row, columns.label) or None for row in rows))
         self._log_columns()
         return table
 
@@ -137,7 +162,9 @@ class _TableReader:
                     f"{self.file} has a column of 0 and 1 for each class, but '{cell}' under '{title}'; "
                     "correct it, or choose one column with --set data.label_column=NAME"
                 )
-        return TAG_SEPARATOR.join(sorted(title for title, cell in cells.items() if cell in YES))
+        if not any(cells.values()):
+            return ""
+        return tags_cell([title for title, cell in cells.items() if cell in YES])
 
     def _extra_column(self, use: str, cells: Iterable[str | None]) -> Column:
         def cleaned(cell: str) -> str | None:
@@ -152,25 +179,43 @@ class _TableReader:
         return Column.of(cells).renamed(cleaned)
 
     def _add_one_hot_labels(self, table: Table, labels: Column) -> None:
+        if self.wanted.label_type == "tags" or any(TAG_SEPARATOR in name for name in labels.names):
+            has_zeros = NO_TAGS in labels.names
+            table.columns["tags"] = labels if has_zeros else self._with_gaps_filled(labels, labels.codes < 0)
+            return
+        labels = labels.renamed(lambda cell: None if cell == NO_TAGS else cell)
         unlabelled = int((labels.codes < 0).sum())
         if unlabelled:
             logger.info(f"{unlabelled:,} rows of {self.file} have no 1 under any class, and so no label.")
-        if any(TAG_SEPARATOR in name for name in labels.names):
-            table.columns["tags"] = labels
-        else:
-            table.columns["label"] = labels
+        table.columns["label"] = labels
+
+    def _with_gaps_filled(self, tags: Column, gaps: np.ndarray) -> Column:
+        """An empty cell says that an image has no tags, except in tutee's own table, which lists every image."""
+        if not gaps.any() or self.columns.is_catalogue:
+            return tags
+        if 2 * gaps.sum() > len(gaps):
+            raise InputError(
+                f"{gaps.sum():,} of the {len(gaps):,} rows of {self.file} have no labels. Write {NO_TAGS} where an "
+                "image has none, and delete the rows of images that nobody has looked at"
+            )
+        logger.info(f"{gaps.sum():,} rows of {self.file} are empty, so none of the labels holds for those images.")
+        return tags.over(Column(np.where(gaps, 0, -1), [NO_TAGS]))
 
     def _add_labels(self, table: Table, labels: Column) -> None:
         title = self.columns.heading(self.columns.label)
         stated = self.wanted.label_type
         # Predictions and folder names are known to be classes, however much they look like numbers or tags.
-        if title == PREDICTION or _are_folder_names(labels, table.images):
+        if stated != "tags" and (title == PREDICTION or _are_folder_names(labels, table.images)):
             table.columns[COLUMN_OF[stated or "class"]] = labels.renamed(normalise_label)
             return
 
+        gaps = labels.codes < 0
         labels = self._without_missing(labels).renamed(normalise_label)
         parsed = parse_labels(_counts(labels), title, stated)
-        table.columns[COLUMN_OF[parsed.type]] = labels.renamed(lambda cell: parsed.spelling[cell] or None)
+        labels = labels.renamed(lambda cell: parsed.spelling[cell] or None)
+        if parsed.type == "tags":
+            labels = self._with_gaps_filled(labels, gaps)
+        table.columns[COLUMN_OF[parsed.type]] = labels
 
     def _without_missing(self, labels: Column) -> Column:
         counts = _counts(labels)
@@ -193,6 +238,7 @@ class _TableReader:
         titles = {
             "images": self._titles([columns.image]),
             "labels": self._titles([columns.label, *columns.one_hot]),
+            "boxes": self._titles(columns.box.columns if columns.box else ()),
             "parts": self._titles([columns.extras.get("split")]),
             "groups": self._titles([columns.extras.get("group")]),
         }

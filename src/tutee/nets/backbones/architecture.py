@@ -34,7 +34,10 @@ ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet_mini": ("resnet18", _MINI_RESNET),
     "vit_mini": ("vit_tiny_patch16_224", {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4}),
     "vit_mini_patch8": ("vit_tiny_patch16_224", {"patch_size": 8, "embed_dim": 128, "depth": 4, "num_heads": 4}),
-    "vit_mini_stem": ("vit_tiny_r_s16_p8_224", {"patch_size": 2, "embed_dim": 128, "depth": 2, "num_heads": 4, "global_pool": "avg"}),
+    "vit_mini_stem": (
+        "vit_tiny_r_s16_p8_224",
+        {"patch_size": 2, "embed_dim": 128, "depth": 2, "num_heads": 4, "global_pool": "avg"},
+    ),
     "vit_large_patch14_swiglu": (
         "vit_giant_patch14_dinov2",
         {"embed_dim": 1024, "depth": 24, "num_heads": 16, "mlp_ratio": 2 * 2736 / 1024},

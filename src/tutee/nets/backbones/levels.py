@@ -117,6 +117,10 @@ def stages_carrying(backbone: Adaptor, depths: Sequence[str], grid: bool, means:
     return stages
 
 
+def dense_stages(backbone: Adaptor, depths: Sequence[str]) -> list[Stage]:
+    return [*stages_carrying(backbone, depths, grid=True), _Last(f"{backbone.prefix}.level.last", {})]
+
+
 def dense_levels(
     backbone: Adaptor, channels: int, training: bool = False, depths: Sequence[str] | None = None
 ) -> Levels:
@@ -132,8 +136,7 @@ def dense_levels(
             with contextlib.suppress(AttributeError, AssertionError, TypeError):
                 return _tried(backbone, [_Intermediates(prefix, {prefix: backbone.model})], channels, training)
 
-    stages = [*stages_carrying(backbone, depths, grid=True), _Last(f"{prefix}.level.last", {})]
-    levels = _tried(backbone, stages, channels, training)
+    levels = _tried(backbone, dense_stages(backbone, depths), channels, training)
     if len(levels.shapes[-1]) != 3:
         raise InputError(
             f"{type(backbone.model).__name__} gives no grid of features; take a ViT or a convolutional model"

@@ -22,9 +22,13 @@ def resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int], 
 
     Two matrix products rather than timm's function, which rounds to fp32 and has no deterministic CUDA gradient.
     """
+    extra = table.shape[1] - old[0] * old[1]
+    if isinstance(new[0], torch.SymInt):  # It is being exported for inputs of any size.
+        planes = table[:, extra:].unflatten(1, old).permute(0, 3, 1, 2)
+        planes = F.interpolate(planes, new, mode="bicubic", antialias=antialias)
+        return torch.cat([table[:, :extra], planes.flatten(2).mT], 1)
     if old == new:
         return table
-    extra = table.shape[1] - old[0] * old[1]
     rows, columns = (_resampler(a, b, antialias, table.dtype, table.device) for a, b in zip(old, new, strict=True))
     grid = columns @ (rows @ table[0, extra:].reshape(old[0], -1)).view(new[0], old[1], -1)
     return torch.cat([table[:, :extra], grid.reshape(1, new[0] * new[1], -1).to(table.dtype)], 1)

@@ -67,7 +67,9 @@ def write_page(file: Path, template: str, **values: Any) -> None:
 def write_fit_report(file: Path, run: Path, fit: Fit, examples: Sequence[ReportPanel]) -> None:
     scores = fit.scores.panels(fit.classes) if fit.scores else []
     if rows := fit.comparison_rows():
-        explanation = "All were fitted on the same labels. A lead is in points, with its 95% interval."
+        explanation = (
+            "All were fitted on the same labels. A lead is the difference in their scores, with its 95% interval."
+        )
         scores.insert(0, ReportPanel("comparison", "Side by side", explanation, [Grid(rows)]))
     write_page(
         file,

@@ -100,7 +100,7 @@ def _check_two_classes(split: Split) -> None:
         raise InputError(
             split.catalogue.no_classes
             or f"a classifier needs two classes or more, and the training images have {found}; "
-            "give one folder for each class, or --labels"
+            "give one folder for each class, or --labels. If all of them are good parts, give --task anomaly"
         )
     if split.val and (unknown := sorted(set(split.val.classes) - set(classes))):
         raise InputError(

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from tutee.config.settings import BelowOne
+from tutee.data.augment.views import PerImage
+from tutee.data.images.pixels import PixelFormat
+from tutee.data.sources.source import Source
 from tutee.evaluation.solver import class_weights
 from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.stage import Network
-from tutee.tasks.objective import Losses, Objective
+from tutee.tasks.objective import Losses, Objective, with_linear_head
 
 
 class CrossEntropy(Objective):
@@ -31,14 +34,11 @@ class CrossEntropy(Objective):
         weights = class_weights(torch.from_numpy(labels), len(classes)).double().numpy().round(4)
         return cls(classes=tuple(classes), weights=weights.tolist(), labels_checksum=zlib.crc32(labels.tobytes()))
 
-    def supervision(self) -> Sequence[str]:
-        return self.classes
+    def supervision(self, images: Source, pixel_format: PixelFormat) -> PerImage:
+        return PerImage(images.labels(self.classes))
 
     def network(self, backbone: Adaptor, channels: int) -> Network:
-        head = nn.Linear(backbone.width, len(self.classes))
-        for weight in head.parameters():  # So the first steps send no noise into the backbone.
-            nn.init.zeros_(weight)
-        return backbone.network(head=head)
+        return with_linear_head(backbone, len(self.classes))
 
     def losses(self, output: Tensor, targets: Tensor) -> Losses:
         labels = targets.long()

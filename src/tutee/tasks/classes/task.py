@@ -66,7 +66,8 @@ class Classification(Task):
     def claim(cls, split: Split, data: Reading) -> Claim:
         has_classes = len(split.train.classes) >= 2
         # Labels that were given and cannot be used are this task's to explain.
-        if data.labels and (has_classes or split.catalogue.no_classes):
+        is_for_others = split.catalogue.has_target().any() and not split.catalogue.has_mask().any()
+        if data.labels and (has_classes or (split.catalogue.no_classes and not is_for_others)):
             return Claim.ASKED
         return Claim.HAS_TARGETS if has_classes else Claim.NONE
 

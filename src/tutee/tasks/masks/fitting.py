@@ -19,8 +19,9 @@ from tutee.tasks.masks.head_fitter import HeadFitter
 from tutee.tasks.masks.images import MaskedParts
 from tutee.tasks.masks.objective import PixelCrossEntropy
 from tutee.tasks.masks.segmenting import choose_windows
-from tutee.tasks.masks.window_features import SCRATCH_BYTES, WindowFeatures
+from tutee.tasks.masks.window_features import WindowFeatures
 from tutee.tasks.objective import FineTuner, TuningPlan
+from tutee.tasks.stored_grids import SCRATCH_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def _on_frozen_backbone(job: FitJob, backbone: Backbone, parts: MaskedParts, win
         features = WindowFeatures.of(Extractor(backbone, job.placement, DENSE), images, advance)
     if not features.complete:
         logger.info(
-            f"The head learns from {len(features.rows):,} windows, whose features fill {SCRATCH_BYTES // 2**30} GB; "
+            f"The head learns from {len(features.stored):,} windows, whose features fill {SCRATCH_BYTES // 2**30} GB; "
             "--finetune uses all the data."
         )
 

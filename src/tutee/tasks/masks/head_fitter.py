@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tutee.data.masks.survey import MaskSurvey
 from tutee.evaluation.confusion import confusion, mean_iou, overlaps
@@ -36,11 +35,6 @@ class BestHead(NamedTuple):
     dropout: float
 
 
-class _Standardiser(NamedTuple):
-    mean: Tensor
-    gain: Tensor
-
-
 @dataclass
 class HeadFitter:
     """Trains heads on one set of features."""
@@ -65,24 +59,16 @@ class HeadFitter:
             return self._miou(self._train(rows, HIDDEN, dropout, steps // 4), judged)
 
         dropout = max(_DROPOUTS, key=trial) if len(judged) else _USUAL_DROPOUT
-        return BestHead(self._train(np.arange(len(self.features.rows)), HIDDEN, dropout, steps), dropout)
+        return BestHead(self._train(np.arange(len(self.features.stored)), HIDDEN, dropout, steps), dropout)
 
     def _steps(self, epochs: float, at_least: int) -> int:
-        return round(min(max(epochs * len(self.features.rows) / _BATCH, at_least), MAX_STEPS))
-
-    def _standardisers(self, rows: np.ndarray) -> list[_Standardiser]:
-        sample = rows[keyed.permutation(len(rows), "moments")[: 4 * _BATCH]]
-        grids, _ = self.features.batch(sample, self.device)
-        standardisers = []
-        for grid in grids:
-            variance, mean = torch.var_mean(grid.flatten(0, 2), 0, correction=0)
-            standardisers.append(_Standardiser(mean, (variance + 0.01 * variance.mean() + 1e-8).rsqrt()))
-        return standardisers
+        return round(min(max(epochs * len(self.features.stored) / _BATCH, at_least), MAX_STEPS))
 
     @torch.enable_grad()
     def _train(self, rows: np.ndarray, hidden: int, dropout: float, steps: int) -> SegmentationHead:
         """Train on standardised features with some channels dropped. The result takes the features as they are."""
-        standardisers = self._standardisers(rows)
+        sample = rows[keyed.permutation(len(rows), "moments")[: 4 * _BATCH]]
+        standardisers = self.features.stored.standardisers(sample, self.device)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
             head = SegmentationHead([len(own.gain) for own in standardisers], len(self.masks.pixels), hidden)
@@ -95,19 +81,16 @@ class HeadFitter:
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = _PEAK_RATE * min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
             grids, truth = self.features.batch(order[step * _BATCH :][: min(_BATCH, len(rows))], self.device)
-            for grid, (mean, gain) in zip(grids, standardisers, strict=True):
-                kept = torch.from_numpy(random.random((len(grid), 1, 1, len(gain))) >= dropout).to(self.device)
-                grid.sub_(mean).mul_(gain * kept / (1 - dropout))
+            for grid, standardiser in zip(grids, standardisers, strict=True):
+                standardiser.apply_dropping(grid, dropout, random)
             loss = pixel_loss(head(*grids), truth, class_weights) / truth.numel()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
         head.eval().requires_grad_(False)
-        for projection, (mean, gain) in zip(head.projections, standardisers, strict=True):
-            weight, bias = projection.parameters()
-            weight.mul_(gain)
-            bias.sub_(weight @ mean)
+        for projection, standardiser in zip(head.projections, standardisers, strict=True):
+            standardiser.fold_into(projection)
         return head
 
     def _miou(self, head: SegmentationHead, rows: np.ndarray) -> float:

@@ -1,15 +1,9 @@
-"""Reading images as windows, with their masks."""
+"""The images that have masks, and the reading of those."""
 
 import logging
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import Dataset
 
 from tutee.data.catalogue.split import Split
 from tutee.data.images.pixels import PixelFormat
@@ -19,14 +13,11 @@ from tutee.data.masks.survey import MaskSurvey, survey_masks
 from tutee.data.preprocess import Preprocessing
 from tutee.data.sources.source import Source
 from tutee.data.windows import Windows
-from tutee.data.workers import PREFETCH, check_shared_memory, in_workers
-from tutee.features.crops import none_readable
 from tutee.system import terminal
-from tutee.system.errors import InputError, UnreadableImage, some
+from tutee.system.errors import InputError, some
+from tutee.tasks.windowed import WindowedImages
 
 logger = logging.getLogger(__name__)
-
-_IMAGES_PER_WORKER = 8
 
 
 class MaskReader(NamedTuple):
@@ -58,67 +49,6 @@ class MaskReader(NamedTuple):
             f"the mask of {path} has {some(unknown)}, which no training mask has; add training "
             f"images of that class, or give --ignore {unknown[0]}"
         )
-
-
-class Windowed(NamedTuple):
-    """One image, ready for an extractor."""
-
-    number: int
-    shape: tuple[int, int]
-    crops: Tensor
-    mask: Tensor | None
-
-    @property
-    def classes(self) -> np.ndarray:
-        """The mask, of an image that was read with one."""
-        assert self.mask is not None
-        return self.mask.numpy()
-
-
-@dataclass
-class WindowedImages(Dataset[Windowed | InputError]):
-    """Some images of a source, with their masks if `masks` is given."""
-
-    source: Source
-    numbers: np.ndarray
-    preprocessing: Preprocessing
-    windows: Windows
-    workers: int = 0
-    unreadable: dict[str, str] = field(default_factory=dict)
-    masks: MaskReader | None = None
-
-    def __getitem__(self, number: int) -> Windowed | InputError:
-        try:
-            picture = self.source.read(number, self.preprocessing.pixel_format)
-            mask = None
-            if self.masks:
-                mask = torch.from_numpy(self.masks.read(number, picture.size))
-            crops = torch.from_numpy(self.windows.crops(picture, self.preprocessing))
-        except InputError as error:  # Raised in a worker, it would come back wrapped in a traceback.
-            return error
-        return Windowed(number, picture.size, crops, mask)
-
-    def __iter__(self) -> Iterator[Windowed]:
-        numbers = self.numbers.tolist()
-        workers = min(self.workers, len(numbers) // _IMAGES_PER_WORKER)
-        # This is the least that the workers need, as an image may take several windows.
-        check_shared_memory(workers * PREFETCH * self._window_bytes())
-        any_read = False
-        for number, found in zip(numbers, in_workers(self, numbers, workers), strict=True):
-            if isinstance(found, UnreadableImage):
-                self.unreadable[self.source.path(number)] = str(found)
-            elif isinstance(found, InputError):
-                raise found
-            else:
-                any_read = True
-                yield found
-        if numbers and not any_read:
-            raise none_readable(self.source, self.unreadable)
-
-    def _window_bytes(self) -> int:
-        pixel_format = self.preprocessing.pixel_format
-        sample_bytes = 1 if pixel_format.dtype == "uint8" else 4
-        return math.prod(self.windows.size) * pixel_format.channels * sample_bytes
 
 
 class MaskedImages(NamedTuple):

@@ -1,7 +1,5 @@
 """Writing predicted masks, one PNG for each image."""
 
-import os
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +8,7 @@ from tutee.data.masks.files import NAMES_FILE
 from tutee.data.sources.source import Source
 from tutee.system.errors import InputError
 from tutee.system.outputs import OutputFolder
-from tutee.tasks.answer_files import AnswerWriter, NumberedRows
+from tutee.tasks.answer_files import AnswerWriter, NumberedRows, picture_names
 
 
 class MaskFolder(AnswerWriter):
@@ -25,7 +23,7 @@ class MaskFolder(AnswerWriter):
         return OutputFolder(out, "predict", overwrite, reads=[model])
 
     def write(self, draft: Path, out: Path, images: Source, rows: NumberedRows, names: Sequence[str]) -> None:
-        files = _mask_names(images)
+        files = picture_names(images)
         for number, row in rows:
             file = draft / files[number]
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -34,17 +32,3 @@ class MaskFolder(AnswerWriter):
             listing = file.with_name(NAMES_FILE)
             if row["names"] and not listing.exists():
                 listing.write_text("".join(f"{name}\n" for name in row["names"]), encoding="utf-8")
-
-
-def _mask_names(images: Source) -> list[str]:
-    """Return x.png for x.jpg, in the same subfolders; or x.jpg.png where that would give two images one name."""
-    paths = [os.path.abspath(images.path(number)) for number in range(len(images))]
-    root = os.path.commonpath([os.path.dirname(path) for path in paths])
-    names = [os.path.relpath(path, root) for path in paths]
-    uses = Counter(os.path.splitext(name)[0].casefold() for name in set(names))
-
-    masks = []
-    for name in names:
-        stem = os.path.splitext(name)[0]
-        masks.append(f"{stem}.png" if uses[stem.casefold()] == 1 else f"{name}.png")
-    return masks

@@ -1,30 +1,40 @@
 """The head and the loss for fine-tuning a segmenter."""
 
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
+from tutee.data.augment import render_mask
+from tutee.data.augment.draws import Geometry
+from tutee.data.images.picture import Picture
+from tutee.data.images.pixels import PixelFormat
 from tutee.data.masks.code import MaskCode
+from tutee.data.sources.source import Source
 from tutee.nets.backbones.adaptor import Adaptor
-from tutee.nets.backbones.levels import carried_levels, dense_levels, levels_in
+from tutee.nets.backbones.levels import dense_levels
 from tutee.nets.segmentation_head import HIDDEN, SegmentationHead, loss_size, pixel_loss
-from tutee.nets.stage import Context, Flow, Network, Stage
-from tutee.tasks.objective import Losses, Objective
+from tutee.nets.stage import Network
+from tutee.system.errors import UnreadableImage
+from tutee.tasks.objective import Losses, Objective, with_dense_head
 
 
-class _DenseHead(Stage):
-    """Reads the grids that were carried along, and passes on only its own output."""
+class MaskTargets(NamedTuple):
+    """Gives each view the classes of its pixels."""
 
-    def compute(self, x: Tensor, /, *args: Any) -> Any:
-        return self.chain[0](x, *args)
+    source: Source
+    code: MaskCode
+    pixel_format: PixelFormat
 
-    def run(self, stream: str, flow: Flow) -> Flow:
-        return {stream: self.compute(*levels_in(flow, stream))}
+    def read(self, number: int, picture: Picture) -> np.ndarray:
+        classes, _ = self.code.classes_of(self.source.read_mask(number, self.pixel_format))
+        if classes.shape != picture.size:
+            raise UnreadableImage("its mask has another size")
+        return classes
 
-    def forward(self, flow: Flow, context: Context) -> Flow:
-        spent = carried_levels(flow)
-        return {name: tensor for name, tensor in super().forward(flow, context).items() if name not in spent}
+    def render(self, target: np.ndarray, geometry: Geometry) -> np.ndarray:
+        return render_mask.render(target, geometry)
 
 
 class PixelCrossEntropy(Objective):
@@ -36,13 +46,13 @@ class PixelCrossEntropy(Objective):
     weights: tuple[float, ...]
     """Each class's weight in the loss."""
 
-    def supervision(self) -> MaskCode:
-        return self.code
+    def supervision(self, images: Source, pixel_format: PixelFormat) -> MaskTargets:
+        return MaskTargets(images, self.code, pixel_format)
 
     def network(self, backbone: Adaptor, channels: int) -> Network:
         levels = dense_levels(backbone, channels, training=True)
         head = SegmentationHead(levels.widths, len(self.code.values), HIDDEN)
-        return Network([*levels.stages, _DenseHead("head", {"head": head})])
+        return with_dense_head(levels, head)
 
     def losses(self, output: Tensor, targets: Tensor) -> Losses:
         size = loss_size((targets.shape[1], targets.shape[2]))

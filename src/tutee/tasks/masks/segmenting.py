@@ -17,9 +17,8 @@ from tutee.features.extractor import Extractor
 from tutee.features.input_size import nearest_size, size_step
 from tutee.features.network import DENSE, FeatureNetwork
 from tutee.nets.segmentation_head import enlarged
-from tutee.tasks.masks.images import Windowed, WindowedImages
+from tutee.tasks.windowed import Windowed, WindowedImages, by_image, inputs_of
 
-WINDOWS_AT_ONCE = 4
 _ENLARGED_VALUES = 2**25
 
 
@@ -28,11 +27,6 @@ class PixelClasses(NamedTuple):
 
     classes: np.ndarray
     confidence: np.ndarray
-
-
-class _SomeWindows(NamedTuple):
-    image: Windowed
-    pixels: Tensor
 
 
 def choose_windows(
@@ -50,13 +44,8 @@ def choose_windows(
 
 def segment(extractor: Extractor, head: nn.Module, images: WindowedImages) -> Iterator[tuple[Windowed, PixelClasses]]:
     """Yield each readable image with its classes. Only a few windows' features are held at a time."""
-    head = head.to(extractor.placement.device)
-    batches = (_SomeWindows(image, crops) for image in images for crops in image.crops.split(WINDOWS_AT_ONCE))
-    for _, of_one_image in itertools.groupby(extractor.stream(batches), key=lambda found: found[0].image.number):
-        first = next(of_one_image)
-        image = first[0].image
-        logits = (window for _, features in itertools.chain([first], of_one_image) for window in head(*features))
-        yield image, stitch(logits, images.windows.boxes(image.shape), image.shape)
+    for image, logits in by_image(extractor, images, head.to(extractor.placement.device)):
+        yield image, stitch(itertools.chain.from_iterable(logits), images.windows.boxes(image.shape), image.shape)
 
 
 @torch.no_grad()
@@ -100,8 +89,6 @@ class Segmenter(nn.Module):
         return enlarged(self.head(*self.features(images)), self.windows.size)
 
     def segment(self, picture: Picture) -> PixelClasses:
-        crops = torch.from_numpy(self.windows.crops(picture, self.preprocessing))
-        like = next(self.parameters())
-        inputs = (self.preprocessing.inputs(some, like) for some in crops.split(WINDOWS_AT_ONCE))
+        inputs = inputs_of(picture, self.windows, self.preprocessing, next(self.parameters()))
         logits = (window for some in inputs for window in self.head(*self.features(some)))
         return stitch(logits, self.windows.boxes(picture.size), picture.size)

@@ -24,7 +24,7 @@ from tutee.system.errors import some
 from tutee.tasks.answer_files import Row
 from tutee.tasks.base import Claim, FitJob, Fitted, Task
 from tutee.tasks.masks.fitting import fit_segmenter
-from tutee.tasks.masks.images import MaskReader, WindowedImages
+from tutee.tasks.masks.images import MaskReader
 from tutee.tasks.masks.judge import MaskJudge
 from tutee.tasks.masks.mask_folder import MaskFolder
 from tutee.tasks.masks.objective import PixelCrossEntropy
@@ -32,6 +32,7 @@ from tutee.tasks.masks.prober import MaskProber
 from tutee.tasks.masks.segmenting import PixelClasses, Segmenter, segment
 from tutee.tasks.masks.tally import MaskTally, SegmenterScores
 from tutee.tasks.tally import Answer
+from tutee.tasks.windowed import WindowedImages
 
 _CLASSES_ON_CARD = 20
 

@@ -1,10 +1,8 @@
-"""A frozen backbone's features of the training windows, which wait in a scratch file while a head is fitted."""
+"""A frozen backbone's features of the training windows, with their masks."""
 
 import math
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,15 +14,8 @@ from tutee.nets.segmentation_head import loss_size
 from tutee.system import keyed
 from tutee.system.errors import InputError
 from tutee.system.terminal import Advance
-from tutee.tasks.masks.images import WindowedImages
-from tutee.tasks.masks.segmenting import WINDOWS_AT_ONCE
-
-SCRATCH_BYTES = 4 * 2**30
-_MIN_WINDOWS = 8
-
-
-class _Crops(NamedTuple):
-    pixels: Tensor
+from tutee.tasks.stored_grids import SomeCrops, StoredGrids, room_for
+from tutee.tasks.windowed import WINDOWS_AT_ONCE, WindowedImages
 
 
 @dataclass
@@ -38,7 +29,7 @@ class _Chooser:
     numbers: list[int] = field(default_factory=list)
     took_all: bool = True
 
-    def __iter__(self) -> Iterator[_Crops]:
+    def __iter__(self) -> Iterator[SomeCrops]:
         windows = self.images.windows
         for place, image in enumerate(self.images):
             masks = [pick(image.classes[box.seen], loss_size(windows.size)) for box in windows.boxes(image.shape)]
@@ -51,7 +42,7 @@ class _Chooser:
             self.masks.extend(masks[window] for window in taken)
             self.numbers.extend([image.number] * len(taken))
             if taken:
-                yield from map(_Crops, image.crops[taken].split(WINDOWS_AT_ONCE))
+                yield from map(SomeCrops, image.crops[taken].split(WINDOWS_AT_ONCE))
             self.advance(1)
 
 
@@ -59,10 +50,7 @@ class _Chooser:
 class WindowFeatures:
     """The features and the masks of the training windows."""
 
-    rows: np.ndarray
-    """(windows, values) in fp16, with each window's grids one after another."""
-    shapes: list[tuple[int, ...]]
-    """Of those grids."""
+    stored: StoredGrids
     masks: Tensor
     images: np.ndarray
     """The number of each window's image."""
@@ -72,25 +60,17 @@ class WindowFeatures:
 
     @classmethod
     def of(cls, extractor: Extractor, images: WindowedImages, advance: Advance) -> "WindowFeatures":
-        shapes = extractor.grid_shapes()
-        room = max(_MIN_WINDOWS, SCRATCH_BYTES // (2 * sum(map(math.prod, shapes))))
-        chooser = _Chooser(images, room, advance)
-        with tempfile.TemporaryFile() as file:
-            for _, grids in extractor.stream(chooser):
-                file.write(torch.cat([grid.flatten(1) for grid in grids], dim=1).half().cpu().numpy().data)
-            if not chooser.masks:
-                raise InputError("the training masks have no labelled pixel")
-            file.flush()
-            rows = np.memmap(file, np.float16, "r").reshape(len(chooser.masks), -1)
+        chooser = _Chooser(images, room_for(extractor), advance)
+        stored = StoredGrids.of(extractor, chooser)
+        if not chooser.masks:
+            raise InputError("the training masks have no labelled pixel")
         numbers = np.array(chooser.numbers)
         masks = torch.from_numpy(np.stack(chooser.masks))
-        return cls(rows, shapes, masks, numbers, images.source.groups()[numbers], chooser.took_all)
+        return cls(stored, masks, numbers, images.source.groups()[numbers], chooser.took_all)
 
     def batch(self, rows: np.ndarray, device: torch.device) -> tuple[list[Tensor], Tensor]:
         """Return the grids and the masks of these windows."""
-        flat = torch.from_numpy(self.rows[rows]).to(device).split([math.prod(shape) for shape in self.shapes], dim=1)
-        grids = [grid.float().unflatten(1, shape) for grid, shape in zip(flat, self.shapes, strict=True)]
-        return grids, self.masks[rows].to(device).long()
+        return self.stored.grids(rows, device), self.masks[rows].to(device).long()
 
     def set_aside(self, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the windows to fit on, and those of a share of the groups to judge on. One group is never divided."""

@@ -1,0 +1,1 @@
+"""Anomalies, learnt from good images alone."""

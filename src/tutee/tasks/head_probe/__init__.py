@@ -1,0 +1,1 @@
+"""Measuring backbones by a quick fit of a task's own head, for `tutee eval` and while a run trains."""
