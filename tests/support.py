@@ -220,7 +220,7 @@ def in_a_browser(file, look):
 
 
 def open_source(paths):
-    return open_images(Reading.of({"train": paths})).source
+    return open_images(Reading.of({"train": list(map(str, paths)) if isinstance(paths, list) else paths})).source
 
 
 def resolved_for(data, settings):

@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tutee.api import adapt, align, check, embed, evaluate, export, fit, predict, pretrain
+    from tutee.api import adapt, align, check, embed, evaluate, export, fit, predict, pretrain, search
     from tutee.commands.load import load
     from tutee.data.images.decode import read_image
     from tutee.methods.base import Method
@@ -29,6 +29,7 @@ __all__ = [
     "predict",
     "pretrain",
     "read_image",
+    "search",
 ]
 
 _HOMES = {

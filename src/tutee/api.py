@@ -8,8 +8,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from tutee.commands.options import SharedOptions
 from tutee.data.workers import without_opencv_threads
+from tutee.model_io.given_networks import architecture_name, forgetting_weights, model_name
 from tutee.runs.loggers import Callback
 from tutee.system import terminal
 from tutee.system.arguments import OneOrMore, PathLike, checking_arguments
@@ -19,13 +22,19 @@ if TYPE_CHECKING:
     from tutee.training.request import TrainingRequest
 
 Paths = OneOrMore[PathLike] | None
+Model = PathLike | nn.Module
+Network = str | nn.Module
 
 
 @contextlib.contextmanager
 def _as_a_guest() -> Iterator[None]:
     """Around every verb. The threads and flags that it sets belong to the caller's process, and are put back."""
-    with restoring_torch(), without_opencv_threads():
+    with restoring_torch(), without_opencv_threads(), forgetting_weights():
         yield
+
+
+def _name(model: Model) -> str:
+    return os.fspath(model_name(model))
 
 
 def _optional_path(path: PathLike | None) -> Path | None:
@@ -217,7 +226,9 @@ def check(
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
-    model: PathLike | None = None,
+    frame_rate: float | None = None,
+    model: Model | None = None,
+    backbone: Network | None = None,
     report: PathLike | None = None,
     table: PathLike | None = None,
     image_size: int | str | tuple[int, int] | None = None,
@@ -242,6 +253,8 @@ def check(
         labels=labels,
         masks=masks,
         exclude=exclude,
+        frame_rate=frame_rate,
+        backbone=backbone,
         image_size=image_size,
         device=device,
         workers=workers,
@@ -249,7 +262,7 @@ def check(
         settings=settings,
     )
     options = CheckOptions(
-        model=os.fspath(model) if model else None,
+        model=None if model is None else _name(model),
         report=_optional_path(report),
         table=_optional_path(table),
         shared=shared,
@@ -260,7 +273,7 @@ def check(
 
 @checking_arguments
 def fit(
-    model: PathLike,
+    model: Model,
     data: Any,
     out: PathLike,
     *,
@@ -291,7 +304,7 @@ def fit(
 @_as_a_guest()
 def _fit(
     began: float,
-    model: PathLike,
+    model: Model,
     data: Any,
     out: PathLike,
     /,
@@ -308,7 +321,7 @@ def _fit(
     if finetune:
         _join_slurm_tasks(shared.runtime.devices)
     with terminal.showing(quiet, stderr=True):
-        result = fit(FitOptions(os.fspath(model), Path(out).expanduser(), task, finetune, unlabelled, shared, began))
+        result = fit(FitOptions(_name(model), Path(out).expanduser(), task, finetune, unlabelled, shared, began))
     return result.as_dict() if result else {}
 
 
@@ -321,10 +334,12 @@ def predict(
     *,
     threshold: float | None = None,
     maps: PathLike | None = None,
+    backbone: Network | None = None,
     layout: str | None = None,
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
+    frame_rate: float | None = None,
     ignore: OneOrMore[int | str] | None = None,
     device: str | None = None,
     devices: int | None = None,
@@ -339,6 +354,7 @@ def predict(
     Args:
         threshold: Replaces the run's own, for anomalies, boxes and several labels.
         maps: A folder for a heat map of each image, for anomalies.
+        backbone: The network of your own that the run was fitted on.
 
     Returns:
         "out", "task", "images", and the unreadable images as "skipped_files" and "skip_reasons". Where the images have
@@ -352,7 +368,9 @@ def predict(
         labels=labels,
         masks=masks,
         exclude=exclude,
+        frame_rate=frame_rate,
         ignore=ignore,
+        backbone=backbone,
         device=device,
         devices=devices,
         precision=precision,
@@ -361,14 +379,14 @@ def predict(
         settings=settings,
     )
     with terminal.showing(quiet, stderr=True):
-        options = PredictOptions(os.fspath(run), Path(out).expanduser(), shared, threshold, _optional_path(maps))
+        options = PredictOptions(_name(run), Path(out).expanduser(), shared, threshold, _optional_path(maps))
         return predict(options).as_dict()
 
 
 @checking_arguments
 @_as_a_guest()
 def evaluate(
-    model: OneOrMore[PathLike],
+    model: OneOrMore[Model],
     train: Any = None,
     val: Any = None,
     *,
@@ -376,10 +394,11 @@ def evaluate(
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
+    frame_rate: float | None = None,
     ignore: OneOrMore[int | str] | None = None,
     probe: OneOrMore[str] | None = None,
     baselines: bool = True,
-    backbone: str | None = None,
+    backbone: Network | None = None,
     image_size: int | str | tuple[int, int] | None = None,
     report: PathLike | None = None,
     epochs: int | None = None,
@@ -401,12 +420,13 @@ def evaluate(
         model: A run, a timm name, a Hugging Face id or a model folder; or a list of them, to compare with the first.
         train: Labelled images, as for `pretrain`; a run's own if None.
         val: Held-out labelled images, or the share of `train` to hold out.
-        layout, labels, masks, exclude: As for `pretrain`.
+        layout, labels, masks, exclude, frame_rate: As for `pretrain`.
         ignore: The values in masks that mark unlabelled pixels.
         probe: Any of "knn", "linear", "few-label" and "finetune", which all include kNN; or the name of another
             task. If None, those that suit the data; but fitted runs without `train` are then scored as they are.
         baselines: Beside a single model, also measure the untrained backbone and the weights that a run started from.
-        backbone: The timm architecture of a checkpoint file whose shapes do not settle it.
+        backbone: The timm architecture of a checkpoint file whose shapes do not settle it, or the network of
+            your own that a run was trained with.
         image_size: The input size, in place of each model's own.
         report: An HTML file for the table, the scores by class and the confusion matrices.
         epochs, lr, batch_size, layer_decay: For fine-tuning.
@@ -426,6 +446,7 @@ def evaluate(
         labels=labels,
         masks=masks,
         exclude=exclude,
+        frame_rate=frame_rate,
         ignore=ignore,
         backbone=backbone,
         image_size=image_size,
@@ -437,11 +458,11 @@ def evaluate(
         overwrite=overwrite,
         settings=settings,
     )
-    models = [model] if isinstance(model, str | os.PathLike) else model
+    models = [model] if isinstance(model, str | os.PathLike | nn.Module) else model
     probes = [probe] if isinstance(probe, str) else probe
     tuning = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
     options = EvalOptions(
-        models=[os.fspath(name) for name in models],
+        models=list(map(_name, models)),
         probes=probes or (),
         baselines=baselines,
         report=_optional_path(report),
@@ -459,7 +480,7 @@ def evaluate(
 @checking_arguments
 @_as_a_guest()
 def embed(
-    model: PathLike,
+    model: Model,
     data: Any,
     out: PathLike | None = None,
     *,
@@ -468,7 +489,8 @@ def embed(
     labels: Paths = None,
     masks: Paths = None,
     exclude: Paths = None,
-    backbone: str | None = None,
+    frame_rate: float | None = None,
+    backbone: Network | None = None,
     image_size: int | str | tuple[int, int] | None = None,
     device: str | None = None,
     devices: int | None = None,
@@ -492,6 +514,7 @@ def embed(
         labels=labels,
         masks=masks,
         exclude=exclude,
+        frame_rate=frame_rate,
         backbone=backbone,
         image_size=image_size,
         device=device,
@@ -502,13 +525,50 @@ def embed(
         settings=settings,
     )
     with terminal.showing(quiet, stderr=True):
-        return embed(EmbedOptions(os.fspath(model), _optional_path(out), patches, shared)).as_dict()
+        return embed(EmbedOptions(_name(model), _optional_path(out), patches, shared)).as_dict()
+
+
+@checking_arguments
+@_as_a_guest()
+def search(
+    model: Model,
+    data: Any,
+    like: OneOrMore[PathLike],
+    out: PathLike | None = None,
+    *,
+    top: int = 20,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Find the `top` images of `data` that are most like any of the examples. Features are kept for the next search.
+
+    Args:
+        like: Image files, folders, or frames such as "clip.mp4#1500ms".
+        out: A .csv or .parquet table, or a .html page of thumbnails.
+        **options: Those of `embed`, such as `exclude`, `image_size` and `device`.
+
+    Returns:
+        "paths" and their cosine "similarities", with the nearest first. "images" were searched, and "embedded" of
+        them had no stored features. The unreadable ones are "skipped_files" and "skip_reasons".
+    """
+    from tutee.commands.search import SearchOptions, search
+
+    examples = [like] if isinstance(like, str | os.PathLike) else like
+    asked = SearchOptions(
+        model=_name(model),
+        like=list(map(os.fspath, examples)),
+        top=top,
+        out=_optional_path(out),
+        shared=SharedOptions.parse(data, **options),
+    )
+    with terminal.showing(quiet, stderr=True):
+        return search(asked).as_dict()
 
 
 @checking_arguments
 @_as_a_guest()
 def export(
-    model: PathLike, out: PathLike, *, format: str | None = None, backbone: str | None = None, overwrite: bool = False
+    model: Model, out: PathLike, *, format: str | None = None, backbone: Network | None = None, overwrite: bool = False
 ) -> dict[str, Any]:
     """Write a model for "timm", "hf" (transformers) or "onnx", and check it by loading it back there.
 
@@ -520,6 +580,10 @@ def export(
     from tutee.commands.export import ExportOptions, export
 
     options = ExportOptions(
-        model=os.fspath(model), out=Path(out).expanduser(), format=format, backbone=backbone, overwrite=overwrite
+        model=_name(model),
+        out=Path(out).expanduser(),
+        format=format,
+        backbone=architecture_name(backbone),
+        overwrite=overwrite,
     )
     return export(options).model_dump()

@@ -232,6 +232,17 @@ def embedding(result: Result) -> None:
     _remarks(result)
 
 
+def nearest(result: Result) -> None:
+    if result["out"]:
+        print(
+            f"Wrote the nearest {len(result['paths']):,} of {result['images']:,} images to {printable(result['out'])}."
+        )
+    else:
+        for path, similarity in zip(result["paths"], result["similarities"], strict=True):
+            print(f"{similarity:6.3f}  {printable(path)}")
+    _remarks(result)
+
+
 def exported(result: Result) -> None:
     print(f"Wrote {printable(result['out'])}. Loaded back, its outputs agree to {result['error']:.0e}. To use it:\n")
     print(result["usage"])

@@ -42,7 +42,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 Model = Annotated[
     str,
     typer.Argument(
-        help="A run, a timm name, a Hugging Face id, a model folder or a checkpoint file.",
+        help="A run, a timm name, a Hugging Face id, a model folder, a checkpoint file or package.module:function.",
         metavar="MODEL",
         show_default=False,
     ),
@@ -54,7 +54,9 @@ ImageSize = Annotated[
 ]
 Architecture = Annotated[
     str | None,
-    typer.Option(help="The timm architecture of a checkpoint file, if its shapes do not settle it.", metavar="NAME"),
+    typer.Option(
+        help="A checkpoint file's architecture, or your own network as package.module:function.", metavar="NAME"
+    ),
 ]
 Device = Annotated[str | None, typer.Option(help="auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME")]
 Devices = Annotated[int | None, typer.Option(help="How many of this machine's GPUs share the images.", metavar="N")]
@@ -132,6 +134,7 @@ def check(
             help="Write each image's part, group and targets. Correct it, and give it as DATA.", metavar="FILE.csv"
         ),
     ] = None,
+    backbone: Architecture = None,
     image_size: ImageSize = None,
     device: Device = None,
     json: Json = False,
@@ -145,6 +148,7 @@ def check(
         data or None,
         val=val or None,
         model=model,
+        backbone=backbone,
         report=report,
         table=table,
         image_size=image_size,
@@ -200,6 +204,7 @@ def predict(
     ] = None,
     maps: Annotated[Path | None, typer.Option(help="Also write anomalies' heat maps here.", metavar="FOLDER")] = None,
     ignore: Ignored = None,
+    backbone: Architecture = None,
     device: Device = None,
     devices: Devices = None,
     precision: Precision = None,
@@ -215,6 +220,7 @@ def predict(
         out,
         threshold=threshold,
         maps=maps,
+        backbone=backbone,
         ignore=ignore or None,
         device=device,
         devices=devices,
@@ -330,6 +336,42 @@ def embed(
         **options,
     )
     _show(result, json, display.embedding)
+
+
+@app.command()
+@with_data_options
+def search(
+    model: Model,
+    data: Data = None,
+    *,
+    like: Annotated[list[str], typer.Option(help="An example, or a folder of them; may be repeated.", metavar="IMAGE")],
+    top: Annotated[int, typer.Option(help="How many images to find.", metavar="N")] = 20,
+    out: Annotated[Path | None, typer.Option(help="A .csv, .parquet or .html file.", metavar="FILE")] = None,
+    backbone: Architecture = None,
+    image_size: ImageSize = None,
+    device: Device = None,
+    devices: Devices = None,
+    precision: Precision = None,
+    json: Json = False,
+    options: dict[str, Any],
+) -> None:
+    """Find the images that are most like some examples."""
+    from tutee import api
+
+    result = api.search(
+        model,
+        data or None,
+        like,
+        out,
+        top=top,
+        backbone=backbone,
+        image_size=image_size,
+        device=device,
+        devices=devices,
+        precision=precision,
+        **options,
+    )
+    _show(result, json, display.nearest)
 
 
 @app.command()

@@ -43,6 +43,7 @@ _LAYOUT_OPTIONS = {
     "exclude": _option(
         list[str], "A pattern of paths to leave out, or a CSV of them; may be repeated.", _DATA, metavar="GLOB"
     ),
+    "frame_rate": _option(float, "Frames to take of each second of a video. Default: 2.", _DATA, metavar="N"),
 }
 Ignored = Annotated[
     list[str] | None,
@@ -65,7 +66,12 @@ _TRAINING_OPTIONS = {
         _WHAT,
         metavar="NAME",
     ),
-    "backbone": _option(str, "A timm architecture. Default: sized to the data.", _WHAT, metavar="NAME"),
+    "backbone": _option(
+        str,
+        "A timm architecture, torchvision/NAME or package.module:function. Default: by the data.",
+        _WHAT,
+        metavar="NAME",
+    ),
     "init": _option(
         str, "Weights to start from: a run, timm name, Hugging Face id, folder or file.", _WHAT, metavar="MODEL"
     ),
@@ -109,7 +115,9 @@ _FITTING_OPTIONS = {
     "val": HeldOut,
     **_LAYOUT_OPTIONS,
     "ignore": Ignored,
-    "backbone": _option(str, "The timm architecture of a checkpoint file.", _WHAT, metavar="NAME"),
+    "backbone": _option(
+        str, "A checkpoint file's architecture, or your own network as package.module:function.", _WHAT, metavar="NAME"
+    ),
     "image_size": _option(
         str, "The network's input: 224, or height x width. Default: sized to the data.", _WHAT, metavar="SIZE"
     ),

@@ -10,7 +10,7 @@ def _under(section: str, *names: str) -> frozenset[str]:
     return frozenset(f"{section}.{name}" for name in names)
 
 
-_FILES = _under("data", "train", "layout", "labels", "masks", "exclude", "splits")
+_FILES = _under("data", "train", "layout", "labels", "masks", "exclude", "splits", "frame_rate")
 _COLUMNS = _under("data", "image_column", "label_column", "label_type", "good")
 _PIXELS = _under("data", "bands", "range", "tile", *LIMITS)
 _SCORING = _under("data", "val", "val_share", "group", "max_classes", "max_unreadable")
@@ -22,7 +22,8 @@ _READING = _FILES | _COLUMNS | _PIXELS | _RUNNING
 ACCEPTED = {
     "check": _READING | _SCORING | _MODEL | _under("data", "channels", "dtype"),
     "embed": _READING | _MODEL | {"runtime.devices"},
-    "predict": _READING | {"runtime.devices", "data.group", "data.ignore"},
+    "search": _READING | _MODEL | {"runtime.devices"},
+    "predict": _READING | {"runtime.devices", "backbone.name", "data.group", "data.ignore"},
     "eval": _READING | _SCORING | _MASKS | _MODEL | {"runtime.devices", "train.seed", "data.max_compared"},
     "fit": _READING | _SCORING | _MASKS | _MODEL | {"train.seed", "data.max_compared", "data.shrink"},
 }

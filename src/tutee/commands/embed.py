@@ -18,6 +18,7 @@ from tutee.commands.own_inputs import check_not_among_inputs
 from tutee.commands.placement import placement_of, running_backbones
 from tutee.commands.results import Result
 from tutee.data.catalogue.split import open_images
+from tutee.data.videos.columns import frame_arrays, frame_columns
 from tutee.features.crops import CropSet, none_readable
 from tutee.features.extractor import Extractor
 from tutee.features.network import PATCHES, POOLED
@@ -93,6 +94,8 @@ class _Embedder:
         pieces = list(self.pieces())
         arrays = {name: np.concatenate([piece.arrays[name] for piece in pieces]) for name in self.shapes}
         paths = [self.images.path(number) for piece in pieces for number in piece.numbers.tolist()]
+        if frame_columns(self.images):
+            arrays |= frame_arrays(paths)
         return {**arrays, "paths": paths}
 
 

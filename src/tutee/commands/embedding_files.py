@@ -11,6 +11,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from tutee.data.sources.source import Source
+from tutee.data.videos.columns import frame_arrays, frame_cells, frame_columns, frame_csv_cells
 from tutee.system.csv_cells import csv_writer, path_cell, valid_text
 from tutee.system.errors import InputError, require
 
@@ -49,6 +50,10 @@ def _npz(file: Path, source: Source, pieces: Pieces) -> None:
             rows.seek(0)
             with member(name, "<f4", shape) as stream:
                 shutil.copyfileobj(rows, stream)
+        if frame_columns(source):
+            for name, values in frame_arrays([source.path(number) for found in numbers for number in found]).items():
+                with member(name, values.dtype.str, ()) as stream:
+                    stream.write(values.tobytes())
         kind = f"<U{max(len(source.path(number)) for found in numbers for number in found.tolist())}"
         with member("paths", kind, ()) as stream:
             for found in numbers:
@@ -66,7 +71,12 @@ def _parquet(file: Path, source: Source, pieces: Pieces) -> None:
             paths = [valid_text(source.path(number)) for number in numbers.tolist()]
             features = arrays["embeddings"]
             vectors = pyarrow.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
-            waiting.append(pyarrow.table({"path": paths, "embedding": vectors}))
+            columns = {"path": paths, "embedding": vectors}
+            if frame_columns(source):
+                videos, times = zip(*map(frame_cells, paths), strict=True)
+                columns["video"] = pyarrow.array(videos, pyarrow.string())
+                columns["time"] = pyarrow.array(times, pyarrow.float64())
+            waiting.append(pyarrow.table(columns))
             writer = writer or opened.enter_context(pyarrow.parquet.ParquetWriter(stream, waiting[0].schema))
             if sum(map(len, waiting)) >= _ROWS:
                 writer.write_table(pyarrow.concat_tables(waiting))
@@ -76,12 +86,17 @@ def _parquet(file: Path, source: Source, pieces: Pieces) -> None:
 
 
 def _csv(file: Path, source: Source, pieces: Pieces) -> None:
+    of_frames = frame_columns(source)
     with csv_writer(file, map(source.path, range(len(source)))) as writer:
         for place, (numbers, arrays) in enumerate(pieces):
             if not place:
-                writer.writerow(["path", *(f"e{column}" for column in range(arrays["embeddings"].shape[1]))])
+                writer.writerow(
+                    ["path", *of_frames, *(f"e{column}" for column in range(arrays["embeddings"].shape[1]))]
+                )
             for number, row in zip(numbers.tolist(), arrays["embeddings"].tolist(), strict=True):
-                writer.writerow([path_cell(source.path(number)), *(float(f"{value:.9g}") for value in row)])
+                path = source.path(number)
+                place = frame_csv_cells(path) if of_frames else ()
+                writer.writerow([path_cell(path), *place, *(float(f"{value:.9g}") for value in row)])
 
 
 _WRITERS = {".npz": _npz, ".parquet": _parquet, ".csv": _csv}

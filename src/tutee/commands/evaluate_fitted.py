@@ -22,7 +22,7 @@ from tutee.system.errors import InputError
 from tutee.tasks.probe_table import lead_text
 from tutee.tasks.tally import Tally
 
-_FOR_PROBES = ("views.size", "train.seed", "data.val_share", "data.mask_values", "backbone.name")
+_FOR_PROBES = ("views.size", "train.seed", "data.val_share", "data.mask_values")
 
 
 class _ToScore(NamedTuple):

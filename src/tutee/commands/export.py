@@ -46,6 +46,10 @@ class ExportOptions:
     overwrite: bool
 
     @property
+    def architecture(self) -> dict[str, str]:
+        return {"name": self.backbone} if self.backbone else {}
+
+    @property
     def one_file(self) -> bool:
         return self.out.suffix.lower() == ".onnx"
 
@@ -89,7 +93,7 @@ def export(options: ExportOptions) -> ExportResult:
         output = OutputFolder(options.out, "export", options.overwrite, reads=[options.model])
 
     with output.claimed(), messages.recorded() as said, torch.no_grad():
-        model = NamedModel(options.model, architecture={"name": options.backbone} if options.backbone else None)
+        model = NamedModel(options.model, architecture=options.architecture)
         exported = _as_format_holds_it(model, options)
         images = loading_back.probe_images(model.weights.preprocessing)
         expected = loading_back.side_by_side(exported.whole(images))
@@ -114,7 +118,7 @@ def _check_options(options: ExportOptions) -> None:
     require(f"--format {options.kind}", *_PACKAGES[options.kind])
     if options.one_file and options.kind != "onnx":
         raise InputError(f"--format {options.kind} writes a folder, and {options.out} is named like an ONNX file")
-    check_architecture_is_needed([options.model], options.backbone)
+    check_architecture_is_needed([options.model], options.architecture)
 
 
 def _as_format_holds_it(model: NamedModel, options: ExportOptions) -> _Exported:
@@ -150,7 +154,7 @@ def _write_and_run(
         else:
             architecture = fitted(weights.architecture, preprocessing.size, weights.channels)
             write_timm_folder(draft, architecture, exported.backbone.state_dict(), preprocessing)
-        return loading_back.run_timm(draft, images, preprocessing)
+        return loading_back.run_timm(draft, images, weights)
 
     description = describe_input(preprocessing) | (exported.task.onnx_metadata() if exported.task else {})
     file = draft if options.one_file else draft / _ONNX_NAME
@@ -176,7 +180,7 @@ def _usage(model: NamedModel, exported: _Exported, kind: str, path: Path) -> str
     preprocessing = model.weights.preprocessing
     if kind == "onnx" and exported.task and (predicting := exported.task.onnx_usage(preprocessing)):
         return onnx_usage(path, preprocessing, predicting)
-    return usage(kind, path, preprocessing, adaptor_for(exported.backbone).family, exported.output_names[0])
+    return usage(kind, path, model.weights, adaptor_for(exported.backbone).family, exported.output_names[0])
 
 
 def _card(model: NamedModel, exported: _Exported, options: ExportOptions, width: int) -> str:

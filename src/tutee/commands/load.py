@@ -19,6 +19,7 @@ from tutee.data.images.pixels import as_picture, to_unit
 from tutee.methods import METHODS
 from tutee.methods.base import Method
 from tutee.model_io.fitted_folder import no_head
+from tutee.model_io.given_networks import architecture_name, forgetting_weights, model_name
 from tutee.model_io.kept_copy import open_copy
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
@@ -139,18 +140,20 @@ class Model(nn.Module):
 
 @checking_arguments
 def load(
-    model: PathLike,
+    model: PathLike | nn.Module,
     *,
     method: type[Method] | None = None,  # type: ignore[type-arg]  # pydantic cannot check a subscripted class.
-    backbone: str | None = None,
+    backbone: str | nn.Module | None = None,
 ) -> Model:
     """A run, a timm name, a Hugging Face id, a model folder or a checkpoint file as an `nn.Module` in evaluation mode.
 
     Args:
         model: What to load.
         method: The class of your own method, if the model should have the functions that it names in `inference`.
-        backbone: The timm architecture of a checkpoint file whose shapes do not settle it.
+        backbone: The timm architecture of a checkpoint file whose shapes do not settle it, or the network of
+            your own that the model was trained with.
     """
-    with _messages_as_warnings():
-        source = open_pretrained(model, {"name": backbone} if backbone else {})
-    return Model(source, RunFolder.behind(model), method)
+    with _messages_as_warnings(), forgetting_weights():
+        name = model_name(model)
+        source = open_pretrained(name, {} if backbone is None else {"name": architecture_name(backbone)})
+    return Model(source, RunFolder.behind(name), method)

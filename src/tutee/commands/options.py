@@ -9,6 +9,7 @@ from tutee.config.settings import Reading, Runtime
 from tutee.config.tables import OPTIONS, Table, checked, flatten, from_options, from_settings, merge, read_config
 from tutee.data.sources.memory import handed_over
 from tutee.data.sources.source import Source
+from tutee.model_io.given_networks import with_names
 from tutee.system.arguments import PathLike, checking_arguments
 from tutee.system.errors import InputError
 from tutee.system.processes import check_main_guard
@@ -52,6 +53,7 @@ class SharedOptions:
         for name in ("method", "recipe"):
             if options.pop(name, None) is not None:
                 raise InputError(f"--{name} is for pretrain and adapt; leave it out here")
+        options = with_names(options)
         labelled = labelled or val is not None
         train_images = handed_over(data, "data", labelled)
         val_images = handed_over(val, "val", labelled)

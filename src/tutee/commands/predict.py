@@ -18,6 +18,7 @@ from tutee.commands.placement import placement_of, running_backbones
 from tutee.commands.results import ScoredResult
 from tutee.data.sources.source import Source
 from tutee.features.extractor import Extractor
+from tutee.model_io.locate import check_architecture_is_needed
 from tutee.system import messages, terminal
 from tutee.system.errors import InputError
 from tutee.system.outputs import OutputFolder
@@ -55,6 +56,7 @@ def predict(options: PredictOptions) -> PredictResult:
 
 def _predict(options: PredictOptions) -> PredictResult:
     shared = options.shared
+    check_architecture_is_needed([options.run], shared.architecture)
     model = NamedModel(options.run)
     task = model.required_task()
     if options.threshold is not None:

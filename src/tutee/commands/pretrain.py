@@ -37,4 +37,4 @@ def _say_result(run: RunFolder, summary: Summary) -> None:
     if run.report.is_file():
         terminal.say(f"Open {run.report} for the curves and pictures.")
     terminal.say(f"The backbone is in {run.backbone}. To use it:\n")
-    terminal.say(loading_snippet(run.backbone, open_pretrained(run.backbone).preprocessing), "cyan")
+    terminal.say(loading_snippet(run.backbone, open_pretrained(run.backbone)), "cyan")

@@ -122,7 +122,7 @@ class Backbone(Section):
     """The network that is trained and kept."""
 
     name: str
-    """A timm architecture, or one of tutee's own names."""
+    """A timm architecture, one of tutee's own names, torchvision/NAME, or the name of a network that was given."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Any arguments of the timm model."""
     drop_path: BelowOne = 0.0
@@ -192,6 +192,8 @@ class Layout(Section):
     """The values in masks that mark unlabelled pixels: numbers, or colours such as "#e0e0c0"."""
     exclude: Paths = ()
     """Shell patterns of paths to leave out, or tables that list them."""
+    frame_rate: Annotated[float, Field(ge=0, le=1000)] = 2.0
+    """The frames that are taken of each second of a video. With 0, the videos in a folder are passed over."""
     max_classes: Count = 100_000
     """The most classes that are scored or fitted."""
     max_compared: Count = 300_000

@@ -38,6 +38,7 @@ OPTIONS = {
     "masks": "data.masks",
     "ignore": "data.ignore",
     "exclude": "data.exclude",
+    "frame_rate": "data.frame_rate",
     "epochs": "train.epochs",
     "steps": "train.steps",
     "time": "train.time",

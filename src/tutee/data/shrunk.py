@@ -14,7 +14,6 @@ from tutee.data.sources.source import Source
 from tutee.system import cache
 
 _VERSIONS = (cv2.__version__, PIL.__version__, torch.__version__)  # Another release may round differently.
-_LEFT_FREE = 5 * 2**30  # Checkpoints may share the disk.
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Shrunk:
             return cached[0]
         pixels = self._shrink(number)
         # The file may have changed while it was being read.
-        if self.source.stamp(number) == stamp and cache.free_bytes() > _LEFT_FREE:
+        if self.source.stamp(number) == stamp and cache.has_room():
             entry.put_arrays(pixels)
         return pixels
 

@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
 from tutee.data.images.formats import IMAGE_SUFFIXES
+from tutee.data.videos.names import VIDEO_SUFFIXES
 
 Answer = TypeVar("Answer")
 
@@ -147,8 +148,8 @@ def is_shard(name: str) -> bool:
 
 
 def stem(file: str) -> str:
-    """Return a file's name without its image extension. Any other dot stays, as in a DICOM identifier."""
-    if file.lower().endswith(IMAGE_SUFFIXES):
+    """Return a file's name without its image or video extension. Any other dot stays, as in a DICOM identifier."""
+    if file.lower().endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)):
         return file.rpartition(".")[0]
     return file
 

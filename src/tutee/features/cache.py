@@ -15,14 +15,19 @@ from tutee.system.devices import inference_is_fast, inference_precision
 _KIND = "features-3"
 
 
+def identity_of(backbone: Backbone, spec: FeatureSpec, device: torch.device) -> bytes:
+    """Return a digest of all that features depend on beside the image, under the precision that is in force."""
+    weights = backbone.weights
+    model = (weights.checksum(), weights.architecture, weights.antialias, backbone.preprocessing, spec)
+    arithmetic = (device.type, inference_precision.get(), inference_is_fast.get())
+    return hashlib.sha256(ascii((model, arithmetic)).encode()).digest()
+
+
 class FeatureCache:
     """The entries of one backbone, under the precision that is in force when this is made."""
 
     def __init__(self, backbone: Backbone, spec: FeatureSpec, device: torch.device) -> None:
-        weights = backbone.weights
-        model = (weights.checksum(), weights.architecture, weights.antialias, backbone.preprocessing, spec)
-        arithmetic = (device.type, inference_precision.get(), inference_is_fast.get())
-        self._identity = hashlib.sha256(ascii((model, arithmetic)).encode()).digest()
+        self._identity = identity_of(backbone, spec, device)
 
     def get(self, pixels: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
         """Return the features of a batch of crops in fp16. `compute` is called unless the cache has all of them."""

@@ -46,6 +46,8 @@ class TimmClassifier(NamedTuple):
 def state_with_classifier(backbone: Pretrained, head: TimmClassifier) -> dict[str, Tensor] | None:
     """Return the state of timm's model with this classifier, or None for the few models whose own is not linear."""
     architecture = backbone.architecture
+    if architecture.own_maker:
+        return None
     with torch.random.fork_rng(devices=[]):
         model = timm.create_model(architecture.name, **{**architecture.args, "num_classes": len(head.bias)}).eval()
         images = torch.randn(2, backbone.channels, *backbone.preprocessing.size)

@@ -18,6 +18,7 @@ from torch import Tensor
 from tutee.config.limits import Limits
 from tutee.data.images.pixels import PixelFormat
 from tutee.data.preprocess import Preprocessing
+from tutee.model_io import own_folder
 from tutee.model_io.pretrained import Pretrained, mismatch
 from tutee.model_io.processors import read_processor
 from tutee.model_io.transformers_names import FAMILIES, SWIGLU_VIT, Family, ratio_for, their_keys
@@ -118,7 +119,9 @@ def _read_timm_folder(name: str, config: Mapping[str, Any], fetch: Fetch) -> Pre
     args = dict(config.get("model_args") or {})
     args.pop("num_classes", None)
     architecture = Architecture.named(config["architecture"]).with_args(args)
-    state = _read_weights(name, fetch)
+    state = architecture.held_state(_read_weights(name, fetch))
+    if architecture.own_maker and (record := fetch(own_folder.RECORD_FILE)):
+        own_folder.check_record(name, record, architecture, state)
     architecture = _completed(architecture, state)
     return from_timm(name, architecture, config.get("pretrained_cfg", config), state, config.get("tutee"))
 

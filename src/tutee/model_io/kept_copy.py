@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from tutee.model_io.locate import open_pretrained
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.timm_folder import write_timm_folder
-from tutee.system.errors import InputError, LaterFormat
+from tutee.system.errors import InputError, LaterFormat, NetworkNeeded
 from tutee.system.files import replacing_folder, write_json
 from tutee.system.migrations import MODEL_COPY
 from tutee.system.stored import Damaged
@@ -45,7 +45,7 @@ def open_copy(folder: Path) -> Pretrained:
         projection = None
         if details.projects or (folder / _PROJECTION_FILE).is_file():
             projection = load_checked(folder / _PROJECTION_FILE, "").tensors["projection"]
-    except LaterFormat:
+    except (LaterFormat, NetworkNeeded):
         raise
     except (InputError, OSError, KeyError):
         raise Damaged(f"{folder} is damaged; the run's command copies the model again if it can be read") from None

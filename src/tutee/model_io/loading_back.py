@@ -1,6 +1,7 @@
 """Running an export in the library that it was written for, to see that it gives the source's outputs."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
+from tutee.model_io.pretrained import Pretrained
+from tutee.model_io.timm_folder import load_without_tutee
 from tutee.system.errors import TrainingError, some
 
 
@@ -28,8 +31,11 @@ def _mid_grey(preprocessing: Preprocessing) -> Tensor:
     return torch.full((pixel_format.channels, *preprocessing.resized), float(value))
 
 
-def run_timm(folder: Path, images: Tensor, preprocessing: Preprocessing) -> Tensor:
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+def run_timm(folder: Path, images: Tensor, weights: Pretrained) -> Tensor:
+    preprocessing = weights.preprocessing
+    model = load_without_tutee(folder, weights.architecture)
+    if weights.architecture.own_maker:
+        model.pretrained_cfg = json.loads((folder / "config.json").read_bytes())["pretrained_cfg"]
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     unit = _mid_grey(preprocessing) / full_scale(preprocessing.pixel_format.dtype)
     _check_preprocessing(transform(unit)[None], preprocessing)

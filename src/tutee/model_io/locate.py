@@ -12,11 +12,13 @@ import timm
 import torch
 
 from tutee.model_io.formats import from_timm, read_folder
+from tutee.model_io.given_networks import open_given
 from tutee.model_io.hub import Repository, cached_commit, download_failed
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.single_file import SUFFIXES, read_file
 from tutee.nets.backbones.architecture import AS_INIT, Architecture
-from tutee.system.errors import InputError, LaterFormat, first_line, unknown
+from tutee.nets.backbones.own_makers import OWN, is_own
+from tutee.system.errors import InputError, LaterFormat, NetworkNeeded, first_line, unknown
 from tutee.system.files import standing
 from tutee.system.urls import without_secrets
 
@@ -55,12 +57,17 @@ def open_pretrained(
     if folder.is_dir():
         return _from_folder(name, folder)
 
+    if given := open_given(name):
+        return given
+
     before_at = name.partition("@")[0]
     if before_at.lower().endswith(SUFFIXES):
         raise InputError(f"{before_at} does not exist")
     timm_name = name.removeprefix("timm/")
     if "/" not in timm_name and timm.is_model(timm_name):
         return _from_timm_name(name, timm_name)
+    if name.startswith(OWN):
+        raise NetworkNeeded(f"{name} is a network of your own, which has to be given again")
     # A name within a folder of runs is a slip, and is not sent to the hub.
     if _HUB_ID.fullmatch(name) and not _holds_runs(folder.parent):
         return _from_hub(name, revision)
@@ -69,9 +76,9 @@ def open_pretrained(
     raise unknown("model", name, timm.list_pretrained())
 
 
-def check_architecture_is_needed(models: Sequence[str], backbone: object) -> None:
-    """Refuse `--backbone` unless one of the models is a checkpoint file."""
-    if backbone and not any(_checkpoint_file(model) for model in models):
+def check_architecture_is_needed(models: Sequence[str], backbone: Mapping[str, Any]) -> None:
+    """Refuse `--backbone` unless it is the user's own network, or one of the models is a checkpoint file."""
+    if backbone and not is_own(backbone.get("name", "")) and not any(_checkpoint_file(model) for model in models):
         raise InputError(f"--backbone is for a checkpoint file, and {models[0]} says what it is; leave it out")
 
 
@@ -121,7 +128,7 @@ def _from_folder(name: str, folder: Path) -> Pretrained:
 def _from_run(name: str, run: Path) -> Pretrained:
     try:
         return _from_folder(name, standing(run / "backbone"))
-    except LaterFormat:
+    except (LaterFormat, NetworkNeeded):
         raise
     except InputError as error:
         is_fitted = (run / "fit.json").is_file()

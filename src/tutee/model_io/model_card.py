@@ -5,21 +5,22 @@ from pathlib import Path
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
+from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.timm_folder import loading_snippet
 
 _LIBRARIES = {"timm": "timm", "hf": "transformers", "onnx": "onnx"}
 
 
-def usage(kind: str, path: Path, preprocessing: Preprocessing, family: str, output: str = "features") -> str:
+def usage(kind: str, path: Path, weights: Pretrained, family: str, output: str = "features") -> str:
     """Return Python code that runs the export at `path`. `kind` is its format, and `output` names what it gives."""
     if kind == "timm":
-        return loading_snippet(path, preprocessing).replace("features =", f"{output} =")
+        return loading_snippet(path, weights).replace("features =", f"{output} =")
     if kind == "onnx":
         return (
             f"import onnxruntime\nsession = onnxruntime.InferenceSession({path.as_posix()!r})\n"
             f"{output} = session.run(None, {{'images': images}})[0]  # images: preprocessed float32, N x C x H x W"
         )
-    return _transformers_usage(path, preprocessing, family)
+    return _transformers_usage(path, weights.preprocessing, family)
 
 
 def onnx_usage(path: Path, preprocessing: Preprocessing, predicting: str) -> str:

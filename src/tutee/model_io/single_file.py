@@ -24,6 +24,7 @@ from tutee.model_io.formats import from_timm, rounded_values
 from tutee.model_io.pretrained import Pretrained, mismatch
 from tutee.model_io.torchvision_names import as_timm
 from tutee.nets.backbones.architecture import Architecture
+from tutee.nets.backbones.own_makers import OWN, TORCHVISION
 from tutee.system.errors import InputError, first_line
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ _FIRST_LAYERS = (
     "conv_proj",
     "features.0.0",
     "conv1",
+    "conv1.0",
     "conv_stem",
     "stem.0",
     "downsample_layers.0.0",
@@ -97,6 +99,8 @@ def read_file(name: str, file: Path, named: Architecture | None, tag: str | None
     refusals = []
     for prefix in _backbone_prefixes(tensors, named):
         state = _state_under(prefix, tensors)
+        if named and named.own_maker:  # Its tensors keep their names.
+            state = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
         candidates = _guess_architectures(state, prefix)
         if named:
             candidates.insert(0, named)
@@ -155,7 +159,8 @@ def _backbone_prefixes(tensors: State, named: Architecture | None) -> list[str]:
     """Return the prefix of each network in the file, beginning with the one that its method's authors evaluate."""
     first_keys = [_SEQUENTIAL_RESNET_KEY, *(f"{layer}.weight" for layer in _FIRST_LAYERS)]
     if named:
-        convolutions = [key for key, tensor in named.meta_model.state_dict().items() if tensor.ndim == 4]
+        wanted = named.stored_state(named.meta_model.state_dict())
+        convolutions = [key for key, tensor in wanted.items() if tensor.ndim == 4]
         first_keys += convolutions[:1]
 
     prefixes = set()
@@ -189,7 +194,7 @@ def _state_under(prefix: str, tensors: State) -> State:
 def _guess_architectures(state: State, prefix: str) -> list[Architecture]:
     """Return the architectures that are worth trying for these tensors."""
     if "cls_token" not in state or "patch_embed.proj.weight" not in state:
-        return [Architecture(name) for name in _CONVOLUTIONAL]
+        return _among_torchvision(state) or [Architecture(name) for name in _CONVOLUTIONAL]
 
     width, _, patch, _ = state["patch_embed.proj.weight"].shape
     depth = len({key.split(".")[1] for key in state if key.startswith("blocks.")})
@@ -214,13 +219,31 @@ def _guess_architectures(state: State, prefix: str) -> list[Architecture]:
     return [Architecture("vit_base_patch16_224", args)]
 
 
+def _among_torchvision(state: State) -> list[Architecture]:
+    """Return torchvision's MobileNet, EfficientNet or ShuffleNet with these shapes. timm builds those differently."""
+    if "features.0.1.running_mean" not in state and "conv1.1.running_mean" not in state:
+        return []
+    from torchvision import models
+
+    def shapes(tensors: State) -> dict[str, torch.Size]:
+        return {key: x.shape for key, x in tensors.items() if x.ndim and not _NOT_BACKBONE.match(key)}
+
+    for name in models.list_models(models, include=["mobilenet*", "efficientnet*", "shufflenet*"]):
+        with torch.device("meta"):
+            if shapes(models.get_model(name).state_dict()) == shapes(state):
+                return [Architecture(TORCHVISION + name)]
+    return []
+
+
 def _fit(name: str, architecture: Architecture, state: State) -> _Weights:
     """Match the architecture to the file's input, and the tensors to timm's names. Refuse any other difference."""
     architecture = _with_stored_channels(architecture, state)
     architecture = _with_stored_size(architecture, state)
     wanted = architecture.meta_model.state_dict()
     state = _converted_by_timm(name, architecture, state)
-    state = {key: tensor for key, tensor in state.items() if key in wanted or not _NOT_BACKBONE.match(key)}
+    stored_keys = architecture.stored_state(wanted).keys()
+    state = {key: tensor for key, tensor in state.items() if key in stored_keys or not _NOT_BACKBONE.match(key)}
+    state = architecture.held_state(state)
 
     missing = [key for key in wanted.keys() - state.keys() if not key.endswith("num_batches_tracked")]
     unexpected = state.keys() - wanted.keys()
@@ -290,17 +313,19 @@ def _assumed_cfg(architecture: Architecture, tag: str | None) -> dict[str, Any]:
     cfg: dict[str, Any]
     if tag:
         cfg = dict(timm.get_pretrained_cfg(tag).to_dict())
-    elif "clip" in architecture.name or "siglip" in architecture.name:
+    elif architecture.name.startswith(OWN) or "clip" in architecture.name or "siglip" in architecture.name:
         cfg = {}  # These families have their own normalisation, which is the architecture's default.
     else:
         cfg = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD, "crop_pct": 0.875}
+        if architecture.own_maker:
+            cfg["crop_mode"] = "center"
 
-    channels = architecture.args.get("in_chans", 3)
+    model = architecture.meta_model
+    channels = architecture.args.get("in_chans", model.pretrained_cfg["input_size"][0])
     if channels != 3:
         cfg["mean"] = (0.5,) * channels
         cfg["std"] = (0.5,) * channels
 
-    model = architecture.meta_model
     patch_embed = getattr(model, "patch_embed", None)
     size = getattr(patch_embed, "img_size", None) or model.pretrained_cfg["input_size"][1:]
     if tuple(size) == (518, 518) and not tag:  # DINOv2 stores positions for 518 pixels, and is evaluated at 224.

@@ -6,12 +6,16 @@ from typing import Any
 
 import timm
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from tutee.data.images.picture import full_scale
 from tutee.data.preprocess import Preprocessing
+from tutee.model_io import own_folder
 from tutee.model_io.formats import reading_record
+from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.architecture import Architecture
+from tutee.nets.backbones.own_makers import Maker
 from tutee.system.errors import TrainingError, first_line
 from tutee.system.files import write_json
 from tutee.system.tensor_files import save_checked
@@ -50,12 +54,26 @@ def write_timm_folder(
     }
     write_json(folder / "config.json", config)
 
+    if architecture.own_maker:
+        own_folder.write_record(folder, architecture, state, (preprocessing.pixel_format.channels, *preprocessing.size))
+
     tensors = {}
-    for name, tensor in state.items():
+    for name, tensor in architecture.stored_state(state).items():
         if tensor.is_floating_point():
             tensor = tensor.float()
         tensors[name] = tensor.contiguous()
+        if architecture.own_maker:  # Its layers may share a weight, which safetensors would refuse.
+            tensors[name] = tensors[name].clone()
     save_checked(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def load_without_tutee(folder: Path, architecture: Architecture) -> Any:
+    """Return the folder's model in evaluation mode, as timm loads it or as the user's own network does."""
+    if not architecture.own_maker:
+        return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    model = architecture.create()
+    model.load_state_dict(architecture.held_state(load_file(folder / "model.safetensors")))
+    return model.eval()
 
 
 @torch.no_grad()
@@ -69,25 +87,45 @@ def check_loads_back(
     """Load the folder with timm alone, and raise an error unless that model gives the outputs of `state`."""
     with torch.random.fork_rng(devices=[]):
         images = torch.randn(1, preprocessing.pixel_format.channels, *preprocessing.size)
-        own = timm.create_model(architecture.name, **{**architecture.args, "num_classes": classes})
+        if classes:
+            own = timm.create_model(architecture.name, **{**architecture.args, "num_classes": classes})
+        else:
+            own = architecture.create()
         own.load_state_dict(state)
         expected = own.eval()(images)
         del own
         try:
-            found = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()(images)
+            found = load_without_tutee(folder, architecture)(images)
         except Exception as error:
             raise TrainingError(f"timm cannot load the model that was written ({first_line(error)})") from error
     if found.shape != expected.shape or (found - expected).norm() > 1e-3 * expected.norm():
         raise TrainingError("loaded back by timm, the model that was written gives other outputs; it was not kept")
 
 
-def loading_snippet(folder: Path, preprocessing: Preprocessing) -> str:
-    """Return Python code that turns an image file into a feature vector with timm."""
+def loading_snippet(folder: Path, weights: Pretrained) -> str:
+    """Return Python code that turns an image file into a feature vector, for the folder that holds `weights`."""
+    architecture = weights.architecture
+    preprocessing = weights.preprocessing
     location = f"local-dir:{folder.as_posix()}"
     create_model = f"model = timm.create_model({location!r}, pretrained=True).eval()"
-    if preprocessing.pixel_format.fits_pillow:
-        return "\n".join(_pillow_lines(create_model, preprocessing))
-    return "\n".join(_array_lines(create_model, preprocessing))
+    if architecture.own_maker:
+        create_model = "\n".join(_own_network_lines(folder, architecture.own_maker))
+
+    write_lines = _pillow_lines if preprocessing.pixel_format.fits_pillow else _array_lines
+    lines = write_lines(create_model, preprocessing)
+    if architecture.own_maker and architecture.meta_model.gives_map:
+        lines[-1] += ".mean((2, 3))"
+    return "\n".join(lines)
+
+
+def _own_network_lines(folder: Path, maker: Maker) -> list[str]:
+    return [
+        "import json, pathlib, torch",
+        "from safetensors.torch import load_file",
+        f"folder = pathlib.Path({folder.as_posix()!r})",
+        *maker.building_lines("model.load_state_dict(load_file(folder / 'model.safetensors'))"),
+        "model.eval().pretrained_cfg = json.loads((folder / 'config.json').read_text())['pretrained_cfg']",
+    ]
 
 
 def _pillow_lines(create_model: str, preprocessing: Preprocessing) -> list[str]:

@@ -14,6 +14,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from tutee.nets.layers.channels_last import use_channels_last
 from tutee.nets.layers.convolution import use_products_on_small_maps
 from tutee.nets.layers.linear import use_fast_products
+from tutee.nets.layers.opaque import known_modules
 from tutee.nets.layers.packed import pack_fixed_weights
 from tutee.system.devices import inference_precision
 
@@ -62,7 +63,7 @@ def for_inference(model: nn.Module) -> Any:
     """
     shared = {id(x): _fixed(x.detach()) for x in model.parameters()} | {id(x): x for x in model.buffers()}
     twin = copy.deepcopy(model, shared)
-    for module in list(twin.modules()):
+    for module in list(known_modules(twin)):
         if type(module) in _CHAINS:
             _fold_batch_norms(module)
         elif type(module) is Block:

@@ -97,7 +97,7 @@ def launch(ranks: int, work: Callable[..., Result], *arguments: Any) -> Result:
         pickle.dumps(arguments)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InputError(
-            f"with several devices, the dataset and callback must be picklable: {first_line(error)}"
+            f"with several devices, the dataset, the network and the callback must be picklable: {first_line(error)}"
         ) from None
     with tempfile.TemporaryDirectory(prefix="tutee-") as folder, _leaving_no_trace():
         config = LaunchConfig(

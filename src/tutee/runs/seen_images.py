@@ -12,6 +12,7 @@ from tutee.data.groups.finding import joined, twins_of
 from tutee.data.groups.sketches import Sketches, read_sketches
 from tutee.data.sources.index import Column
 from tutee.data.sources.source import Source
+from tutee.data.videos.names import frame_named
 from tutee.evaluation.scores import HeldOut
 from tutee.system import migrations
 from tutee.system.tensor_files import load_checked, save_checked
@@ -54,6 +55,7 @@ class SeenImages(NamedTuple):
     def beside(self, earlier: "SeenImages | None") -> HeldOut:
         """Return the groups of these images, and whether each has a twin among the earlier ones."""
         sketches, paths, groups = self.after(earlier) if earlier else self
-        first = joined(twins_of(sketches, paths), Column.of(groups).codes, sketches.digests)
+        videos = Column.of(frame and frame.video for frame in map(frame_named, paths))
+        first = joined(twins_of(sketches, paths), Column.of(groups).codes, sketches.digests, videos.codes)
         start = len(paths) - len(self.paths)
         return HeldOut(first[start:], first[start:] < start)

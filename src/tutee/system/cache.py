@@ -23,6 +23,7 @@ import numpy as np
 
 _PAGE_BYTES = 2**15
 _CHECKSUM_BYTES = 4
+_LEFT_FREE = 5 * 2**30  # Checkpoints may share the disk.
 
 
 def cache_folder() -> str:
@@ -40,6 +41,11 @@ def free_bytes() -> int:
         return shutil.disk_usage(cache_folder()).free
     except OSError:
         return 0
+
+
+def has_room() -> bool:
+    """Whether decoded images may still be added, which would otherwise fill any disk."""
+    return free_bytes() > _LEFT_FREE
 
 
 def file_bytes(value_bytes: int) -> int:

@@ -25,6 +25,10 @@ class LaterFormat(InputError):
     """A later release stored this, so it must not be rebuilt as if it were damaged."""
 
 
+class NetworkNeeded(InputError):
+    """The weights belong to the user's own network, which has not been given."""
+
+
 class UnreadableImage(InputError):
     """One image cannot be decoded, or does not fit the rest of the data."""
 

@@ -75,7 +75,12 @@ def _settings_2_to_3(settings: Table) -> None:
 
 
 def _settings_3_to_4(settings: Table) -> None:
-    """SimCLR and inpainting have further terms. A run's start no longer competes at a second size."""
+    """SimCLR and inpainting have further terms. A run's start no longer competes at a second size.
+
+    Videos were passed over.
+    """
+    if "dtype" in settings.get("data", {}) and "method" in settings:
+        settings["data"].setdefault("frame_rate", 0.0)
     settings.get("monitor", {}).pop("resize_start", None)
     method = settings.get("method", {})
     if method.get("name") == "simclr" and "out_dim" in method:  # A user's own file leaves the rest to the defaults.
@@ -219,6 +224,8 @@ SEEN_IMAGES = Format()
 # Other outputs.
 BACKBONE = Format()
 """The table "tutee" in a model folder's config.json."""
+OWN_NETWORK = Format()
+"""network.json in a model folder."""
 ONNX_PREPROCESSING = Format()
 """The JSON under "preprocessing" in an ONNX graph's metadata."""
 ALIGNMENT_RECORD = Format()

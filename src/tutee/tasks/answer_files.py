@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tutee.data.sources.source import Source
+from tutee.data.videos.columns import frame_cells, frame_columns, frame_csv_cells
 from tutee.system.csv_cells import csv_writer, label_cell, path_cell, valid_text
 from tutee.system.errors import InputError, require
 from tutee.system.outputs import OutputFile, OutputFolder
@@ -17,6 +18,7 @@ Row = Mapping[str, Any]
 """One image's answer, by column."""
 NumberedRows = Iterable[tuple[int, Row]]
 """With each image's number, in rising order. An image that could not be read is missing."""
+_RowsWithGaps = Iterable[tuple[int, Row | None]]
 Columns = Mapping[str, type[str | float | bool]]
 
 _ROW_GROUP = 8192
@@ -64,36 +66,51 @@ class AnswerTable(AnswerWriter):
         return OutputFile(out, "predict", overwrite)
 
     def write(self, draft: Path, out: Path, images: Source, rows: NumberedRows, names: Sequence[str]) -> None:
-        columns = self.columns(names)
-        cells = self._cells(images, rows, len(columns))
+        self._write(draft, out, images, self._with_unreadable(len(images), rows), names)
+
+    def write_some(self, draft: Path, out: Path, images: Source, rows: NumberedRows) -> None:
+        """Write these rows alone, in any order."""
+        self._write(draft, out, images, rows, ())
+
+    def _write(self, draft: Path, out: Path, images: Source, rows: _RowsWithGaps, names: Sequence[str]) -> None:
+        own = self.columns(names)
+        of_frames = {f"frame_{name}" if name in own else name: kind for name, kind in frame_columns(images).items()}
+        cells = self._cells(images, rows, len(own), len(of_frames))
         if out.suffix.lower() == ".parquet":
-            self._write_parquet(draft, columns, cells)
+            self._write_parquet(draft, own, of_frames, cells)
             return
 
         texts = itertools.chain(names, map(images.path, range(len(images))))
         with csv_writer(draft, texts) as writer:
-            writer.writerow(["path", *map(label_cell, columns)])
+            writer.writerow(["path", *map(label_cell, own), *of_frames])
             for path, *values in cells:
-                writer.writerow([path_cell(path), *map(_csv_cell, values)])
+                place = frame_csv_cells(path) if of_frames else ()
+                writer.writerow([path_cell(path), *map(_csv_cell, values[: len(own)]), *place])
 
-    def _cells(self, images: Source, rows: NumberedRows, width: int) -> Iterator[list[Any]]:
-        empty = [None] * width
+    @staticmethod
+    def _with_unreadable(images: int, rows: NumberedRows) -> _RowsWithGaps:
         following = 0
         for number, row in rows:
-            for skipped in range(following, number):
-                yield [images.path(skipped), *empty]
-            for line in list(self.lines(row)) or [empty]:
-                yield [images.path(number), *line]
+            yield from ((skipped, None) for skipped in range(following, number))
+            yield number, row
             following = number + 1
-        for skipped in range(following, len(images)):
-            yield [images.path(skipped), *empty]
+        yield from ((skipped, None) for skipped in range(following, images))
 
-    def _write_parquet(self, file: Path, columns: Columns, cells: Iterator[list[Any]]) -> None:
+    def _cells(self, images: Source, rows: _RowsWithGaps, width: int, frame_width: int) -> Iterator[list[Any]]:
+        for number, row in rows:
+            path = images.path(number)
+            lines = [] if row is None else list(self.lines(row))
+            for line in lines or [[None] * width]:
+                yield [path, *line, *frame_cells(path)[:frame_width]]
+
+    def _write_parquet(self, file: Path, columns: Columns, of_frames: Columns, cells: Iterator[list[Any]]) -> None:
         import pyarrow
         import pyarrow.parquet
 
         types = {str: pyarrow.string(), float: pyarrow.float32(), bool: pyarrow.bool_()}
-        schema = pyarrow.schema([("path", types[str]), *((name, types[kind]) for name, kind in columns.items())])
+        fields = [("path", types[str]), *((name, types[kind]) for name, kind in columns.items())]
+        fields += zip(of_frames, (pyarrow.string(), pyarrow.float64()), strict=False)
+        schema = pyarrow.schema(fields)
         with file.open("wb") as stream, pyarrow.parquet.ParquetWriter(stream, schema) as writer:
             while group := list(itertools.islice(cells, _ROW_GROUP)):
                 values = [list(map(_parquet_cell, column)) for column in zip(*group, strict=True)]

@@ -23,7 +23,7 @@ SHARES = (1.0, 0.75, 0.5, 0.25, 0.125)
 
 # The share of the pairs that must survive. Where the start's pooled feature is its clearest, most of its pairs are
 # right. Elsewhere many are wrong, and adapting gains by parting them.
-_SURVIVORS_OF_CLEAR_PAIRS = 0.92
+_SURVIVORS_OF_CLEAR_PAIRS = 0.96
 _SURVIVORS_OF_OTHER_PAIRS = 0.65
 _ENOUGH_GROUPS = 100
 

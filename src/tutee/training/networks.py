@@ -17,6 +17,8 @@ from tutee.nets.stage import Context, Flow, Network, spare_buffers
 from tutee.system.errors import InputError, first_line, some
 from tutee.training.resolve import ResolvedRun
 
+_SETTINGS_OF_BLOCKS = {"backbone.trained_blocks", "backbone.drop_path", "optimizer.layer_decay"}
+
 
 def build_method(resolved: ResolvedRun) -> Method[Any]:
     """Return the method with its starting weights, on the CPU."""
@@ -83,9 +85,19 @@ def check_settings_apply(resolved: ResolvedRun, method: Method[Any]) -> None:
     """Refuse a setting that the user changed and the method would ignore."""
     if len(resolved.settings.teacher.models) > 1 and not resolved.stored_targets:
         raise InputError(f"{method.name} with these settings takes one --teacher; only stored targets join several")
+    _check_needs_no_blocks(resolved)
     ignored = sorted(resolved.changed & method.ignored_settings())
     if ignored:
         raise InputError(f"{method.name} with these settings does not use {some(ignored)}; leave that out")
+
+
+def _check_needs_no_blocks(resolved: ResolvedRun) -> None:
+    maker = resolved.architecture.own_maker
+    asked = sorted(resolved.changed & _SETTINGS_OF_BLOCKS)
+    if resolved.settings.runtime.plan == "pipeline":
+        asked.append("--plan pipeline")
+    if maker and asked:
+        raise InputError(f"{asked[0]} needs blocks, and tutee knows nothing of the inside of {maker.title}")
 
 
 def dry_run_networks(method: Method[Any]) -> None:
@@ -97,8 +109,8 @@ def dry_run_networks(method: Method[Any]) -> None:
         torch.set_rng_state(generator_before)
         raise InputError(
             f"{method.settings.backbone.name} or the method draws from torch's global generator, so runs could not be "
-            "repeated or resumed; turn off drop_rate, drop_block_rate and patch_drop_rate in backbone.args, and draw "
-            "with context.uniform"
+            "repeated or resumed; turn off drop_rate, drop_block_rate and patch_drop_rate in backbone.args, use "
+            "nn.Dropout in a network of your own, and draw with context.uniform in a method"
         )
 
 

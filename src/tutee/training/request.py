@@ -15,6 +15,7 @@ from tutee.config.tables import Table, checked, flatten, from_options, from_sett
 from tutee.data.sources.memory import handed_over
 from tutee.data.sources.source import Source
 from tutee.methods.base import Method
+from tutee.model_io.given_networks import with_names
 from tutee.runs.folder import RunFolder
 from tutee.runs.loggers import Logger
 from tutee.system import terminal
@@ -96,6 +97,7 @@ class TrainingRequest:
         check_main_guard()
         settings = settings or {}
         own_method = _own_method(method)
+        options = with_names(options)
 
         # Reading a dataset's labels may decode every image, so it is done only where they score or choose weights.
         has_init = options.get("init") is not None or "backbone.init" in settings

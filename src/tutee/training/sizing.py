@@ -55,6 +55,8 @@ def size_run(
     architecture = _architecture(method_type, backbone, inputs.init)
     model = architecture.meta_model
     adaptor = adaptor_for(model)
+    if architecture.own_maker and not (inputs.init or model.traits.takes_any_size):
+        wanted_size = model.traits.side, model.traits.side
     size = given.size or defaults.round_size(wanted_size, adaptor.multiple(model))
     check_size(architecture, size, "the image size")
 
@@ -69,7 +71,7 @@ def size_run(
         train["epochs"] = defaults.default_epochs(images, batch_size, size)
     timeline = _timeline(train, given, images)
 
-    data = measure_data(method_type, inputs, given)
+    data = measure_data(method_type, inputs, _with_channels_of(architecture, inputs, given))
     advice = TargetAdvice(store=False)
     if inputs.teachers and can_store_targets(method_type):
         student_gflop = cost_of(architecture, size, data["channels"]).gflop
@@ -133,10 +135,27 @@ def _architecture(method_type: type[Method[Any]], backbone: Table, init: Pretrai
     architecture = architecture.with_args(args | backbone.get("args", {}))
 
     families = method_type.families
+    if families and architecture.own_maker:
+        raise InputError(
+            f"{method_type.name} needs a backbone's patches or blocks, and tutee knows nothing of the inside of "
+            f"{architecture.own_maker.title}; take a method such as distill, simclr or dino"
+        )
     if families and adaptor_for(architecture.meta_model).family not in families:
         examples = " and ".join(EXAMPLES.get(family, family) for family in families)
         raise InputError(f"{method_type.name} does not work with {name}; it takes {examples}")
     return architecture
+
+
+def _with_channels_of(architecture: Architecture, inputs: OpenedInputs, given: Given) -> Given:
+    """An own network's first layer stays as it is, so grey and colour images are converted to suit it."""
+    if not architecture.own_maker or inputs.init:
+        return given
+    channels = architecture.own_maker.traits.channels
+    if {channels, inputs.survey.channels()} != {1, 3}:
+        return given
+    if channels == 1 and given.reading.channels is None:
+        logger.warning(f"{architecture.own_maker.title} takes one channel, so the images are read as grey.")
+    return given.over({"data": {"channels": channels}})
 
 
 def measure_data(method_type: type[Method[Any]], inputs: OpenedInputs, given: Given) -> Table:

@@ -12,6 +12,7 @@ import torch
 
 from tutee import tasks
 from tutee.config.settings import Settings
+from tutee.model_io.given_networks import GivenNetworks
 from tutee.parallel.launch import launch
 from tutee.parallel.layout import arrange_ranks
 from tutee.parallel.world import World, joined
@@ -55,8 +56,13 @@ def train(request: TrainingRequest) -> TrainingResult:
     with request.display.showing():
         outcome = _train_here(request)
     if isinstance(outcome, _Launch):  # By now this process has let go of its images and networks.
-        return launch(outcome.ranks, train, outcome.request)
+        return launch(outcome.ranks, _train_as_rank, outcome.request, GivenNetworks())
     return outcome
+
+
+def _train_as_rank(request: TrainingRequest, networks: GivenNetworks) -> TrainingResult:
+    networks.install()
+    return train(request)
 
 
 def _train_here(request: TrainingRequest) -> TrainingResult | _Launch:

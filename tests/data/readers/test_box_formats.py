@@ -26,7 +26,8 @@ def voc_text(boxes, size=(48, 64)):
 
 def yolo_text(boxes):
     return "".join(
-        f"{int(name == 'blue')} {(left + right) / 128} {(top + bottom) / 96} {(right - left) / 64} {(bottom - top) / 48}\r\n"
+        f"{int(name == 'blue')} {(left + right) / 128} {(top + bottom) / 96} "
+        f"{(right - left) / 64} {(bottom - top) / 48}\r\n"
         for name, left, top, right, bottom in boxes
     )
 

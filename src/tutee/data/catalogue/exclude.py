@@ -39,10 +39,10 @@ def absolute_excludes(layout: Layout) -> tuple[str, ...]:
 
 
 def _matching(catalogue: Catalogue, pattern: str) -> np.ndarray:
-    """Choose the files that a pattern matches, or that lie in a folder that it matches."""
+    """Choose the files that a pattern matches, or that lie in a folder or a video that it matches."""
     # The * of fnmatch crosses folders, so it does the work of ** too.
     glob = pattern.replace("\\", "/").removeprefix("./").removeprefix("**/").replace("/**/", "/*").rstrip("/")
-    globs = [glob, f"{glob}/*"]
+    globs = [glob, f"{glob}/*", f"{glob}#*ms"]
     numbers = range(len(catalogue))
     if os.path.isabs(glob):
         paths = (os.path.abspath(catalogue.source.path(number)) for number in numbers)
@@ -64,6 +64,7 @@ def _listed_in(catalogue: Catalogue, file: str) -> np.ndarray:
         return np.zeros(len(catalogue), bool)
     numbers = matcher.match_rows(table.images, file)
     catalogue.record_unmatched_rows(file, unmatched_cells(table, numbers))
+    numbers = matcher.with_all_frames(table.images, numbers).numbers
     return catalogue.among(numbers[numbers >= 0])
 
 

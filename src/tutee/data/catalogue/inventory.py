@@ -13,6 +13,7 @@ import numpy as np
 
 from tutee.data.sources.derived import Joined
 from tutee.data.sources.source import Source
+from tutee.data.videos.names import file_of
 from tutee.data.words import Role
 
 
@@ -61,7 +62,7 @@ class Inventory:
         """Add the file sets of one root, and return the place of each file's set."""
         places = array("i")
         place_of: dict[tuple[str, str], int] = {}
-        for name in self.roots[root].source.index.names():
+        for name in map(file_of, self.roots[root].source.index.names()):
             start = name.rfind("/") + 1
             dot = name.rfind(".")
             # A dot before a digit is part of the name, as in a DICOM identifier.

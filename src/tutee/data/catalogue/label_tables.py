@@ -9,7 +9,7 @@ import numpy as np
 
 from tutee.config.settings import Layout
 from tutee.data.catalogue.catalogue import TARGETS, Catalogue
-from tutee.data.catalogue.matching import Matcher
+from tutee.data.catalogue.matching import Matcher, Matches
 from tutee.data.sources.index import Column
 from tutee.data.tables.headings import SHARE, Wanted
 from tutee.data.tables.table import Table, read_table
@@ -50,9 +50,10 @@ def _plural(column: str) -> str:
     return {"split": "parts", "group": "groups"}.get(column, "labels")
 
 
-def _by_image(catalogue: Catalogue, table: Table, name: str, numbers: np.ndarray) -> Column:
+def _by_image(catalogue: Catalogue, table: Table, name: str, matches: Matches) -> Column:
     """Return one of a table's columns with a row for each file. Two rows that disagree on an image are refused."""
-    column = table.columns[name]
+    numbers = matches.numbers
+    column = Column(table.columns[name].codes[matches.rows], table.columns[name].names)
     rows = np.flatnonzero((numbers >= 0) & (column.codes >= 0))
     codes = np.full(len(catalogue), -1, np.int32)
     codes[numbers[rows]] = column.codes[rows]
@@ -62,7 +63,7 @@ def _by_image(catalogue: Catalogue, table: Table, name: str, numbers: np.ndarray
         first = overwritten[0]
         image = int(numbers[first])
         last = rows[numbers[rows] == image][-1]
-        cells = dict.fromkeys(f"'{table.images[row]}'" for row in (first, last))
+        cells = dict.fromkeys(f"'{table.images[matches.rows[row]]}'" for row in (first, last))
         raise InputError(
             f"{table.file} gives {catalogue.source.path(image)} two {_plural(name)}, '{column[first]}' and "
             f"'{column[last]}', in the rows of {' and '.join(cells)}; keep one row for each image"
@@ -154,9 +155,10 @@ def read_tables(catalogue: Catalogue, files: Sequence[str], wanted: Wanted, for_
             _set_default_part(table, part_of[file])
 
         numbers = matcher.match_rows(table.images, file, list(table.columns.get("split", ())))
-        named[numbers[numbers >= 0]] = True
+        matches = matcher.with_all_frames(table.images, numbers)
+        named[matches.numbers[matches.numbers >= 0]] = True
         for name in filter(table.columns.__contains__, _COLUMNS):
-            column = _by_image(catalogue, table, name, numbers)
+            column = _by_image(catalogue, table, name, matches)
             if name in stated:
                 column = _merged(catalogue, file, name, column, stated[name])
             stated[name] = column

@@ -14,6 +14,7 @@ from tutee.data.catalogue.label_tables import metadata_files, read_tables, wante
 from tutee.data.catalogue.parts import split_by_column
 from tutee.data.sources.index import Column
 from tutee.data.tables.class_names import read_class_names
+from tutee.data.videos.names import file_of
 from tutee.data.words import Role, folded, stem
 from tutee.system.errors import InputError, some
 
@@ -29,10 +30,11 @@ _OTHER_TARGETS = {"tags": "several labels for an image", "number": "measurements
 def _label_by_file_names(catalogue: Catalogue) -> None:
     """Take the class from what is left of a name such as rolled-in_scale_20.jpg without its number."""
     pictures = catalogue.pictures & (catalogue.roles != Role.UNLABELLED)
-    stems = {number: stem(catalogue.file_name(number)) for number in numbers_of(pictures)}
+    stems = {number: stem(file_of(catalogue.file_name(number))) for number in numbers_of(pictures)}
+    files = len({file_of(catalogue.source.path(number)) for number in stems})
     for pattern in map(re.compile, _BESIDE_THE_CLASS):
         labels = Column.of(pattern.sub("", stems.get(number, "")) or None for number in range(len(catalogue)))
-        if 2 <= len(labels.names) <= len(stems) / 2:
+        if 2 <= len(labels.names) <= files / 2:
             catalogue.columns["label"] = labels
             return
     raise InputError(

@@ -12,6 +12,7 @@ import numpy as np
 
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.catalogue.inventory import numbers_of, prefer
+from tutee.data.videos.names import file_of, frame_named
 from tutee.data.words import SPLIT_WORDS, Role, parse_split, stem, words
 from tutee.system.errors import InputError, some
 
@@ -69,6 +70,13 @@ class _Match(NamedTuple):
         return self.folders, self.exactness
 
 
+class Matches(NamedTuple):
+    """Rows of a table, each with an image that it means, or with -1."""
+
+    rows: np.ndarray
+    numbers: np.ndarray
+
+
 class Matcher:
     """Looks up the chosen `images` of a catalogue, each cell in constant time."""
 
@@ -79,12 +87,21 @@ class Matcher:
         self._folder_names |= {_caseless(os.path.basename(root.source.location)) for root in catalogue.roots}
         self._by_folder: dict[tuple[object, ...], dict[str, list[int]]] = {}
 
+        self._videos = catalogue.column("video").codes
+        self._frames: defaultdict[int, list[int]] = defaultdict(list)
+
         by_name: defaultdict[str, list[int]] = defaultdict(list)
         by_stem: defaultdict[str, list[int]] = defaultdict(list)
         for number in numbers_of(images):
             file = _caseless(catalogue.file_name(number))
             by_name[file].append(number)
             by_stem[stem(file)].append(number)
+            if frame := frame_named(file):
+                frames = self._frames[int(self._videos[number])]
+                frames.append(number)
+                if len(frames) == 1:  # The first frame stands for its video.
+                    by_name[frame.video].append(number)
+                    by_stem[stem(frame.video)].append(number)
         self._index = {
             _BY_NAME: by_name,
             _BY_STEM: by_stem | _by_uploaded_stem(by_stem),
@@ -121,6 +138,16 @@ class Matcher:
             if match.quality < best[found[row]]:
                 found[row] = -1
         return np.array(found, np.int64)
+
+    def with_all_frames(self, cells: Sequence[str], numbers: np.ndarray) -> Matches:
+        """Repeat each row that names a whole video for all of its frames. `numbers` comes from `match_rows`."""
+        if not self._frames:
+            return Matches(np.arange(len(numbers)), numbers)
+        images = []
+        for cell, number in zip(cells, numbers.tolist(), strict=True):
+            names_video = number >= 0 and not frame_named(cell) and int(self._videos[number]) in self._frames
+            images.append(self._frames[int(self._videos[number])] if names_video else [number])
+        return Matches(np.repeat(np.arange(len(images)), list(map(len, images))), np.concatenate(images))
 
     def _find(self, cell: str) -> _Match | None:
         for spelling in _spellings(cell):
@@ -203,7 +230,7 @@ class Matcher:
         table_folder = _caseless_path(os.path.dirname(os.path.abspath(table)))
 
         numbers = self.catalogue.prefer_included(numbers)
-        numbers = prefer(numbers, lambda number: f"/{path(number)}".endswith(ending))
+        numbers = prefer(numbers, lambda number: f"/{file_of(path(number))}".endswith(file_of(ending)))
         numbers = prefer(numbers, lambda number: self._folders_of(number)[: len(table_folder)] == table_folder)
         numbers = self._in_part(numbers, split or os.path.basename(table))
         if len(numbers) > 1:

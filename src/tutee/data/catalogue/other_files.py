@@ -14,6 +14,7 @@ from tutee.data.catalogue.catalogue import Catalogue, LeftOut
 from tutee.data.catalogue.inventory import numbers_of
 from tutee.data.images.formats import FORMATS
 from tutee.data.sources.folder import COMPRESSED
+from tutee.data.videos.names import VIDEO_SUFFIXES
 from tutee.data.words import Role
 from tutee.system.errors import InputError, some
 from tutee.system.text import read_text
@@ -26,7 +27,7 @@ _ADVICE = {
     **dict.fromkeys((".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"), "camera raw; develop them first"),
     **dict.fromkeys(COMPRESSED, "compressed; decompress it to a .tar"),
     **dict.fromkeys((".nii", ".nii.gz", ".mha", ".nrrd"), "volumes; save their slices as images"),
-    **dict.fromkeys((".mp4", ".avi", ".mov", ".mkv"), "videos; save their frames as images"),
+    **dict.fromkeys(VIDEO_SUFFIXES, "videos are read only outside archives, and with a --frame-rate above 0"),
     ".npy": "arrays beside more numerous images; name them as DATA to read them",
 }
 _MAX_UNLINKED_FIGURES = 3

@@ -66,7 +66,7 @@ class _RootOpener:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.opener = Opener(wanted_columns(layout))
+        self.opener = Opener(wanted_columns(layout), layout.frame_rate)
 
     def open_all(self, paths: Sequence[str], role: Role) -> list[Root]:
         """Return the roots that have images. Each path must have some."""
@@ -103,7 +103,7 @@ class _RootOpener:
             return
         folders = [os.path.dirname(table) or ".", *filter(os.path.isdir, self.layout.train)]
         for folder in dict.fromkeys(folders):
-            yield [Root(Folder(folder), Role.TRAIN, listed=False)]
+            yield [Root(Folder(folder, self.layout.frame_rate), Role.TRAIN, listed=False)]
 
     def _open_table_of_ids(self, table: str, refusal: NamesNoImage) -> Source:
         """Open a table that has IDs or bare names in place of paths, as Kaggle's train.csv has."""

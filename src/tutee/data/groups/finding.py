@@ -47,19 +47,20 @@ def find_groups(source: Source, compared: np.ndarray, limits: Limits, workers: i
         digests[compared] = found.digests
         twins = Twins(compared[found.twins.pairs], found.twins.similarity)
     stated = source.index.column("group").codes
-    return Groups(joined(twins, stated, digests), digests, twins)
+    return Groups(joined(twins, stated, digests, source.index.column("video").codes), digests, twins)
 
 
-def joined(twins: Twins, stated: np.ndarray, digests: np.ndarray) -> np.ndarray:
+def joined(twins: Twins, stated: np.ndarray, digests: np.ndarray, videos: np.ndarray) -> np.ndarray:
     """Return the first image of each image's group.
 
     `stated` has the user's own group of each image, or -1. Two images that both have one are joined as twins only if
-    they are exact copies.
+    they are exact copies. `videos` has the video of each frame, or -1; a video is never parted.
     """
     first, second = twins.pairs.T
     overruled = (stated[first] >= 0) & (stated[second] >= 0) & (digests[first] != digests[second])
     named = np.flatnonzero(stated >= 0)
-    pairs = np.concatenate([same_key(stated[named], named), twins.pairs[~overruled]])
+    frames = np.flatnonzero(videos >= 0)
+    pairs = np.concatenate([same_key(stated[named], named), same_key(videos[frames], frames), twins.pairs[~overruled]])
     return connected(pairs, len(stated))
 
 

@@ -6,7 +6,8 @@ import re
 
 from tutee.data.masks.files import NAMES_FILE, Layer, LayeredMask, MaskFile, read_names
 from tutee.data.masks.shapes import CocoImage, LabelMeMask, coco_images, read_json
-from tutee.data.sources.folder import Files, spelt
+from tutee.data.sources.files import Files
+from tutee.data.sources.folder import spelt
 from tutee.data.sources.index import Listed
 from tutee.data.sources.source import MaskSource
 from tutee.system.errors import InputError

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from tutee.config.limits import Limits
 from tutee.data.images.formats import HEAD, IMAGE_SUFFIXES, sniff
-from tutee.data.images.image_file import read_image_file
+from tutee.data.sources.files import Files
 from tutee.data.sources.index import Listed
-from tutee.data.sources.source import Source, file_stamp
 from tutee.data.tables.cells import TABLE_SUFFIXES
+from tutee.data.videos.names import VIDEO_SUFFIXES
 from tutee.system.errors import InputError
 from tutee.system.files import OUTPUT_RECORD
 
@@ -48,7 +47,7 @@ def _is_image(path: str) -> bool:
     lowered = path.lower()
     if lowered.endswith(IMAGE_SUFFIXES):
         return True
-    if lowered.endswith(OTHER_SUFFIXES) or not os.path.isfile(path):
+    if lowered.endswith((*OTHER_SUFFIXES, *VIDEO_SUFFIXES)) or not os.path.isfile(path):
         return False
     try:
         with open(path, "rb") as file:
@@ -108,28 +107,20 @@ def file_size(path: str) -> int:
         return 0
 
 
-class Files(Source):
-    """Image files whose names are paths from `location`."""
-
-    def content(self, number: int, limits: Limits) -> bytes:
-        return read_image_file(self.path(number), limits)
-
-    def stamp(self, number: int) -> str | None:
-        return file_stamp(self.path(number))
-
-
 class Folder(Files):
-    """The images in a folder, in sorted order. No index is kept: checking one takes as long as making it."""
+    """The images in a folder, in sorted order. No index is kept: checking one takes as long as making it.
 
-    index: Listed
+    Videos are passed over if `frame_rate` is 0.
+    """
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, frame_rate: float = 0) -> None:
         super().__init__(root, Listed())
         self.shards: list[str] = []
         """The archives and Parquet files in it."""
-        self.index = Listed(self._images())
+        self.index = Listed(self._images(VIDEO_SUFFIXES if frame_rate else ()))
+        self.sample_videos(frame_rate)
 
-    def _images(self) -> Iterator[tuple[str, int]]:
+    def _images(self, video_suffixes: tuple[str, ...]) -> Iterator[tuple[str, int]]:
         """Yield each image's name and size, and note what else the folder holds."""
         root = os.path.join(self.location, "")
         for name in _walk(self.location):
@@ -137,7 +128,7 @@ class Folder(Files):
                 self.own_outputs.append(os.path.normpath(root + name))
             elif name.lower().endswith(SHARD_SUFFIXES):
                 self.shards.append(name)
-            elif _is_image(root + name):
+            elif name.lower().endswith(video_suffixes) or _is_image(root + name):
                 yield name, file_size(root + name)
             else:
                 self.passed_over[extension(name)] += 1

@@ -111,7 +111,7 @@ class Index(ABC):
     sizes: Numbers
     """The size of each image's file in bytes."""
     columns: dict[str, Column]
-    """Any of "split", "group", and the targets "label", "tags", "number", "mask" and "boxes"."""
+    """Any of "split", "group", "video", and the targets "label", "tags", "number", "mask" and "boxes"."""
 
     @abstractmethod
     def name(self, number: int) -> str:

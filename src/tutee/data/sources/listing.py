@@ -6,12 +6,14 @@ import os
 import numpy as np
 
 from tutee.data.masks.cells import MaskCells
-from tutee.data.sources.folder import Files, file_size, spelt
+from tutee.data.sources.files import Files
+from tutee.data.sources.folder import file_size, spelt
 from tutee.data.sources.index import Listed
 from tutee.data.sources.source import MaskSource
 from tutee.data.tables.columns import is_file_name
 from tutee.data.tables.headings import Wanted
 from tutee.data.tables.table import read_table
+from tutee.data.videos.names import file_of
 from tutee.system.errors import some
 
 logger = logging.getLogger(__name__)
@@ -22,7 +24,7 @@ _ROWS_LOOKED_AT = 60
 class Listing(Files):
     """The images that a list names. Relative paths start from the list's own folder."""
 
-    def __init__(self, file: str, wanted: Wanted) -> None:
+    def __init__(self, file: str, wanted: Wanted, frame_rate: float) -> None:
         super().__init__(os.path.dirname(file) or ".", Listed())
         self._masks = MaskCells(self.location)
         table = read_table(file, self._exists, wanted, _ROWS_LOOKED_AT)
@@ -33,6 +35,7 @@ class Listing(Files):
         names = (spelt(table.images[row]) for row in rows.tolist())
         self.index = Listed((name, file_size(os.path.join(self.location, name))) for name in names)
         self.index.columns = {name: column.take(rows) for name, column in table.columns.items() if column.names}
+        self.sample_videos(frame_rate)
 
         if table.label_choices:
             logger.info(
@@ -44,7 +47,7 @@ class Listing(Files):
             logger.info(f"{len(left_out):,} rows of {file} name no image, and are left out: {some(left_out, 2)}.")
 
     def _exists(self, name: str) -> bool:
-        return os.path.isfile(os.path.join(self.location, spelt(name)))
+        return os.path.isfile(os.path.join(self.location, file_of(spelt(name))))
 
     def mask(self, number: int) -> MaskSource | None:
         cell = self.index.column("mask")[number]

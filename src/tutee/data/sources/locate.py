@@ -12,7 +12,8 @@ from pathlib import Path
 from tutee.data.images.formats import IMAGE_SUFFIXES
 from tutee.data.sources.archives import Archive, ArchiveFile, Contents, Tar, Zip
 from tutee.data.sources.derived import Joined
-from tutee.data.sources.folder import COMPRESSED, Files, Folder, extension, file_size
+from tutee.data.sources.files import Files
+from tutee.data.sources.folder import COMPRESSED, Folder, extension, file_size
 from tutee.data.sources.index import Listed
 from tutee.data.sources.listing import Listing
 from tutee.data.sources.parquet import Parquet
@@ -20,6 +21,7 @@ from tutee.data.sources.source import Source
 from tutee.data.sources.storage import CONNECTIONS, list_bucket
 from tutee.data.tables.cells import TABLE_SUFFIXES
 from tutee.data.tables.headings import Wanted
+from tutee.data.videos.names import file_of, is_video
 from tutee.system.errors import InputError, some
 from tutee.system.urls import SPAN, is_url
 
@@ -80,15 +82,16 @@ def _archive_contents(file: Path) -> Contents:
 class Opener:
     """Opens the paths of one command as sources. An archive that holds several of them is scanned once."""
 
-    def __init__(self, wanted: Wanted) -> None:
+    def __init__(self, wanted: Wanted, frame_rate: float) -> None:
         self.wanted = wanted
+        self.frame_rate = frame_rate
         self._archive_contents = functools.cache(_archive_contents)
 
     def open(self, path: str) -> Source:
         """Open a local folder or file. A path may go on inside an archive, as data.zip/train does."""
         if os.path.isdir(path):
             return self._open_folder(path)
-        whole = Path(path)
+        whole = Path(file_of(path))
         file = next((start for start in (whole, *whole.parents) if start.is_file()), None)
         if file and file.suffix.lower() in ARCHIVES:
             inside = "/".join(whole.relative_to(file).parts)
@@ -120,17 +123,19 @@ class Opener:
         if lowered.endswith(".parquet"):
             return Parquet(path, self.wanted)
         if lowered.endswith(TABLE_SUFFIXES):
-            return Listing(path, self.wanted)
-        if lowered.endswith(IMAGE_SUFFIXES):
-            return Files(os.path.dirname(path), Listed([(os.path.basename(path), file_size(path))]))
+            return Listing(path, self.wanted, self.frame_rate)
+        if lowered.endswith(IMAGE_SUFFIXES) or is_video(path):
+            files = Files(os.path.dirname(path), Listed([(os.path.basename(path), file_size(path))]))
+            files.sample_videos(self.frame_rate)
+            return files
         if lowered.endswith(COMPRESSED):
             raise InputError(f"{path} is {DECOMPRESS}")
         raise InputError(
-            f"{path} is not a folder, an image, a .tar, .zip or .parquet file, or a .csv or .txt list of paths"
+            f"{path} is not a folder, an image, a video, a .tar, .zip or .parquet file, or a .csv or .txt list of paths"
         )
 
     def _open_folder(self, path: str) -> Source:
-        folder = Folder(path)
+        folder = Folder(path, self.frame_rate)
         if not folder.shards:
             return folder
         if not _shards_are_the_data(folder):

@@ -123,7 +123,7 @@ class Source(ABC):
 
     def groups(self) -> NDArray[np.int64]:
         """Return each image's group. Images that are not independent, such as the tiles of one, share a number."""
-        groups = self.index.column("group")
+        groups = self.index.column("group").over(self.index.column("video"))
         return np.where(groups.codes >= 0, groups.codes, len(groups.names) + np.arange(len(self)))
 
     def twinned(self) -> NDArray[np.bool_]:

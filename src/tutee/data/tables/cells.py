@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tutee.data.images.formats import IMAGE_SUFFIXES
+from tutee.data.videos.names import VIDEO_SUFFIXES
 from tutee.system.errors import InputError, first_line, require, some
 from tutee.system.text import read_text
 
 _SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".jsonl", ".json", *_SPREADSHEET_SUFFIXES)
-_SPACES_AFTER_PATH = re.compile(f"({'|'.join(map(re.escape, IMAGE_SUFFIXES))}) +", re.IGNORECASE)
+_SPACES_AFTER_PATH = re.compile(f"({'|'.join(map(re.escape, IMAGE_SUFFIXES + VIDEO_SUFFIXES))}) +", re.IGNORECASE)
 _LABEL_STUDIO_KEYS = ("choices", "labels", "taxonomy")
 
 Row = Sequence[str]

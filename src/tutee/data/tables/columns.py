@@ -7,6 +7,7 @@ from tutee.data.images.formats import IMAGE_SUFFIXES
 from tutee.data.tables.box_columns import BoxColumns, find_box_columns
 from tutee.data.tables.cells import Row, cell_of
 from tutee.data.tables.headings import KEY_WORDS, SHARE, Wanted, heading, label_column, label_columns
+from tutee.data.videos.names import is_video
 from tutee.data.words import Role, parse_split, says_mask, says_only_split, words
 
 YES = frozenset({"1", "1.0", "true", "yes"})
@@ -18,9 +19,9 @@ NamesImage = Callable[[str], bool]
 
 
 def is_file_name(cell: str) -> bool:
-    """Return whether a cell ends in an image's extension, apart from the query of a web address."""
+    """Return whether a cell ends in an image's extension, apart from the query of a web address, or is a video."""
     name = cell.lower()
-    return name.endswith(IMAGE_SUFFIXES) or name.partition("?")[0].endswith(IMAGE_SUFFIXES)
+    return name.endswith(IMAGE_SUFFIXES) or name.partition("?")[0].endswith(IMAGE_SUFFIXES) or is_video(name)
 
 
 @dataclass

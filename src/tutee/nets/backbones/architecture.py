@@ -1,5 +1,6 @@
-"""A backbone as timm rebuilds it: an architecture's name and JSON arguments."""
+"""A backbone as it is rebuilt: an architecture's name and JSON arguments."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Mapping
@@ -8,8 +9,12 @@ from typing import Any
 
 import timm
 import torch
+from torch import Tensor
 
 from tutee.config.limits import MOST_BLOCKS
+from tutee.nets.backbones import own_makers
+from tutee.nets.backbones.own_makers import Maker
+from tutee.nets.backbones.own_network import PREFIX
 from tutee.nets.layers.channels_last import guard_fragile_convolutions
 from tutee.system.errors import InputError, first_line, unknown
 
@@ -28,6 +33,7 @@ AS_INIT = "as-init"
 """The name of a backbone that only its starting weights describe."""
 
 _INPUT_ARGS = ("img_size", "dynamic_img_size", "strict_img_size", "in_chans")
+_TIMM_INTERFACE = ("forward_features", "forward_head", "num_features", "pretrained_cfg")
 
 # Backbones that timm can build but has no name for.
 ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -50,7 +56,7 @@ ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
 
 @dataclass(frozen=True)
 class Architecture:
-    """What `timm.create_model` needs to build a backbone again."""
+    """What `timm.create_model` needs to build a backbone again, or the name of a user's own network."""
 
     name: str
     args: Mapping[str, Any] = field(default_factory=dict)
@@ -59,6 +65,9 @@ class Architecture:
     def named(cls, name: str) -> "Architecture":
         if name in ALIASES:
             return cls(*ALIASES[name])
+        if own_makers.is_own(name):
+            own_makers.maker_of(name)  # This refuses a network that is not at hand.
+            return cls(name)
         architecture, _, tag = name.removeprefix("timm/").partition(".")
         if "/" in architecture:
             raise InputError(f"'{name}' is not an architecture; start from trained weights with --init")
@@ -73,6 +82,8 @@ class Architecture:
             merged = json.loads(json.dumps({**self.args, **args}))
         except (TypeError, ValueError):
             raise InputError(f"backbone.args may hold only numbers, text and lists, not {args!r:.80}") from None
+        if (others := merged.keys() - set(_INPUT_ARGS)) and self.own_maker:
+            raise InputError(f"backbone.args.{min(others)} is for timm's models, and not for {self.own_maker.title}")
         for name in merged.keys() & {"depth", "depths", "layers"}:
             counts = merged[name] if isinstance(merged[name], list) else [merged[name]]
             if sum(count for count in counts if isinstance(count, int)) > MOST_BLOCKS:
@@ -81,6 +92,31 @@ class Architecture:
 
     def create(self, **training_args: Any) -> Any:
         """The model without a classifier. `training_args` do not change its weights' shapes."""
+        if self.own_maker:
+            return self.own_maker.backbone(self.args)
+        return self._create_by_timm(training_args)
+
+    @property
+    def own_maker(self) -> Maker | None:
+        """What builds the network, unless it is a backbone with timm's whole interface."""
+        if own_makers.is_own(self.name):
+            return own_makers.maker_of(self.name)
+        return _registered_by_user(self.name)
+
+    def stored_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return a model's tensors as a file has them. Those of an own network are under that network's own names."""
+        if not self.own_maker:
+            return dict(state)
+        return {key.removeprefix(PREFIX): tensor for key, tensor in state.items()} | self.own_maker.unused_state()
+
+    def held_state(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Invert `stored_state`."""
+        if not self.own_maker:
+            return dict(stored)
+        unused = self.own_maker.unused_state()
+        return {PREFIX + key: tensor for key, tensor in stored.items() if key not in unused}
+
+    def _create_by_timm(self, training_args: Mapping[str, Any]) -> Any:
         try:
             model = timm.create_model(self.name, **{**training_args, **self.args, "num_classes": 0})
         except Exception as error:  # timm checks few arguments, so a bad one can fail in any way.
@@ -102,10 +138,28 @@ class Architecture:
 
     @functools.cached_property
     def meta_model(self) -> Any:
-        """The model without storage, to ask about its shapes."""
-        try:
-            with torch.device("meta"):
+        """The model without storage where that is possible, to ask about its shapes."""
+        if not self.own_maker:
+            with contextlib.suppress(InputError), torch.device("meta"):  # A few constructors read values back.
                 return self.create()
-        except InputError:  # A few constructors read values back.
-            with torch.random.fork_rng(devices=[]):
-                return self.create()
+        with torch.random.fork_rng(devices=[]):
+            return self.create()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"name": self.name, "args": self.args}
+
+
+def _registered_by_user(name: str) -> Maker | None:
+    if not timm.is_model(name):
+        return None
+    function = timm.model_entrypoint(name)
+    return None if function.__module__.startswith("timm.") else _maker_of_registered(name, function)
+
+
+@functools.cache
+def _maker_of_registered(name: str, function: object) -> Maker | None:
+    """Return the maker of a network that the user has registered with timm, unless it has timm's whole interface."""
+    maker = Maker(name, functools.partial(timm.create_model, name))
+    with torch.random.fork_rng(devices=[]):
+        network = maker.network()
+    return None if all(hasattr(network, attribute) for attribute in _TIMM_INTERFACE) else maker

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from timm.layers import DropPath
 from torch import Tensor, nn
+from torchvision.ops import StochasticDepth
 
 from tutee.system import keyed
 from tutee.system.devices import sent
@@ -67,11 +68,13 @@ class KeyedDropout(KeyedDrop):
 
 
 def use_keyed_drops(model: nn.Module) -> None:
-    """Replace every DropPath and Dropout inside `model`."""
+    """Replace every stochastic depth and dropout inside `model`."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if isinstance(child, DropPath):
                 setattr(parent, name, KeyedDropPath(child.drop_prob) if child.drop_prob else nn.Identity())
+            elif isinstance(child, StochasticDepth):
+                setattr(parent, name, KeyedDropPath(child.p) if child.p else nn.Identity())
             elif isinstance(child, nn.Dropout | nn.Dropout2d) and child.p:
                 setattr(parent, name, KeyedDropout(child.p, channels=isinstance(child, nn.Dropout2d)))
                 if name == "attn_drop":  # The fused kernel would draw from the global generator.
