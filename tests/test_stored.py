@@ -76,7 +76,9 @@ def test_a_run_resumes_from_its_own_copies_of_models_that_are_gone(continued):
     summary = pretrain(None, "stopped", None, config="stopped/config.toml")
     assert_same(final_state("stopped"), final_state("finished"), 1e-6)
     expected = json.loads(Path("finished/summary.json").read_text())
-    assert summary["selection"] == expected["selection"] | {"masks": 0}
+    assert summary["selection"] == expected["selection"] | dict.fromkeys(
+        ("masks", "anomaly", "detection", "multi-label", "regression"), 0
+    )
     # The teacher is gone, so it cannot be given today's linear probe, and its old answers are no fair match for that.
     assert all("linear" not in entry["lead"] for entry in summary["comparison"]["entries"])
     for entry in (*summary["comparison"]["entries"], *expected["comparison"]["entries"]):

@@ -41,6 +41,8 @@ def checks(device):
             "-k",
             "not method_aligns and not compiled",
         ]
+        found["verbs and tasks"] = ["-m", "pytest", "-q", "tests/simulated/every_verb.py"]
+        found["replay"] = ["-m", "pytest", "-q", "tests/training/test_cuda.py", "-k", "replayed"]
     for method in METHODS if device == "cuda" else ["simclr"]:
         precisions = ",".join(PRECISIONS if device == "cuda" else PRECISIONS[:1])
         found[f"align {method} compiled"] = [*one, "align", "compiled", precisions, method]

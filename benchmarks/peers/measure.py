@@ -41,6 +41,7 @@ def _convolution_backward(gradient, _, weight, *rest, **__):
 _MORE = {
     aten.convolution_backward: _convolution_backward,
     aten.mkldnn_linear: _product,
+    torch.ops.mkldnn._linear_pointwise: _product,
     aten.mkldnn_linear_backward: lambda x, _, weight, wanted, **__: sum(wanted[:2]) * _product(x, weight),
     aten._scaled_dot_product_flash_attention_for_cpu: _attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *rest, **__: 5 * _attention(*rest) // 2,

@@ -37,6 +37,10 @@ def _name(model: Model) -> str:
     return os.fspath(model_name(model))
 
 
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | os.PathLike | nn.Module) else list(given)
+
+
 def _optional_path(path: PathLike | None) -> Path | None:
     return Path(path).expanduser() if path else None
 
@@ -458,11 +462,10 @@ def evaluate(
         overwrite=overwrite,
         settings=settings,
     )
-    models = [model] if isinstance(model, str | os.PathLike | nn.Module) else model
     probes = [probe] if isinstance(probe, str) else probe
     tuning = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "layer_decay": layer_decay}
     options = EvalOptions(
-        models=list(map(_name, models)),
+        models=list(map(_name, _listed(model))),
         probes=probes or (),
         baselines=baselines,
         report=_optional_path(report),
@@ -553,10 +556,9 @@ def search(
     """
     from tutee.commands.search import SearchOptions, search
 
-    examples = [like] if isinstance(like, str | os.PathLike) else like
     asked = SearchOptions(
         model=_name(model),
-        like=list(map(os.fspath, examples)),
+        like=list(map(os.fspath, _listed(like))),
         top=top,
         out=_optional_path(out),
         shared=SharedOptions.parse(data, **options),
@@ -568,14 +570,25 @@ def search(
 @checking_arguments
 @_as_a_guest()
 def export(
-    model: Model, out: PathLike, *, format: str | None = None, backbone: Network | None = None, overwrite: bool = False
+    model: Model,
+    out: PathLike,
+    *,
+    format: str | None = None,
+    precision: str | None = None,
+    data: Paths = None,
+    backbone: Network | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write a model for "timm", "hf" (transformers) or "onnx", and check it by loading it back there.
 
-    The format is "timm" if None, unless `out` ends in .onnx.
+    Args:
+        format: "timm" if None, unless `out` ends in .onnx.
+        precision: "int8" gives an ONNX file with integer layers.
+        data: The images that calibrate those; the run's own if None.
 
     Returns:
-        "out", "format", "error" (relative, of the features loaded back) and "usage" (code that loads it).
+        "out", "format", "error" (relative, of the features loaded back), "usage" (code that loads it), and for int8
+        the "agreement" with fp32.
     """
     from tutee.commands.export import ExportOptions, export
 
@@ -585,5 +598,7 @@ def export(
         format=format,
         backbone=architecture_name(backbone),
         overwrite=overwrite,
+        precision=precision,
+        data=list(map(os.fspath, _listed(data or ()))),
     )
     return export(options).model_dump()

@@ -53,6 +53,7 @@ def words_of(verb, inputs, data, masks=False):
     return {
         "check": ["check", data, "--model", model, *held_out],
         "embed": ["embed", model, data, "--out", "e.csv"],
+        "search": ["search", model, data, "--like", data / "red/0_0.png"],
         "predict": ["predict", inputs / "segmenter", data, "--out", "masks"]
         if masks
         else ["predict", inputs / "classifier", data, "--out", "p.csv"],
@@ -77,9 +78,11 @@ VALUES = {
     "data.max_pixels": "10", "data.max_bytes": "10", "data.group": "'^(absent)'",
     "data.max_classes": "1", "data.max_unreadable": "2", "data.mask_values": "absent", "data.max_compared": "2",
     "data.channels": "1", "data.dtype": "absent", "data.shrink": "2", "runtime.fast": "false",
+    "--threshold": "0.9", "--maps": "maps", "--top": "3", "data.good": "red", "--unlabelled": "-1",
 }  # fmt: skip
 ELSEWHERE = {"--out", "--train", "--json", "--set", "--overwrite", "--help", "--baselines", "--fast"}
 """Those that every call here gives, that `test_outputs` tests, and the defaults of switches."""
+ELSEWHERE |= {"--frame-rate", "--like"}  # `test_videos` and `test_search` have those.
 ELSEWHERE |= {"data.max_bands", "data.max_aspect", "data.max_expansion"}  # `test_limits` has files that reach them.
 BESIDE = {f"data.{x}": ("--labels", "{inputs}/other.csv") for x in ("image_column", "label_column", "label_type")}
 """What an option needs before it can have an effect."""
@@ -103,7 +106,7 @@ def watched(monkeypatch):
     def not_launched(*_):
         raise tutee.InputError("launched")
 
-    for name in ("check", "embed", "evaluate", "predict", "fit"):
+    for name in ("check", "embed", "evaluate", "predict", "fit", "search"):
         importlib.import_module(f"tutee.commands.{name}")
     watch(in_workers, lambda items, order, workers: workers)
     watch(read_crops, lambda source, numbers, preprocessing, workers, *_: workers)

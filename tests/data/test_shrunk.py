@@ -15,7 +15,7 @@ from tutee.data.shrunk import Shrunk
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TUTEE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("tutee.data.shrunk._LEFT_FREE", 0)
+    monkeypatch.setattr("tutee.system.cache._LEFT_FREE", 0)
     return tmp_path / "cache"
 
 

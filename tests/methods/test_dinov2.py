@@ -25,7 +25,12 @@ from tutee.training.networks import build_method
 from tutee.training.schedules import rates_at
 from tutee.training.step import TrainStep
 
-WARM = {"method.teacher_temperature": 0.07, "method.final_teacher_temperature": 0.07, "method.koleo_group": 64}
+WARM = {
+    "method.teacher_temperature": 0.07,
+    "method.final_teacher_temperature": 0.07,
+    "method.koleo_group": 64,
+    "method.koleo_weight": 0.1,
+}
 
 
 def close(found, expected, tolerance=1e-12):

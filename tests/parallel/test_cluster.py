@@ -15,7 +15,7 @@ from torch import nn
 import tutee
 from tests.support import assert_same, command, final_state, flags, pretrain, tiny
 from tutee.nets.layers.pooling import pool_by_products
-from tutee.parallel import cluster, sync_norm
+from tutee.parallel import cluster
 from tutee.system import devices, files, terminal
 
 
@@ -135,12 +135,3 @@ def test_a_script_that_a_spawned_process_runs_again_is_told_of_the_guard(images)
 def test_pooling_for_mps_is_torchs(size):
     x = torch.randn(2, 3, 7, 10, dtype=torch.float64)
     torch.testing.assert_close(pool_by_products(x, size), nn.functional.adaptive_avg_pool2d(x, size))
-
-
-def test_torchs_sync_batch_norm_works_on_a_layers_own_tensors():
-    """Outside a job it is plain BatchNorm. Its synchronising needs CUDA."""
-    ours, plain, x = nn.BatchNorm2d(3, momentum=0.3), nn.BatchNorm2d(3, momentum=0.3), torch.randn(4, 3, 2, 2)
-    for y in (sync_norm._by_torch(ours, None, x), plain(x)):
-        (y * x).sum().backward()
-    assert_same(ours.state_dict(), plain.state_dict())
-    assert torch.equal(ours.weight.grad, plain.weight.grad)

@@ -67,6 +67,7 @@ def test_a_run_with_an_odd_name_works_or_is_refused_before_it_starts(split, tmp_
 def test_a_wrong_type_is_refused_by_the_arguments_name(run, split, tmp_path, verb):
     function, usual = getattr(tutee, verb), {"model": run, "run": run, "data": split, "out": tmp_path / "out.csv"}
     usual["path"], parameters = split / "val/a/000.png", inspect.signature(function).parameters
+    usual["like"] = usual["path"]
     names = [name for name, parameter in parameters.items() if parameter.annotation is not bool and name != "options"]
     names += ["image_size", "batch_size", "config", "recipe", "method", "lr", "time"] if "options" in parameters else []
     for name in names:

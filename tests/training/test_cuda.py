@@ -56,6 +56,13 @@ def test_compiled_bf16_aligns(method):
     )
 
 
+@pytest.mark.parametrize("method", ["dino", "mae"])
+def test_compiled_and_replayed_steps_give_the_eager_weights(images, method, tmp_path):
+    pretrain(images, tmp_path / "eager", tiny(method, CUDA))
+    pretrain(images, tmp_path / "replayed", tiny(method, CUDA, {"runtime.compile": True, "runtime.replay": True}))
+    assert_same(final_state(tmp_path / "replayed"), final_state(tmp_path / "eager"), 1e-3)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_the_passes_never_wait_for_the_device(images, method):
     resolved = resolved_for(images, tiny(method, CUDA, {"runtime.precision": "bf16"}))
@@ -86,7 +93,7 @@ def test_evaluation_agrees_with_the_cpu(run):
     assert tutee.evaluate(run, device="cuda", probe="finetune", epochs=1)["results"]["model"]["finetune"]["epochs"] == 1
 
 
-def test_torchs_synchronised_batch_norm_runs_on_one_rank(tmp_path):
+def test_synchronised_batch_norm_runs_on_one_rank(tmp_path):
     network, x = nn.Sequential(nn.BatchNorm2d(3)).cuda(), torch.randn(4, 3, 5, 5, device="cuda")
     expected = copy.deepcopy(network)(x)
     dist.init_process_group("nccl", (tmp_path / "store").as_uri(), rank=0, world_size=1)

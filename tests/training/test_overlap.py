@@ -1,5 +1,6 @@
 """What keeps a GPU busy, as far as it can be shown without one."""
 
+import functools
 import threading
 
 import pytest
@@ -18,7 +19,9 @@ from tests.support import (
     resolved_for,
     tiny,
     train_step_for,
+    trained,
 )
+from tutee.data.augment import render_device
 from tutee.data.augment.views import Batch
 from tutee.data.loader import one_ahead
 from tutee.runs import checkpoints
@@ -72,16 +75,35 @@ def test_the_next_batch_is_fetched_before_this_one_trains():
         soak=[*METHODS[4:9], "dinov2-sinkhorn", "dinov2-gram"],
     ),
 )
-def test_stages_compile_whole_and_only_in_the_first_step(images, settings):
+@pytest.mark.parametrize("whole", [True, pytest.param(False, marks=pytest.mark.soak)], ids=["networks", "stages"])
+def test_graphs_have_no_break_and_are_made_only_in_the_first_step(images, settings, whole):
     """HPM hides more hard patches with each epoch, and stochastic depth drops other rows at each step."""
     resolved = resolved_for(images, tiny("byol", RESNET) if settings == "resnet" else tiny(settings))
     train_step, graphs = train_step_for(resolved), []
     torch.compiler.reset()
-    for stage in (*train_step.plan.student.stages, *train_step.plan.teacher.stages):
-        stage.compile_arithmetic(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    options = {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph) or graph.forward}
+    for network in (train_step.plan.student, train_step.plan.teacher):
+        for stage in network.stages:
+            stage.compile_arithmetic(**options)
+        if whole:
+            network.compile_whole(**options)
     counts = []
     for step, batch in batches_for(resolved, train_step, range(4, 9) if "gram" in settings else range(2, 7)):
         assert not train_step.step(step, batch).skipped
         counts.append(len(graphs))
     assert counts[0] > 0
     assert counts == counts[:1] * 5
+
+
+@pytest.mark.heavy
+def test_a_compiled_dino_step_is_four_graphs_and_gives_the_eager_weights(images, monkeypatch):
+    """They are the colours of each crop size, the teacher and the student."""
+    graphs = []
+    counting = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    monkeypatch.setattr(torch, "compile", functools.partial(counting, fullgraph=True))
+    monkeypatch.setattr("tutee.training.build.input_path", lambda *_: "device")
+    monkeypatch.setattr(render_device, "_compiled", render_device._compiled.__wrapped__)
+    torch.compiler.reset()
+    settings = tiny("dino", {"runtime.precision": "fp64"})
+    assert_same(trained(images, settings | {"runtime.compile": True}), trained(images, settings), 1e-9)
+    assert len(graphs) == 4

@@ -60,7 +60,7 @@ Architecture = Annotated[
 ]
 Device = Annotated[str | None, typer.Option(help="auto (default), cpu, cuda, cuda:N or mps.", metavar="NAME")]
 Devices = Annotated[int | None, typer.Option(help="How many of this machine's GPUs share the images.", metavar="N")]
-Precision = Annotated[str | None, typer.Option(help="fp32 (default), auto, tf32, bf16 or fp16.", metavar="NAME")]
+Precision = Annotated[str | None, typer.Option(help="fp32 (default), auto, tf32, bf16, fp16 or int8.", metavar="NAME")]
 
 
 @app.callback(invoke_without_command=True)
@@ -379,6 +379,10 @@ def export(
     model: Model,
     out: Annotated[Path, typer.Option(help="A folder; for onnx, also a .onnx file.", metavar="PATH")],
     kind: Annotated[str | None, typer.Option("--format", help="timm (default), hf or onnx.", metavar="NAME")] = None,
+    precision: Annotated[str | None, typer.Option(help="fp32 (default), or int8 for onnx.", metavar="NAME")] = None,
+    data: Annotated[
+        list[str] | None, typer.Option("--data", help="Images that calibrate int8. Default: the run's.", metavar="DATA")
+    ] = None,
     backbone: Architecture = None,
     overwrite: Overwrite = False,
     json: Json = False,
@@ -386,7 +390,7 @@ def export(
     """Write a model for timm, transformers or ONNX, and check it by loading it back."""
     from tutee import api
 
-    result = api.export(model, out, format=kind, backbone=backbone, overwrite=overwrite)
+    result = api.export(model, out, format=kind, precision=precision, data=data, backbone=backbone, overwrite=overwrite)
     _show(result, json, display.exported)
 
 

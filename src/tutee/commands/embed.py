@@ -22,6 +22,7 @@ from tutee.data.videos.columns import frame_arrays, frame_columns
 from tutee.features.crops import CropSet, none_readable
 from tutee.features.extractor import Extractor
 from tutee.features.network import PATCHES, POOLED
+from tutee.features.quantising import Agreement, quantised
 from tutee.model_io.locate import check_architecture_is_needed
 from tutee.system import messages, terminal
 from tutee.system.errors import InputError
@@ -47,11 +48,12 @@ class EmbedResult(Result):
     images: int
     width: int
     patch_shape: list[int] | None
+    agreement: Agreement | None
     returned: dict[str, Any] = Field(exclude=True)
     """Without a file: the arrays "embeddings" and perhaps "patches", and the "paths" of their rows."""
 
     def as_dict(self) -> dict[str, Any]:
-        absent = set() if self.patch_shape else {"patch_shape"}
+        absent = {name for name in ("patch_shape", "agreement") if getattr(self, name) is None}
         return self.model_dump(exclude=absent) | self.returned
 
 
@@ -71,6 +73,9 @@ class _Embedder:
             logger.info(f"Each row is a tile of {data.tile[0]}x{data.tile[1]}, and its path ends in #top,left.")
 
         backbone = model.backbone_for(self.images, shared.data)
+        self.agreement = None
+        if shared.runtime.precision == "int8":
+            backbone, self.agreement = quantised(backbone, self.images)
         placement = placement_of(shared.runtime)
         self._extractor = Extractor(backbone, placement, PATCHES if options.patches else POOLED)
         self.crops = CropSet(self.images, np.arange(len(self.images)), backbone.preprocessing, placement.workers)
@@ -104,7 +109,7 @@ def embed(options: EmbedOptions) -> EmbedResult:
     check_accepted("embed", shared)
     check_architecture_is_needed([options.model], shared.architecture)
     returned = {}
-    with running_backbones(shared.runtime), messages.recorded() as said:
+    with running_backbones(shared.runtime, quantises=True), messages.recorded() as said:
         if options.out is None:
             embedder = _Embedder(options)
             returned = embedder.in_memory()
@@ -119,6 +124,7 @@ def embed(options: EmbedOptions) -> EmbedResult:
         images=embedder.rows,
         width=embedder.shapes["embeddings"][0],
         patch_shape=embedder.shapes.get("patches"),
+        agreement=embedder.agreement,
         returned=returned,
         skip_reasons=embedder.crops.unreadable,
         notices=said.texts,

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,9 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from tutee.commands.named_model import NamedModel
+from tutee.config.settings import Reading
+from tutee.data.catalogue.split import open_images
+from tutee.features.quantising import Agreement, Quantised, quantised
 from tutee.model_io import loading_back
 from tutee.model_io.fitted_folder import state_with_classifier, write_fitted
 from tutee.model_io.hf_folder import write_hf_folder
@@ -29,6 +33,7 @@ from tutee.tasks.base import Task
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-3  # LayerNorm's epsilon does not travel between libraries.
+_INT8_TOLERANCE = 0.2  # A last bit can round a value the other way, and every later layer then rounds otherwise too.
 _PACKAGES = {"timm": (), "hf": ("transformers",), "onnx": ("onnx", "onnxscript", "onnxruntime")}
 _ONE_FILE_BYTES = 1536 * 2**20
 _ONNX_NAME = "model.onnx"
@@ -44,6 +49,9 @@ class ExportOptions:
     backbone: str | None
     """The timm architecture of a checkpoint file."""
     overwrite: bool
+    precision: str | None = None
+    data: Sequence[str] = ()
+    """The images that calibrate int8, in place of the run's own."""
 
     @property
     def architecture(self) -> dict[str, str]:
@@ -68,6 +76,7 @@ class ExportResult(BaseModel):
     """The largest relative difference of the outputs, once the export was loaded back."""
     usage: str
     """Code that loads it."""
+    agreement: Agreement | None
     notices: list[str]
 
 
@@ -94,21 +103,31 @@ def export(options: ExportOptions) -> ExportResult:
 
     with output.claimed(), messages.recorded() as said, torch.no_grad():
         model = NamedModel(options.model, architecture=options.architecture)
-        exported = _as_format_holds_it(model, options)
+        integers = _in_int8(model, options) if options.precision == "int8" else None
+        agreement = integers.agreement if integers else None
+        exported = _as_format_holds_it(model, options, integers.backbone.module if integers else model.weights.create())
         images = loading_back.probe_images(model.weights.preprocessing)
         expected = loading_back.side_by_side(exported.whole(images))
-        card = _card(model, exported, options, expected.shape[1])
+        card = _card(model, exported, options, expected.shape[1], agreement)
         with output.writing() as draft, torch.random.fork_rng(devices=[]):
             error = _relative_error(_write_and_run(draft, model, exported, options, card, images), expected)
-            if not error <= TOLERANCE:
+            tolerance = _INT8_TOLERANCE if integers else TOLERANCE
+            if not error <= tolerance:
                 raise TrainingError(
-                    f"loaded back, the export differs from {options.model} by {error:.1e}, over {TOLERANCE:g}; "
+                    f"loaded back, the export differs from {options.model} by {error:.1e}, over {tolerance:g}; "
                     "nothing was written"
                 )
             if not options.one_file:
                 (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
     snippet = _usage(model, exported, options.kind, _opened_path(options))
-    return ExportResult(out=os.fspath(options.out), format=options.kind, error=error, usage=snippet, notices=said.texts)
+    return ExportResult(
+        out=os.fspath(options.out),
+        format=options.kind,
+        error=error,
+        usage=snippet,
+        agreement=agreement,
+        notices=said.texts,
+    )
 
 
 def _check_options(options: ExportOptions) -> None:
@@ -118,11 +137,31 @@ def _check_options(options: ExportOptions) -> None:
     require(f"--format {options.kind}", *_PACKAGES[options.kind])
     if options.one_file and options.kind != "onnx":
         raise InputError(f"--format {options.kind} writes a folder, and {options.out} is named like an ONNX file")
+    if options.precision not in (None, "fp32", "int8"):
+        raise unknown("precision of an export", options.precision, ("fp32", "int8"))
+    if options.precision == "int8" and options.kind != "onnx":
+        raise InputError("--precision int8 is for --format onnx")
+    if options.data and options.precision != "int8":
+        raise InputError("--data calibrates --precision int8; leave it out here")
     check_architecture_is_needed([options.model], options.architecture)
 
 
-def _as_format_holds_it(model: NamedModel, options: ExportOptions) -> _Exported:
-    backbone = model.weights.create()
+def _in_int8(model: NamedModel, options: ExportOptions) -> Quantised:
+    if model.task:
+        model.task.check_takes_int8()
+    data = {"train": options.data} if options.data else model.own_data()
+    if not data.get("train"):
+        raise InputError(f"int8 is calibrated on your images, and {options.model} names none; give some with --data")
+    reading = model.reading(Reading.of(data))
+    with messages.held_back():  # Only their pixels are wanted.
+        try:
+            images = open_images(reading).source
+        except InputError as error:
+            raise InputError(f"{error}; int8 is calibrated on your images, so give some with --data") from None
+    return quantised(model.backbone_for(images, Reading()), images, portable=True)
+
+
+def _as_format_holds_it(model: NamedModel, options: ExportOptions, backbone: nn.Module) -> _Exported:
     if options.one_file and sum(tensor.nbytes for tensor in backbone.state_dict().values()) > _ONE_FILE_BYTES:
         raise InputError("this model is too large for one ONNX file; give a folder as --out")
     task = model.task
@@ -183,7 +222,9 @@ def _usage(model: NamedModel, exported: _Exported, kind: str, path: Path) -> str
     return usage(kind, path, model.weights, adaptor_for(exported.backbone).family, exported.output_names[0])
 
 
-def _card(model: NamedModel, exported: _Exported, options: ExportOptions, width: int) -> str:
+def _card(
+    model: NamedModel, exported: _Exported, options: ExportOptions, width: int, agreement: Agreement | None
+) -> str:
     # A card gets published, so it names no local folder.
     name = _opened_path(options).name if options.kind == "onnx" else options.out.resolve().name
     tag = "image-feature-extraction"
@@ -191,6 +232,8 @@ def _card(model: NamedModel, exported: _Exported, options: ExportOptions, width:
     if exported.task:
         tag = exported.task.hub_tag()
         purpose = exported.task.purpose()
+    if agreement:
+        purpose += f" {agreement.sentence()}"
     return model_card(
         options.kind,
         title=model.summary.backbone if model.summary else public_name(model.name),

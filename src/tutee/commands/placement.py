@@ -20,9 +20,17 @@ from tutee.system.devices import (
 from tutee.system.errors import InputError
 
 
+def _device_of(runtime: Runtime) -> torch.device:
+    if runtime.precision != "int8":
+        return choose_device(runtime.device)
+    if runtime.device not in ("auto", "cpu"):
+        raise InputError("--precision int8 is for the CPU; on a GPU, give bf16")
+    return torch.device("cpu")
+
+
 def placement_of(runtime: Runtime, training: bool = False) -> Placement:
     """Return the devices that share a model's passes. In a command that is `training`, --devices is for that part."""
-    device = choose_device(runtime.device)
+    device = _device_of(runtime)
     workers = default_workers(device) if runtime.workers is None else runtime.workers
     count = runtime.devices or 1
     if training or count == 1:
@@ -35,13 +43,18 @@ def placement_of(runtime: Runtime, training: bool = False) -> Placement:
 
 
 @contextlib.contextmanager
-def running_backbones(runtime: Runtime, training: bool = False) -> Iterator[None]:
-    """Set the precision and the threads. A command that is also `training` may do that part in fp64."""
-    device = choose_device(runtime.device)
+def running_backbones(runtime: Runtime, training: bool = False, quantises: bool = False) -> Iterator[None]:
+    """Set the precision and the threads. A command that is also `training` may do that part in fp64.
+
+    One that `quantises` its backbone takes int8, and the other layers then run in fp32.
+    """
+    device = _device_of(runtime)
     precision: str = runtime.precision
     if precision == "auto":
         precision = quickest_precision(device)
-    elif precision == "fp64" and training:
+    elif precision == "int8" and not quantises:
+        raise InputError("--precision int8 is for embed, predict and export; give auto, fp32, tf32, bf16 or fp16")
+    elif precision == "int8" or (precision == "fp64" and training):
         precision = "fp32"
     elif precision == "fp64":
         raise InputError("--precision fp64 is for training; give auto, fp32, tf32, bf16 or fp16")

@@ -18,6 +18,7 @@ from tutee.commands.placement import placement_of, running_backbones
 from tutee.commands.results import ScoredResult
 from tutee.data.sources.source import Source
 from tutee.features.extractor import Extractor
+from tutee.features.quantising import Agreement, quantised
 from tutee.model_io.locate import check_architecture_is_needed
 from tutee.system import messages, terminal
 from tutee.system.errors import InputError
@@ -45,11 +46,12 @@ class PredictResult(ScoredResult):
 
     out: str
     images: int
+    agreement: Agreement | None
 
 
 def predict(options: PredictOptions) -> PredictResult:
     check_accepted("predict", options.shared)
-    with running_backbones(options.shared.runtime), messages.recorded() as said:
+    with running_backbones(options.shared.runtime, quantises=True), messages.recorded() as said:
         result = _predict(options)
     return result.model_copy(update={"notices": said.texts})
 
@@ -61,6 +63,8 @@ def _predict(options: PredictOptions) -> PredictResult:
     task = model.required_task()
     if options.threshold is not None:
         task = task.with_threshold(options.threshold)
+    if shared.runtime.precision == "int8":
+        task.check_takes_int8()
     if options.maps and not task.draws_maps:
         raise InputError(f"{task.name} has no heat maps; leave out --maps")
     if not shared.names_images:
@@ -77,7 +81,11 @@ def _predict(options: PredictOptions) -> PredictResult:
             images = opened.source
             for place in filter(None, (options.out, options.maps)):
                 check_not_among_inputs(place, data.train, images)
-            extractor = Extractor(model.backbone_for(images, shared.data), placement_of(shared.runtime), task.features)
+            backbone = model.backbone_for(images, shared.data)
+            agreement = None
+            if shared.runtime.precision == "int8":
+                backbone, agreement = quantised(backbone, images)
+            extractor = Extractor(backbone, placement_of(shared.runtime), task.features)
             answering = Answering(task, extractor, images, data)
             chosen = scored_part(opened)
             scorable = task.scorable(images, chosen)
@@ -98,7 +106,9 @@ def _predict(options: PredictOptions) -> PredictResult:
         reason = answering.why_no_score or opened.catalogue.no_classes or task.why_unscorable(images, chosen)
         logger.info(f"There is no score: {reason}.")
     written = len(images) - len(answering.unreadable)
-    return PredictResult(out=os.fspath(options.out), images=written, **answering.result_fields(scored))
+    return PredictResult(
+        out=os.fspath(options.out), images=written, agreement=agreement, **answering.result_fields(scored)
+    )
 
 
 def _maps_output(options: PredictOptions, folder: Path) -> OutputFolder:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from tutee.config.tables import Table, merge
 
 SMALL_SIDE = 64  # Images up to this size get a small backbone.
+_LEAST_USEFUL_STEPS = 3000
 _USEFUL_EPOCHS = 100  # More passes over the same few images do not justify changing more of a trained network.
 _IMAGENET_SCALE = 500_000  # From this many images on, a data set counts as large.
 _PUBLISHED_STEPS = 100_000  # Runs of this length get the published values.
@@ -135,6 +136,11 @@ def trained_blocks(blocks: int, images_seen: float) -> int | Literal["all"]:
     else:
         share = 1 / 6
     return max(1, round(blocks * share))
+
+
+def useful_steps(steps_per_epoch: int) -> int:
+    """Return the length beyond which a trained network gains nothing more from these images."""
+    return max(_LEAST_USEFUL_STEPS, _USEFUL_EPOCHS * steps_per_epoch)
 
 
 def default_batch_size(images: int, size: tuple[int, int]) -> int:

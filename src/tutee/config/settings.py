@@ -385,12 +385,14 @@ class Runtime(Section):
     """Loading processes for each device; chosen from the cores if absent."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
-    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp64"] = "fp32"
-    """auto, a new run's default on CUDA, is bf16 where the hardware has it. bf16 and fp16 keep fp32 weights."""
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp64", "int8"] = "fp32"
+    """auto is bf16 where the hardware has it. bf16 and fp16 keep fp32 weights. int8 is for `embed` and `predict`."""
     deterministic: bool = True
     """False lets cuDNN time its convolutions and take the quickest, so that runs repeat only up to rounding."""
     compile: bool = False
-    """Compile each stage with torch.compile."""
+    """Compile the networks with torch.compile. A new run of 10,000 steps or more on CUDA does so by default."""
+    replay: bool = False
+    """With `compile` on one GPU, replay the networks as CUDA graphs."""
     recompute: bool = False
     """Recompute activations in the backward pass, to save memory."""
     fast: bool = True

@@ -97,7 +97,7 @@ def _join(pieces: list[Batch], device: torch.device) -> Batch:
     """Copy the pieces to the device, and join them there into one batch."""
     for piece in pieces:
         piece.pixels = {name: sent(pixels, device) for name, pixels in piece.pixels.items()}
-        piece.carried = {name: values.to(device) for name, values in piece.carried.items()}
+        piece.carried = {name: sent(values, device) for name, values in piece.carried.items()}
     first = pieces[0]
     if len(pieces) == 1:
         return first

@@ -12,11 +12,13 @@ from torch.nn import functional as F
 from tutee.evaluation.calibration import best_sharpness
 from tutee.evaluation.ranking import Ranking, rows_at_once
 from tutee.system import keyed
+from tutee.system.devices import sent
 
 STRENGTHS = (1000.0, 100.0, 10.0, 1.0, 0.1)
 """The L2 penalties that cross-validation tries in turn, for as long as they get better."""
 _USUAL_STRENGTH = 10.0
 _FOLDS = 5
+_WORTH_A_DEVICE = 2**26  # Fewer products in an iteration take the host no longer than a wait for the device.
 _FOLD_ITERATIONS = 30  # Of L-BFGS, which starts from the fold's solution for the strength before.
 
 
@@ -112,27 +114,30 @@ def logistic_regression(
 
     Labels of the shape (rows, classes) say yes or no for each class, which then has a logistic model of its own.
     """
-    parameters = features.new_zeros(classes, features.shape[1] + 1)
+    parameters = torch.zeros(classes, features.shape[1] + 1, dtype=features.dtype)
     if start:
-        parameters = torch.cat([start.weight, start.bias[:, None]], dim=1)
-    parameters.requires_grad_()
+        parameters = torch.cat([start.weight, start.bias[:, None]], dim=1).cpu()
     total_weight = len(features) if class_weights is None else class_weights[labels].sum()
     rows = rows_at_once(classes)
     summed_loss: Callable[..., Tensor] = F.cross_entropy if labels.ndim == 1 else F.binary_cross_entropy_with_logits
+    # L-BFGS looks at a dozen numbers in each iteration, so it stays on the host, and reads the device once.
     optimizer = torch.optim.LBFGS([parameters], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
-        optimizer.zero_grad()
-        terms = [strength * parameters[:, :-1].square().sum() / (2 * len(features))]
+        own = sent(parameters, features.device).detach().requires_grad_()
+        terms = [strength * own[:, :-1].square().sum() / (2 * len(features))]
         terms[0].backward()
         for some, truth in zip(features.split(rows), labels.split(rows), strict=True):
-            logits = F.linear(some, parameters[:, :-1], parameters[:, -1])
+            logits = F.linear(some, own[:, :-1], own[:, -1])
             terms.append(summed_loss(logits, truth, class_weights, reduction="sum") / total_weight)
             terms[-1].backward()
-        return torch.stack(terms).detach().sum()
+        assert own.grad is not None
+        read = torch.cat([own.grad.flatten(), torch.stack(terms).detach().sum(0, keepdim=True)]).cpu()
+        parameters.grad = read[:-1].view_as(parameters)
+        return read[-1]
 
     optimizer.step(objective)
-    solution = parameters.detach()
+    solution = sent(parameters.detach(), features.device)
     return Linear(solution[:, :-1], solution[:, -1])
 
 
@@ -151,6 +156,8 @@ def cross_validated(
 
     With `balanced`, the classes are weighted as `class_weights` says. Otherwise every image counts alike.
     """
+    if features.numel() * classes < _WORTH_A_DEVICE:
+        device = torch.device("cpu")
     scaling = Scaling.of(features)
     inputs = scaling(features).to(device)
     targets = labels.to(device)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -102,7 +103,7 @@ class Inpaint(Method[InpaintOptions]):
         mask_factor = 0.25 if scale.options.get("mask") == "row" else 1.0
         options: Table = {"mask_patch": mask_patch, "mask_factor": mask_factor, "decoder_dim": decoder_dim}
         # The decoder paints from the finer scales, so without this term the pooled feature drifts to a constant.
-        options["sketch_weight"] = 0.0 if scale.pretrained else 0.1
+        options["sketch_weight"] = 0.0 if scale.pretrained or scale.imagenet else 0.1
         return reconstruction_defaults(scale) | {"method": options}
 
     @classmethod
@@ -190,8 +191,10 @@ class Inpaint(Method[InpaintOptions]):
     def loss(self, output: Flow, target: Flow, context: Context) -> Loss:
         terms = {"hole_loss": hole_error(output["image"], output["_images"], output["_holes"])}
         if SKETCH in output:
-            errors = (output[SKETCH] - sketch_of(output["_images"])).square()
-            terms["sketch_loss"] = Sum(self.options.sketch_weight * errors.sum(), errors.numel())
+            # An image counts by its holes here too. With another count, every step would need its passes twice.
+            errors = (output[SKETCH] - sketch_of(output["_images"])).square().mean(1)
+            total = self.options.sketch_weight * (errors * output["_holes"].sum((1, 2, 3))).sum()
+            terms["sketch_loss"] = replace(terms["hole_loss"], total=total)
         return Loss(terms)
 
     def paint(self, images: Tensor, holes: Tensor, context: Context) -> Tensor:

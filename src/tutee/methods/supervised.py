@@ -29,7 +29,8 @@ class SupervisedOptions(Section):
     @staticmethod
     def table_for(objective: Objective) -> Table:
         """Return the `method` settings that train this objective."""
-        return {"name": Supervised.name, "task": objective.task, "objective": objective.model_dump(mode="json")}
+        fields = objective.model_dump(mode="json", exclude_none=True)
+        return {"name": Supervised.name, "task": objective.task, "objective": fields}
 
     @functools.cached_property
     def typed_objective(self) -> Objective:

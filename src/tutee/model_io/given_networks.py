@@ -5,7 +5,6 @@ Only the arguments of a verb pass through here. Settings and stored files do not
 
 import contextlib
 import importlib
-import logging
 import os
 import re
 import sys
@@ -13,24 +12,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from tutee.model_io.formats import from_timm, rounded_values
-from tutee.model_io.hub import download_failed
-from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones import own_makers
-from tutee.nets.backbones.architecture import Architecture
-from tutee.nets.backbones.own_makers import TORCHVISION, Maker
+from tutee.nets.backbones.own_makers import Maker
 from tutee.system.errors import InputError, first_line
 from tutee.system.tensor_files import checksum
-
-logger = logging.getLogger(__name__)
 
 _FUNCTION = re.compile(r"(?:(?P<model>.+)@)?(?P<module>[A-Za-z_][\w.]*):(?P<function>[A-Za-z_]\w*)")
 _MODEL_OPTIONS = ("init", "teacher", "baseline")
 
-_TRAINED: dict[str, Pretrained] = {}
-"""The networks that were given for their weights, by name."""
+GIVEN_WEIGHTS: dict[str, dict[str, Tensor]] = {}
+"""The weights of the networks that were given as models, by name."""
 
 
 def architecture_name(given: Any) -> Any:
@@ -50,12 +43,12 @@ def model_name(given: Any) -> Any:
     if maker is None:
         return given
 
-    architecture = Architecture(own_makers.register(maker))
+    architecture = own_makers.register(maker)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # A function that leaves weights random gives the same ones each time.
-        state = architecture.create().state_dict()
-    name = f"{architecture.name}@{checksum(state):08x}"
-    _TRAINED[name] = from_timm(name, architecture, {}, state)
+        state = maker.backbone({}).state_dict()
+    name = f"{architecture}@{checksum(state):08x}"
+    GIVEN_WEIGHTS[name] = state
     return name
 
 
@@ -91,63 +84,26 @@ def _maker(given: Any) -> Maker | None:
     return Maker(given, function)
 
 
-def open_given(name: str) -> Pretrained | None:
-    """Return the weights of a network that was given, or of torchvision/NAME. For any other name, return None."""
-    if name.startswith(TORCHVISION):
-        return _from_torchvision(name)
-    weights = _TRAINED.get(name)
-    if weights:
-        seen = weights.preprocessing
-        logger.info(
-            f"{weights.architecture.meta_model.title} is taken to want {seen.size[0]}x{seen.size[1]} pixels, with a "
-            f"mean of {rounded_values(seen.mean)} and a deviation of {rounded_values(seen.std)}. Its attribute "
-            "`pretrained_cfg` can state others."
-        )
-    return weights
-
-
-def _from_torchvision(name: str) -> Pretrained:
-    from torchvision.models import get_model_weights
-
-    architecture = Architecture.named(name)
-    published = get_model_weights(name.removeprefix(TORCHVISION)).DEFAULT
-    try:
-        state = published.get_state_dict(progress=False, check_hash=True, weights_only=True)
-    except Exception as error:
-        raise download_failed(name, error) from None
-    steps = published.transforms()
-    side = steps.crop_size[0]
-    config = {
-        "input_size": (3, side, side),
-        "mean": steps.mean,
-        "std": steps.std,
-        "crop_pct": side / steps.resize_size[0],
-        "crop_mode": "center",
-        "interpolation": steps.interpolation.value,
-    }
-    return from_timm(name, architecture, config, architecture.held_state(state))
-
-
 @contextlib.contextmanager
 def forgetting_weights() -> Iterator[None]:
     """Around a verb. A program that gives a network at every epoch would otherwise keep all of those weights."""
-    before = set(_TRAINED)
+    before = set(GIVEN_WEIGHTS)
     for maker in own_makers.GIVEN.values():
         maker.is_in_use = False
     try:
         yield
     finally:
-        for name in _TRAINED.keys() - before:
-            del _TRAINED[name]
+        for name in GIVEN_WEIGHTS.keys() - before:
+            del GIVEN_WEIGHTS[name]
 
 
 class GivenNetworks:
     """The networks that have been given, in a form that travels to the processes of other ranks."""
 
     def __init__(self) -> None:
-        self._trained = dict(_TRAINED)
+        self._weights = dict(GIVEN_WEIGHTS)
         self._makers = {name: maker for name, maker in own_makers.GIVEN.items() if maker.is_in_use}
 
     def install(self) -> None:
         own_makers.GIVEN.update(self._makers)
-        _TRAINED.update(self._trained)
+        GIVEN_WEIGHTS.update(self._weights)

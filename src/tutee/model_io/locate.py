@@ -12,12 +12,12 @@ import timm
 import torch
 
 from tutee.model_io.formats import from_timm, read_folder
-from tutee.model_io.given_networks import open_given
 from tutee.model_io.hub import Repository, cached_commit, download_failed
+from tutee.model_io.own_weights import open_own
 from tutee.model_io.pretrained import Pretrained
 from tutee.model_io.single_file import SUFFIXES, read_file
 from tutee.nets.backbones.architecture import AS_INIT, Architecture
-from tutee.nets.backbones.own_makers import OWN, is_own
+from tutee.nets.backbones.own_makers import is_own
 from tutee.system.errors import InputError, LaterFormat, NetworkNeeded, first_line, unknown
 from tutee.system.files import standing
 from tutee.system.urls import without_secrets
@@ -57,8 +57,8 @@ def open_pretrained(
     if folder.is_dir():
         return _from_folder(name, folder)
 
-    if given := open_given(name):
-        return given
+    if is_own(name):
+        return open_own(name)
 
     before_at = name.partition("@")[0]
     if before_at.lower().endswith(SUFFIXES):
@@ -66,8 +66,6 @@ def open_pretrained(
     timm_name = name.removeprefix("timm/")
     if "/" not in timm_name and timm.is_model(timm_name):
         return _from_timm_name(name, timm_name)
-    if name.startswith(OWN):
-        raise NetworkNeeded(f"{name} is a network of your own, which has to be given again")
     # A name within a folder of runs is a slip, and is not sent to the hub.
     if _HUB_ID.fullmatch(name) and not _holds_runs(folder.parent):
         return _from_hub(name, revision)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tutee.nets.segmentation_head import enlarged
+from tutee.nets.layers.resizing import bilinear
 
 _WIDTH = 128
 _FINE_WIDTH = 64
@@ -48,7 +48,7 @@ class BoxHead(nn.Module):
         The first four values are a box's left, top, right and bottom, as shares of the input's sides.
         """
         maps = [project(level).permute(0, 3, 1, 2) for project, level in zip(self.projections, levels, strict=True)]
-        x = sum((enlarged(coarser, maps[0].shape[2:]) for coarser in maps[1:]), maps[0])
+        x = sum((bilinear(coarser, maps[0].shape[2:]) for coarser in maps[1:]), maps[0])
         for block in self.mix:
             x = x + block(x)
         values = self.out(self.finer(x)).permute(0, 2, 3, 1)

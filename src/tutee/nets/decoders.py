@@ -14,6 +14,7 @@ from tutee.nets.backbones.vit import VISIBLE, BlockStage, ViTAdaptor
 from tutee.nets.layers.dropping import KeyedDropout
 from tutee.nets.layers.linear import linear
 from tutee.nets.layers.positions import sine_cosine
+from tutee.nets.layers.resizing import bilinear
 from tutee.nets.stage import Flow, Stage
 
 WANTED = "_wanted"
@@ -200,7 +201,7 @@ class ScalePainter(Stage):
             features = features.permute(0, 3, 1, 2)
             if features.shape[2:] == finest:
                 return features
-            return F.interpolate(features, finest, mode="bilinear")
+            return bilinear(features, finest)
 
         if self.fast:  # A 1x1 convolution commutes with resizing, so it folds into each scale's linear map.
             blocks = fuse.weight.flatten(1).chunk(len(scales), 1)

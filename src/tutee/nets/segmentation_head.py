@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tutee.nets.layers.resizing import bilinear
+
 HIDDEN = 128
 """The hidden width of a segmenter's head. A probe's head has no hidden layer."""
 _FINER = 2  # The head tells apart this many pixels a side within one feature's patch.
@@ -17,15 +19,14 @@ def loss_size(size: tuple[int, int]) -> tuple[int, int]:
     return height, width
 
 
-def enlarged(logits: Tensor, size: Sequence[int]) -> Tensor:
-    if tuple(logits.shape[2:]) == tuple(size):
-        return logits
-    return F.interpolate(logits, tuple(size), mode="bilinear")
-
-
 def pixel_loss(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
-    """Return the weighted cross-entropy, summed over the pixels whose class is not -1."""
-    return F.cross_entropy(enlarged(logits, classes.shape[1:]), classes, weights, ignore_index=-1, reduction="sum")
+    """Return the weighted cross-entropy, summed over the pixels whose class is not -1.
+
+    It is spelt out because CUDA's kernel for maps adds up in an order that varies.
+    """
+    known = classes.clamp_min(0)
+    log_chances = bilinear(logits, classes.shape[1:]).log_softmax(1).gather(1, known[:, None])[:, 0]
+    return -(log_chances * (weights[known] * (classes >= 0))).sum()
 
 
 class SegmentationHead(nn.Module):
@@ -48,7 +49,7 @@ class SegmentationHead(nn.Module):
     def forward(self, *levels: Tensor) -> Tensor:
         """Turn (rows, h, w, width) levels into (rows, classes, H, W) logits, at a fraction of the input's size."""
         maps = [project(level).permute(0, 3, 1, 2) for project, level in zip(self.projections, levels, strict=True)]
-        x = sum((enlarged(coarser, maps[0].shape[2:]) for coarser in maps[1:]), maps[0])
+        x = sum((bilinear(coarser, maps[0].shape[2:]) for coarser in maps[1:]), maps[0])
         if self.mix is None or self.out is None:
             return x
         return F.pixel_shuffle(self.out(F.gelu(x + self.mix(F.gelu(x)))), _FINER)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ import torch.compiler.config
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tutee.nets.layers.dropping import KeyedDrop
+from tutee.nets.layers.dropping import KeyedDrop, KeyedDropPath
 from tutee.system import keyed
 from tutee.system.devices import sent
 from tutee.system.errors import unknown
@@ -27,6 +28,7 @@ Tap = Callable[[str, Tensor, "Context"], Tensor]
 """Sees each named result, and returns the value to go on with."""
 
 _COMPILED_VARIANTS = 128
+_FACTORS = "_drop_factors."
 
 
 class Context:
@@ -154,17 +156,22 @@ class Stage(nn.Module):
 
     def _run_keyed(self, stream: str, flow: Flow, context: Context) -> Flow:
         x = flow[stream]
+        factors = flow.get(_FACTORS + stream)
         for path, drop in self.drops:
-            if drop.training:
-                drop.draw(context.keys(f"{path}/{stream}", len(x) // len(context)), x.device)
+            if isinstance(drop, KeyedDropPath) and factors is not None and factors.shape[1] == len(x):
+                drop.factors = factors[drop.place]
+            elif drop.training:
+                drop.draw(_keys_of(path, stream, x, context), x.device)
         return self.run(stream, flow)
 
     def compile_arithmetic(self, **options: Any) -> None:
-        # Stages share their code, and each shape and role of it counts as a recompilation. Past the limit of 8 they
-        # would silently run eagerly.
-        if getattr(torch.compiler.config, "recompile_limit", _COMPILED_VARIANTS) < _COMPILED_VARIANTS:
-            torch.compiler.config.recompile_limit = _COMPILED_VARIANTS
-        self.compute = torch.compile(self.compute, dynamic=False, **options)  # type: ignore[method-assign]
+        self.compute = _compiled(self.compute, options)  # type: ignore[method-assign]
+
+    @property
+    def needs_context(self) -> bool:
+        """Whether it draws anything on the host beyond its stochastic depth."""
+        has_dropout = not all(isinstance(drop, KeyedDropPath) for _, drop in self.drops)
+        return has_dropout or type(self).forward is not Stage.forward
 
     def as_teacher(self) -> Self:
         """A copy that takes no gradient and drops nothing. Its BatchNorm still follows the batch."""
@@ -172,6 +179,18 @@ class Stage(nn.Module):
         for _, drop in twin.drops:
             drop.eval()
         return twin
+
+
+def _keys_of(path: str, stream: str, x: Tensor, context: Context) -> keyed.Keys:
+    return context.keys(f"{path}/{stream}", len(x) // len(context))
+
+
+def _compiled(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    # Stages share their code, and each shape and role of it counts as a recompilation. Past the limit of 8 they would
+    # silently run eagerly.
+    if getattr(torch.compiler.config, "recompile_limit", _COMPILED_VARIANTS) < _COMPILED_VARIANTS:
+        torch.compiler.config.recompile_limit = _COMPILED_VARIANTS
+    return torch.compile(function, dynamic=False, **options)
 
 
 @contextlib.contextmanager
@@ -196,9 +215,40 @@ class Network(nn.Module):
         self.skip_unused = False
         self.stages = list(stages)
         self._registered = nn.ModuleList(self.stages)
+        self._graph: Callable[[list[Stage], Flow, Context], Flow] | None = None
+
+    def compile_whole(self, **options: Any) -> None:
+        """Compile the stages as one graph, as far as the first that needs the host."""
+        self._graph = _compiled(self._through, options)
 
     def forward(self, flow: Flow, context: Context) -> Flow:
-        for stage in self.stages:
+        graph = None if context.tap else self._graph
+        factors = self._drop_factors(flow, context) if graph or context.device.type != "cpu" else {}
+        flow = flow | factors
+        rest = self.stages
+        if graph:
+            leading = list(itertools.takewhile(lambda stage: not stage.needs_context, self.stages))
+            flow = graph(leading, flow, context)
+            rest = self.stages[len(leading) :]
+        flow = self._through(rest, flow, context)
+        return {name: x for name, x in flow.items() if name not in factors}
+
+    def _drop_factors(self, flow: Flow, context: Context) -> Flow:
+        """Draw the stochastic depth of all stages, so that each stream needs one upload."""
+        drops = [(path, drop) for stage in self.stages for path, drop in stage.drops if isinstance(drop, KeyedDropPath)]
+        if not any(drop.training for _, drop in drops):
+            return {}
+        for place, (_, drop) in enumerate(drops):
+            drop.place = place
+        tables = {}
+        for stream, x in flow.items():
+            if not stream.startswith("_"):
+                table = np.stack([drop.drawn(_keys_of(path, stream, x, context)) for path, drop in drops])
+                tables[_FACTORS + stream] = context.tensor(table)
+        return tables
+
+    def _through(self, stages: list[Stage], flow: Flow, context: Context) -> Flow:
+        for stage in stages:
             if stage.unused and self.skip_unused:
                 continue
             flow = stage(flow, context)

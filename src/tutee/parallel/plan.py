@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tutee.config.settings import Runtime
 from tutee.data.augment.views import Batch
 from tutee.methods.base import Method
 from tutee.nets.deferred import make_weights
@@ -104,6 +105,17 @@ class Plan:
         self.student = self.place(self.method.student)
         self.teacher = self.place(self.method.teacher or Network([], "teacher"))
         self.forward: nn.Module = self.student
+        runtime = self.settings.runtime
+        if runtime.compile and self.layout.plan == "single" and not runtime.recompute:
+            for network in (self.student, self.teacher):
+                network.compile_whole(mode="reduce-overhead" if runtime.replay else None)
+
+    def use_less_memory(self, runtime: Runtime) -> None:
+        """Go on with another micro-batch, or with recomputation. Only for one process, which loads the whole batch."""
+        self.settings = self.settings.model_copy(update={"runtime": runtime})
+        self.micro_batches = micro_batches(self.settings.train.batch_size, self.settings.micro_batch_size)
+        for stage in self.student.stages:
+            stage.recompute = runtime.recompute
 
     def place(self, network: Network) -> Network:
         """Prepare a network for training on the device, a stage at a time so that it need never be held whole."""
@@ -136,7 +148,7 @@ class Plan:
 
     def views(self, batch: Batch, micro: MicroBatch, context: Context) -> Flow:
         with self.spans("copy"):
-            return context.tapped("views", batch.views(micro.rows, self.precision.dtype))
+            return context.tapped("views", batch.views(micro.rows, self.precision.dtype, self.settings.runtime.compile))
 
     def teaches(self, step: int) -> bool:
         """Whether the teacher runs in this step. Without `runtime.fast` it runs even if nothing uses it."""
@@ -258,7 +270,8 @@ class Plan:
         """Split the student's input into parts that each get a forward and a backward pass of their own."""
         # Coupled outputs might lie in several passes, unless the method says what they depend on.
         separable = not self.method.coupled or type(self.method).coupled_input is not Method.coupled_input
-        if self.settings.runtime.fast and separable:
+        # Passes of their own save memory. A compiler does so too, and each pass would add to every gradient.
+        if self.settings.runtime.fast and separable and not self.settings.runtime.compile:
             return self.method.passes(flow)
         return [flow]
 
@@ -275,6 +288,8 @@ class Plan:
         `counts` are the loss terms' divisors, where an earlier attempt has found them.
         """
         losses = LossAccumulator(self.settings.train.batch_size, counts)
+        if self.settings.runtime.replay:
+            torch.compiler.cudagraph_mark_step_begin()  # From here on, the last step's results may be written over.
         # One process can imitate tspipe's older teacher, to be its reference.
         with self.teacher_of(step):
             for micro, (flow, target, pull) in zip(self.micro_batches, self._inputs(step, batch, losses), strict=True):

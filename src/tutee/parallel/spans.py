@@ -25,7 +25,7 @@ class Spans:
 
     def _now(self) -> float:
         if self.recorded is not None and self.device.type in ("cuda", "mps"):
-            torch.accelerator.synchronize()  # Otherwise the host's clock sees only the launches.
+            torch.accelerator.synchronize(self.device)  # Otherwise the host's clock sees only the launches.
         return time.perf_counter()
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""BatchNorm over all replicas' parts of a micro-batch: torch's own on CUDA, and one for the CPU, which that refuses."""
+"""BatchNorm over all replicas' parts of a micro-batch. torch's own refuses the CPU, and on CUDA waits for the device."""
 
 import functools
 from typing import Any
@@ -29,15 +29,7 @@ class _Gather(torch.autograd.Function):
         return total[dist.get_rank(context.group)], None
 
 
-def _by_torch(norm: Any, group: Any, x: Tensor) -> Tensor:
-    """Run a SyncBatchNorm on the layer's tensors, so that the layer keeps its own class, names and activation."""
-    twin = nn.SyncBatchNorm(
-        norm.num_features, norm.eps, norm.momentum, norm.affine, norm.track_running_stats, group, device="meta"
-    )
-    return torch.func.functional_call(twin, {name: getattr(norm, name) for name in twin.state_dict()}, x)
-
-
-def _by_hand(norm: Any, group: Any, x: Tensor) -> Tensor:
+def _normalised(norm: Any, group: Any, x: Tensor) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     shape = (1, -1, *[1] * (x.ndim - 2))
     # Every replica has as many rows. Combining variances avoids the cancellation in a sum of squares.
@@ -63,10 +55,7 @@ def _by_hand(norm: Any, group: Any, x: Tensor) -> Tensor:
 def _forward(norm: Any, group: Any, x: Tensor) -> Tensor:
     if not norm.training:
         return type(norm).forward(norm, x)
-    if x.is_cuda:
-        y = _by_torch(norm, group, x)
-    else:
-        y = _by_hand(norm, group, x)
+    y = _normalised(norm, group, x)
     if isinstance(norm, BatchNormAct2d):
         return norm.act(norm.drop(y))
     return y

@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
-from collections.abc import Callable, Iterator
+import shutil
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -61,6 +64,14 @@ def _multiplies_in_bf16(device: torch.device) -> bool:
         capabilities = torch.cpu.get_capabilities()
         return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     return False
+
+
+def can_compile_for(device: torch.device) -> bool:
+    """Whether this is a GPU for which torch.compile has what it needs: Triton, a C compiler and Python's headers."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
+        return False
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    return has_headers and bool(importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
 
 
 def configure_cuda(device: torch.device, precision: str, deterministic: bool = True) -> None:
@@ -129,6 +140,20 @@ def inferring(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """Return the tensor on the device. Only CUDA copies without waiting: MPS would read memory after it is freed."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def sent_like(values: Sequence[float], like: Tensor) -> Tensor:
+    """Return `like.new_tensor(values)`, which would wait for the device."""
+    return sent(torch.tensor(values, dtype=like.dtype), like.device)
+
+
+def free_device_bytes(device: torch.device) -> int | None:
+    """Return the memory that this process can still get of a GPU, or None where the device does not say."""
+    runtime = torch.get_device_module(device)
+    if not hasattr(runtime, "mem_get_info"):
+        return None
+    runtime.empty_cache()
+    return runtime.mem_get_info(device)[0]
 
 
 def memory_bytes() -> int:

@@ -281,6 +281,9 @@ class Task(BaseModel, ABC):
         """Return what a user of the ONNX file needs beside the preprocessing."""
         return {}
 
+    def check_takes_int8(self) -> None:
+        """Refuse a backbone in int8, if its rounding would break what the answers promise."""
+
     def onnx_usage(self, preprocessing: Preprocessing) -> str | None:
         """Return the code of `predict(image)` for the model card, where an answer is more than the graph's output.
 

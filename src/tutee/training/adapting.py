@@ -4,7 +4,7 @@ import numpy as np
 
 from tutee.config.tables import Table
 from tutee.data.survey import Survey
-from tutee.features.input_size import BEST, CHEAPEST, has_fixed_input, input_size, nearest_size, size_step
+from tutee.features.input_size import BEST, CHEAPEST, FAIR, has_fixed_input, input_size, nearest_size, size_step
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.adaptor import Size
 from tutee.training.allowance import images_afforded
@@ -36,7 +36,8 @@ def exported_size(init: Pretrained, survey: Survey) -> Size:
 def training_size(init: Pretrained, survey: Survey, gflop: float | None) -> Size:
     """Return the largest views at which `gflop` still trains on enough images; without a budget, the smallest.
 
-    What the last blocks learn from small views carries over to the exported size.
+    What the last blocks learn from small views carries over to the exported size. Enlarging the images beyond
+    their fair size adds nothing to learn from.
     """
     largest = exported_size(init, survey)
     if has_fixed_input(init.architecture, largest):
@@ -45,7 +46,8 @@ def training_size(init: Pretrained, survey: Survey, gflop: float | None) -> Size
     if not gflop:
         return size
     step = size_step(init.architecture)
-    for side in range(min(size) + step, min(largest) + 1, step):
+    useful = input_size(init.architecture, init.preprocessing.size, max(survey.typical_size), FAIR)
+    for side in range(min(size) + step, min(useful) + 1, step):
         larger = nearest_size(init.architecture, (side, side))
         if images_afforded(init, larger, gflop) < _ENOUGH_IMAGES:
             break

@@ -13,6 +13,7 @@ from tutee.features.cost import cost_of
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.blocks import block_count
 from tutee.nets.layers.linear import linear
+from tutee.system.devices import HALF_TYPES
 from tutee.training.clock import time_after_device
 
 EVALUATION_SHARE = 0.2
@@ -27,12 +28,16 @@ class Allowance:
 
     seconds: float
     speed: float
-    """In GFLOP a second."""
+    """In GFLOP a second, in the fp32 of evaluations."""
+    training_speed: float
 
     @classmethod
-    def measure(cls, deadline: float, device: torch.device, devices: int) -> "Allowance":
-        speed = matrix_speed(device, devices)
-        return cls(seconds=max(deadline - time.time(), 1.0), speed=speed)
+    def measure(cls, deadline: float, device: torch.device, devices: int, precision: str) -> "Allowance":
+        """On a CPU, bf16 gains a small step far less than it gains a large product, so it is not counted on."""
+        speed = training_speed = matrix_speed(device, devices)
+        if device.type != "cpu":
+            training_speed = matrix_speed(device, devices, precision)
+        return cls(max(deadline - time.time(), 1.0), speed, training_speed)
 
     @property
     def gflop(self) -> float:
@@ -40,10 +45,10 @@ class Allowance:
 
     @property
     def training_gflop(self) -> float:
-        return self.gflop * (1 - EVALUATION_SHARE)
+        return self.training_speed * self.seconds * (1 - EVALUATION_SHARE)
 
 
-def matrix_speed(device: torch.device, devices: int = 1) -> float:
+def matrix_speed(device: torch.device, devices: int = 1, precision: str = "fp32") -> float:
     """Return the GFLOP a second that a forward pass can expect, from a few products of a transformer's shape."""
     if device.type == "cpu":
         rows = 2048
@@ -52,8 +57,9 @@ def matrix_speed(device: torch.device, devices: int = 1) -> float:
     else:
         rows = 32768
         width = 768
-    inputs = torch.ones(rows, width, device=device)
-    weight = torch.ones(4 * width, width, device=device)
+    dtype = HALF_TYPES.get(precision, torch.float32)
+    inputs = torch.ones(rows, width, device=device, dtype=dtype)
+    weight = torch.ones(4 * width, width, device=device, dtype=dtype)
 
     seconds = []
     for _ in range(_PRODUCTS_TIMED):

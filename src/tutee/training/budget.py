@@ -1,5 +1,6 @@
 """A time budget while the run trains. The clock chooses one thing: the step at which the cool-down starts."""
 
+import math
 import time
 
 from tutee.config.timeline import Length
@@ -9,8 +10,14 @@ from tutee.runs.checkpoints import Progress
 class Budget:
     """Counts the seconds of this command on top of those that earlier ones used."""
 
-    def __init__(self, progress: Progress, began: float, reserved_seconds: float = 0.0) -> None:
-        """`began` is when this command started. It must end `reserved_seconds` before the budget does."""
+    def __init__(
+        self, progress: Progress, began: float, reserved_seconds: float = 0.0, most_steps: float = math.inf
+    ) -> None:
+        """`began` is when this command started. It must end `reserved_seconds` before the budget does.
+
+        After `most_steps` the run ends, even with time to spare.
+        """
+        self._most_steps = most_steps
         self._progress = progress
         self._origin = began - progress.spent
         self._reserved_seconds = reserved_seconds
@@ -39,7 +46,7 @@ class Budget:
         if self._progress.budget is None or not self._step_seconds:
             return None
         seconds_left = self._progress.budget - self.spent - finish_seconds - self._reserved_seconds
-        return max(0.0, seconds_left) / self._step_seconds
+        return max(0.0, min(seconds_left / self._step_seconds, self._most_steps - self._progress.step))
 
     def must_cool_down(self, length: Length, done: int, finish_seconds: float) -> bool:
         """Whether a cool-down that starts after `done` steps would use up the rest."""

@@ -11,7 +11,7 @@ from tutee.parallel.spans import Spans
 def time_after_device(device: torch.device) -> float:
     """Wait until the device has done its queued work, and return the time."""
     if device.type != "cpu":
-        torch.accelerator.synchronize()
+        torch.accelerator.synchronize(device)
     return time.perf_counter()
 
 

@@ -1,4 +1,4 @@
-"""What a step will cost, from a trial of it on a few images."""
+"""What a step will cost, from a trial of it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,9 +17,7 @@ from tutee.training.networks import spare_method
 from tutee.training.resolve import ResolvedRun
 from tutee.training.step import TrainStep
 
-# The most work that the forward passes of one view may be.
-_TRIAL_GFLOP_ON_CPU = 16.0
-_TRIAL_GFLOP_ON_ACCELERATOR = 320.0
+_TRIAL_GFLOP = 16.0  # The most work that the forward passes of one view may be in a small trial.
 
 
 class Estimate(NamedTuple):
@@ -41,15 +39,39 @@ class _Trial(NamedTuple):
     activation_bytes: int
 
 
+class MemoryUse(NamedTuple):
+    """The bytes on each device."""
+
+    fixed: float
+    """Weights, gradients and optimiser state."""
+    per_image: float
+    """Activations, for each image of a micro-batch that all replicas share."""
+
+    def of(self, micro_batch_size: int) -> float:
+        return self.fixed + self.per_image * micro_batch_size
+
+
 def estimate(built: BuiltRun) -> Estimate:
-    """Try two steps on a copy of the built method, and scale them to the run's batch and devices."""
-    trial = _try_steps(built)
-    return Estimate(_step_seconds(built, trial), _memory_bytes(built, trial))
+    """Try two steps on a copy of the built method, and scale them to the run's batch and devices.
+
+    An accelerator takes as long for a few images as for many, so it is timed on a real micro-batch if that fits.
+    """
+    micro_batch_size = built.resolved.settings.micro_batch_size
+    trial = None
+    if built.device.type != "cpu":
+        with contextlib.suppress(torch.OutOfMemoryError):
+            trial = _try_steps(built, micro_batch_size // built.layout.replicas)
+    trial = trial or _try_steps(built, _few_images(built))
+    return Estimate(_step_seconds(built, trial), _memory_use(built, trial).of(micro_batch_size))
 
 
-def _try_steps(built: BuiltRun) -> _Trial:
+def memory_use(built: BuiltRun) -> MemoryUse:
+    return _memory_use(built, _try_steps(built, 2))
+
+
+def _try_steps(built: BuiltRun, images: int) -> _Trial:
     device = built.device
-    small = _with_small_batch(built)
+    small = _with_batch(built.resolved, images)
     plan = Plan(spare_method(built.method, small), World(device))
     train_step = TrainStep(plan)
     middle = small.timeline.steps // 2
@@ -81,17 +103,16 @@ def _try_steps(built: BuiltRun) -> _Trial:
     )
 
 
-def _with_small_batch(built: BuiltRun) -> ResolvedRun:
-    resolved = built.resolved
-    settings = resolved.settings
-    allowed_gflop = _TRIAL_GFLOP_ON_CPU if built.device.type == "cpu" else _TRIAL_GFLOP_ON_ACCELERATOR
-    image_gflop = cost_of(resolved.architecture, settings.views.size, settings.data.channels).gflop
-    affordable = int(allowed_gflop / max(image_gflop, 1e-9))
-    images = min(affordable, settings.micro_batch_size // built.layout.replicas)
-    images = min(max(2, images), settings.train.batch_size)
+def _few_images(built: BuiltRun) -> int:
+    settings = built.resolved.settings
+    image_gflop = cost_of(built.resolved.architecture, settings.views.size, settings.data.channels).gflop
+    return min(int(_TRIAL_GFLOP / max(image_gflop, 1e-9)), settings.micro_batch_size // built.layout.replicas)
 
-    train = settings.train.model_copy(update={"batch_size": images})
-    runtime = settings.runtime.model_copy(update={"compile": False, "micro_batch_size": None})
+
+def _with_batch(resolved: ResolvedRun, images: int) -> ResolvedRun:
+    settings = resolved.settings
+    train = settings.train.model_copy(update={"batch_size": min(max(2, images), settings.train.batch_size)})
+    runtime = settings.runtime.model_copy(update={"compile": False, "replay": False, "micro_batch_size": None})
     return replace(resolved, settings=settings.model_copy(update={"train": train, "runtime": runtime}))
 
 
@@ -130,8 +151,7 @@ def _step_seconds(built: BuiltRun, trial: _Trial) -> float:
     return update + passes + reading
 
 
-def _memory_bytes(built: BuiltRun, trial: _Trial) -> float:
+def _memory_use(built: BuiltRun, trial: _Trial) -> MemoryUse:
     layout = built.layout
     sharing_state = 1 if layout.plan in ("single", "ddp") else layout.devices
-    images_at_once = built.resolved.settings.micro_batch_size / layout.replicas
-    return trial.state_bytes / sharing_state + trial.activation_bytes / trial.images * images_at_once
+    return MemoryUse(trial.state_bytes / sharing_state, trial.activation_bytes / trial.images / layout.replicas)

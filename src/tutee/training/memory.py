@@ -4,10 +4,13 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
-from tutee.config.settings import Settings
+from tutee.config.settings import Runtime, Settings
+from tutee.nets.layers.norms import follows_the_batch
 from tutee.system.devices import memory_bytes
 from tutee.system.errors import InputError, TrainingError, is_exhaustion
 
@@ -34,6 +37,24 @@ def peak_resident_mb() -> float | None:
 
     units_per_mb = 2**20 if sys.platform == "darwin" else 2**10
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_mb
+
+
+class Saving(NamedTuple):
+    """A runtime that needs less memory, and gives the same result up to rounding."""
+
+    runtime: Runtime
+    description: str
+
+
+def next_saving(settings: Settings, student: nn.Module, replicas: int) -> Saving | None:
+    """Halve the micro-batch, unless BatchNorm would notice. Then recompute activations. Return None after that."""
+    runtime = settings.runtime
+    half = settings.micro_batch_size // replicas // 2 * replicas
+    if half and not follows_the_batch(student):
+        return Saving(runtime.model_copy(update={"micro_batch_size": half}), f"--micro-batch-size {half}")
+    if not runtime.recompute:
+        return Saving(runtime.model_copy(update={"recompute": True}), "--set runtime.recompute=true")
+    return None
 
 
 @contextlib.contextmanager

@@ -99,7 +99,8 @@ class Optimizer:
         weight_norms = self.norms([self.weights[name] for name in names])
         step_norms = self.norms(steps)
         ratios = torch.where((weight_norms > 0) & (step_norms > 0), self.spec.trust * weight_norms / step_norms, 1.0)
-        scale(steps, ratios, self.fast)
+        for step, ratio in zip(steps, ratios, strict=True):  # A kernel for each is cheaper than a wait for the ratios.
+            step.mul_(ratio)
 
     def state(self) -> dict[str, Tensor]:
         """Return the moments and step counts, each under the name "parameter/moment"."""
@@ -132,13 +133,13 @@ def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
     return torch.empty_like(weight).copy_(gradient)
 
 
-def scale(tensors: Sequence[Tensor], factors: Tensor, fast: bool) -> None:
-    """Multiply each tensor by its own factor, in place."""
-    if fast and tensors:
-        torch._foreach_mul_(list(tensors), list(factors.unbind()))  # Documented, despite the underscore.
-        return
-    for tensor, factor in zip(tensors, factors, strict=True):
-        tensor.mul_(factor)
+def scale(tensors: Sequence[Tensor], factors: Sequence[float], fast: bool) -> None:
+    """Multiply each tensor by its own factor, in place. With factors on the device, that would be a kernel for each."""
+    if not fast:
+        for tensor, factor in zip(tensors, factors, strict=True):
+            tensor.mul_(factor)
+    elif any(factor != 1 for factor in factors):
+        torch._foreach_mul_(list(tensors), list(factors))  # Documented, despite the underscore.
 
 
 def ema_update(teacher: Sequence[Tensor], student: Sequence[Tensor], momentum: float, fast: bool) -> None:

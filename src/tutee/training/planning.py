@@ -4,22 +4,25 @@ They go beneath the user's own, and are printed and stored with the run. Most ar
 Only the length of a timed run has to wait until the method is built, and one of its steps has been timed.
 """
 
+import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from tutee.config import defaults
 from tutee.config.tables import Table, merge
 from tutee.features.cost import cost_of
 from tutee.features.input_size import nearest_size
 from tutee.nets.backbones.adaptor import Size
-from tutee.system.devices import configure_cuda
+from tutee.system.devices import configure_cuda, free_device_bytes
 from tutee.training import adapting
 from tutee.training.allowance import Allowance, held_length, images_afforded, matrix_speed
 from tutee.training.build import BuiltRun
-from tutee.training.estimate import Estimate, estimate
+from tutee.training.estimate import Estimate, estimate, memory_use
 from tutee.training.evaluation_cost import CANDIDATES, affordable_evaluations, evaluation_seconds
 from tutee.training.inputs import OpenedInputs
+from tutee.training.memory import next_saving
 from tutee.training.partners import PASS_SHARE
 from tutee.training.request import TrainingRequest
 from tutee.training.resolve import ResolvedRun, automatic_precision
@@ -29,6 +32,7 @@ from tutee.training.targets import TEACHERS_SHARE, teachers_gflop
 _CHECKPOINTS = 8  # In one time budget.
 _LEAST_CHECKPOINT_SECONDS = 20
 _MOST_CHECKPOINT_SECONDS = 600
+_USABLE_MEMORY = 0.7  # The estimate leaves out the input, temporary tensors and fragmentation.
 _LEAST_BATCHES = 4  # However few images the pass before the steps can afford.
 
 
@@ -51,8 +55,9 @@ def plan_without_clock(request: TrainingRequest, inputs: OpenedInputs) -> Choice
 def plan_within_budget(request: TrainingRequest, inputs: OpenedInputs, device: torch.device, devices: int) -> Choices:
     """Measure the machine, and return the input size, the batch and the images that the time budget affords."""
     runtime = request.given.runtime
-    configure_cuda(device, automatic_precision(request.given) or runtime.precision, runtime.deterministic)
-    allowance = Allowance.measure(request.deadline, device, devices)
+    precision = automatic_precision(request.given) or runtime.precision
+    configure_cuda(device, precision, runtime.deterministic)
+    allowance = Allowance.measure(request.deadline, device, devices, precision)
 
     chosen: Table = {}
     if request.adapting and inputs.init:
@@ -60,6 +65,28 @@ def plan_within_budget(request: TrainingRequest, inputs: OpenedInputs, device: t
     if inputs.init or inputs.teachers:
         chosen = merge(chosen, _affordable_images(request, inputs, chosen, allowance))
     return Choices(chosen, allowance)
+
+
+def plan_memory(built: BuiltRun, choices: Choices) -> Choices:
+    """Add the micro-batch or the recomputation with which a step fits into what is free of the GPU's memory."""
+    free = free_device_bytes(built.device)
+    if free is None:
+        return choices
+    memory = memory_use(built)
+    settings = built.resolved.settings
+    while memory.of(settings.micro_batch_size) > _USABLE_MEMORY * free and not settings.runtime.recompute:
+        saving = next_saving(settings, built.method.student, built.layout.replicas)
+        assert saving
+        settings = settings.model_copy(update={"runtime": saving.runtime})
+    if settings is built.resolved.settings:
+        return choices
+    runtime = settings.runtime.model_dump(include={"micro_batch_size", "recompute"}, exclude_none=True)
+    return replace(choices, settings=merge(choices.settings, {"runtime": runtime}))
+
+
+def most_steps(request: TrainingRequest, resolved: ResolvedRun) -> float:
+    """Return the length at which `adapt` stops, however much of its budget is left."""
+    return defaults.useful_steps(resolved.timeline.steps_per_epoch) if request.adapting else math.inf
 
 
 def plan_length(request: TrainingRequest, built: BuiltRun, choices: Choices) -> Choices:
@@ -70,7 +97,8 @@ def plan_length(request: TrainingRequest, built: BuiltRun, choices: Choices) -> 
     evaluations = affordable_evaluations(resolved, allowance, built.workers)
     cost = estimate(built)
     other_seconds = _first_pass_seconds(resolved, allowance.speed) + evaluations.seconds
-    length = held_length((request.deadline - time.time() - other_seconds) / cost.step_seconds)
+    affordable_steps = (request.deadline - time.time() - other_seconds) / cost.step_seconds
+    length = held_length(min(affordable_steps, most_steps(request, resolved)))
 
     interval = min(_MOST_CHECKPOINT_SECONDS, max(_LEAST_CHECKPOINT_SECONDS, allowance.seconds / _CHECKPOINTS))
     timed: Table = {"train": length, "monitor": evaluations.monitor, "checkpoint": {"every": f"{round(interval)}s"}}

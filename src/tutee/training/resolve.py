@@ -19,7 +19,7 @@ from tutee.methods.base import Method, Partners, StoredTargets
 from tutee.model_io.pretrained import Pretrained
 from tutee.nets.backbones.architecture import Architecture
 from tutee.nets.backbones.families import check_size, fitted
-from tutee.system.devices import choose_device, quickest_precision
+from tutee.system.devices import can_compile_for, choose_device, quickest_precision
 from tutee.system.errors import InputError
 from tutee.tasks.judge import sampling_order
 from tutee.training.allowance import Allowance
@@ -31,6 +31,7 @@ from tutee.training.sizing import Sizing, size_run
 # From this many epochs on, choosing among checkpoints is cheap beside the training.
 _EPOCHS_FOR_CANDIDATES = 10
 _CANDIDATES = 4
+_STEPS_THAT_REPAY_COMPILING = 10_000
 
 
 @dataclass
@@ -110,6 +111,16 @@ def automatic_precision(given: Given) -> str | None:
     return None
 
 
+def _repays_compiling(request: TrainingRequest, given: Given, sizing: Sizing) -> bool:
+    """The user's own code may not compile, and a pipeline overlaps its passes only without the compiler."""
+    runtime = given.runtime
+    is_own_code = sizing.architecture.own_maker or not request.method_type.__module__.startswith("tutee.")
+    is_pipeline = runtime.plan == "pipeline" or runtime.stages or runtime.schedule or runtime.cut
+    if sizing.timeline.steps < _STEPS_THAT_REPAY_COMPILING or is_own_code or is_pipeline or not runtime.fast:
+        return False
+    return can_compile_for(choose_device(runtime.device))
+
+
 def _with_recipe(request: TrainingRequest, inputs: OpenedInputs, given: Given, sizing: Sizing) -> ResolvedRun:
     method_type = request.method_type
     scale = sizing.scale
@@ -120,6 +131,9 @@ def _with_recipe(request: TrainingRequest, inputs: OpenedInputs, given: Given, s
     precision = automatic_precision(given)
     if precision:
         table = merge(table, {"runtime": {"precision": precision}})
+
+    if _repays_compiling(request, given, sizing):
+        table = merge({"runtime": {"compile": True}}, table)
 
     settings = validate(Settings, table)
     _check_consistent(settings, sizing)
@@ -166,6 +180,8 @@ def _sized_settings(sizing: Sizing, init: Pretrained | None, given: Given) -> Ta
 
 
 def _check_consistent(settings: Settings, sizing: Sizing) -> None:
+    if settings.runtime.precision == "int8":
+        raise InputError("--precision int8 is for embed, predict and export; training takes bf16")
     side = min(sizing.scale.size)
     shrink = settings.data.shrink
     if shrink and shrink < side:

@@ -31,6 +31,7 @@ from tutee.training.monitors.summary import SummaryMonitor
 from tutee.training.monitors.unreadable import UnreadableMonitor
 from tutee.training.opening import OpenedRun
 from tutee.training.partners import stored_neighbours
+from tutee.training.planning import most_steps
 from tutee.training.request import TrainingRequest
 from tutee.training.resolve import ResolvedRun
 from tutee.training.resume import starting_point
@@ -134,7 +135,7 @@ def _place(request: TrainingRequest, folder: RunFolder, built: BuiltRun, world: 
     elif progress.budget:
         length.end = None  # The clock decides.
 
-    budget = Budget(progress, request.began, request.reserved_seconds)
+    budget = Budget(progress, request.began, request.reserved_seconds, most_steps(request, built.resolved))
     planned_steps = length.end or built.resolved.timeline.steps
     return LiveRun(built.resolved, folder, train_step, progress, budget, planned_steps), checkpoint
 

@@ -27,7 +27,7 @@ from tutee.training.evaluator import Evaluator
 from tutee.training.finished import check_replaceable, is_complete
 from tutee.training.inputs import OpenedInputs
 from tutee.training.opening import OpenedRun, open_run
-from tutee.training.planning import Choices, plan_length, plan_within_budget, plan_without_clock
+from tutee.training.planning import Choices, plan_length, plan_memory, plan_within_budget, plan_without_clock
 from tutee.training.request import TrainingRequest
 from tutee.training.resolve import ResolvedRun, resolve, with_length
 from tutee.training.running import run_training
@@ -101,6 +101,9 @@ def _train_on_rank(
         built = _build(resolved)
         if _chooses_weights(resolved):
             _find_twins(opened.inputs)
+        if _sizes_its_micro_batch(request, opened, built):
+            choices = world.on_first(lambda: plan_memory(built, choices))
+            built = with_settings(built, with_length(resolved, request, choices.settings))
         if choices.allowance:
             choices = _plan_length(request, built, choices, world)
             built = with_settings(built, with_length(resolved, request, choices.settings))
@@ -145,6 +148,12 @@ def _build(resolved: ResolvedRun) -> BuiltRun:
 def _plan_length(request: TrainingRequest, built: BuiltRun, choices: Choices, world: World) -> Choices:
     with terminal.waiting("Measuring the speed"), keeping_freed_memory(built.device):
         return world.on_first(lambda: plan_length(request, built, choices))
+
+
+def _sizes_its_micro_batch(request: TrainingRequest, opened: OpenedRun, built: BuiltRun) -> bool:
+    """A model that is split over ranks may be too large for the trial, which runs on one device."""
+    is_open = not opened.resumed and request.given.runtime.micro_batch_size is None
+    return is_open and built.device.type == "cuda" and built.layout.plan in ("single", "ddp")
 
 
 def _chooses_weights(resolved: ResolvedRun) -> bool:

@@ -1,5 +1,6 @@
 """One optimiser step, and the state that it changes."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,8 +17,11 @@ from tutee.runs.checkpoints import Rows
 from tutee.system.devices import sent
 from tutee.system.errors import InputError, TrainingError, some
 from tutee.training import optimizers
+from tutee.training.memory import next_saving
 from tutee.training.metrics import own_metrics
 from tutee.training.schedules import Rates, rates_at
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -67,8 +71,8 @@ class _Attempt:
     passes: Passes
     """Without the gradients of the parameters that are frozen at this step."""
     means: dict[str, Tensor]
-    norms: Tensor
-    """Of each gradient, with the correction."""
+    factors: list[float]
+    """What each gradient is to be multiplied by: the correction, and any clipping."""
     grad_norm: Tensor
     bad_loss: bool
     bad_gradient: bool
@@ -118,7 +122,7 @@ class TrainStep:
         if self._statistics:
             torch._foreach_copy_(self._statistics_before, self._statistics)
 
-        attempt = self._attempt(step, batch, upcoming, flags, counts=None)
+        attempt = self._attempt_within_memory(step, batch, upcoming, flags)
         if attempt.miscounted and not attempt.bad_loss:
             self._undo_passes()
             attempt = self._attempt(step, batch, upcoming, flags, attempt.passes.losses.true_divisors())
@@ -142,6 +146,24 @@ class TrainStep:
                 self.loss_scale.succeeded()
         return Outcome(rates, terms, statistics, attempt.grad_norm, skipped, overflow, attempt.flags)
 
+    def _attempt_within_memory(
+        self, step: int, batch: Batch, upcoming: Batch | None, flags: Callable[[], Sequence[bool]]
+    ) -> _Attempt:
+        """When a GPU runs out of memory, try again with less. Several ranks would be left waiting for one another."""
+        plan = self.plan
+        while True:
+            try:
+                return self._attempt(step, batch, upcoming, flags, counts=None)
+            except torch.OutOfMemoryError:
+                saving = next_saving(plan.settings, plan.student, replicas=1)
+                if saving is None or plan.layout.plan != "single":
+                    raise
+            # Outside the handler, whose traceback holds the activations.
+            logger.warning(f"The device ran out of memory, so the run goes on with {saving.description}.")
+            plan.student.zero_grad()
+            self._undo_passes()
+            plan.use_less_memory(saving.runtime)
+
     def _attempt(
         self,
         step: int,
@@ -162,11 +184,13 @@ class TrainStep:
             total = torch.stack([mean.sum() for mean in means.values()]).sum()
             faults = torch.stack([~total.isfinite(), ~grad_norm.isfinite(), losses.miscounted()]).int()
             votes = torch.cat([faults, sent(torch.tensor(flags(), dtype=torch.int), plan.device)])
+            factors = self._factors(list(gradients), norms, correction)
         with plan.spans("communication"):
             plan.world.add(votes)
-            bad_loss, bad_gradient, miscounted, *raised = map(bool, votes.tolist())  # The one read from the device.
+            read = torch.cat([votes.to(factors.dtype), factors]).tolist()  # The one read from the device.
+        bad_loss, bad_gradient, miscounted, *raised = map(bool, read[: len(votes)])
         passes = Passes(losses, gradients, correction)
-        return _Attempt(passes, means, norms, grad_norm, bad_loss, bad_gradient, miscounted, raised)
+        return _Attempt(passes, means, read[len(votes) :], grad_norm, bad_loss, bad_gradient, miscounted, raised)
 
     def differentiate(
         self, step: int, batch: Batch, upcoming: Batch | None, counts: Mapping[str, Tensor] | None
@@ -193,14 +217,15 @@ class TrainStep:
 
     def _update_student(self, step: int, attempt: _Attempt, rates: Rates) -> None:
         gradients = attempt.passes.gradients
-        clip = self.settings.optimizer.clip
         with self.plan.spans("optimiser"):
-            factors = attempt.passes.correction.expand_as(attempt.norms)
-            if clip:
-                norms = self._clipped_norms(list(gradients), attempt.norms)
-                factors = factors * (clip / (norms + 1e-6)).clamp_max(1)
-            optimizers.scale(list(gradients.values()), factors, self.settings.runtime.fast)
+            optimizers.scale(list(gradients.values()), attempt.factors, self.settings.runtime.fast)
             self.optimizer.step(gradients, rates.lr, rates.weight_decay, self.method.resting_parameters(step))
+
+    def _factors(self, names: Sequence[str], norms: Tensor, correction: Tensor) -> Tensor:
+        clip = self.settings.optimizer.clip
+        if not clip:
+            return correction.expand_as(norms)
+        return correction * (clip / (self._clipped_norms(names, norms) + 1e-6)).clamp_max(1)
 
     def _clipped_norms(self, names: Sequence[str], norms: Tensor) -> Tensor:
         """Return, for each tensor, the norm that its clipping looks at."""

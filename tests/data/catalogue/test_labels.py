@@ -4,9 +4,7 @@ from collections import Counter
 
 import pytest
 
-import tutee
-from tests.data.catalogue.support import CASES, case, labels, opened, stated, write_pictures, write_table, write_tree
-from tests.support import teacher_folder
+from tests.data.catalogue.support import case, labels, opened, stated, write_pictures, write_table, write_tree
 from tutee.system.messages import recorded
 
 
@@ -42,11 +40,8 @@ def test_labels_that_differ_only_in_case():
     assert "differ only in case" in " ".join(messages.texts)
 
 
-def test_several_labels_are_read_and_not_fitted(tmp_path):
+def test_several_labels_are_read():
     assert set(stated(case("t_several_labels"), "tags").values()) == {"rust", "spot", "rust;spot"}
-    folder = CASES / "t_several_labels"
-    with pytest.raises(tutee.InputError, match="several labels"):
-        tutee.fit(teacher_folder("vit"), folder / "data", tmp_path / "run", labels=folder / "labels.csv", val=0.25)
 
 
 @pytest.mark.parametrize("train", ["train/t#.png", "train/x/t#.png"])

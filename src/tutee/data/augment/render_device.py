@@ -1,4 +1,11 @@
-"""The fast colour work on a device: a whole batch at once, in fixed shapes, each image with its own draw."""
+"""The fast colour work on a device: a whole batch at once, in fixed shapes, each image with its own draw.
+
+All draws travel as one table, so that the work itself is a function of two tensors, which compiles as one graph.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +28,21 @@ from tutee.data.augment.draws import (
 )
 from tutee.system.devices import sent
 
+# Hue is the costly change, so all images take it at once: up to three blends before it, and up to three after.
+_BLEND_PLACES = (-3, -2, -1, 1, 2, 3)
+_SINGLE_VALUES = 3 * len(_BLEND_PLACES) + 3
+"""The columns of the table before the blur's kernel: three for each blend, and then hue, grey and solarisation."""
+
+
+class _Wanted(NamedTuple):
+    """The changes that some image of the batch has."""
+
+    blends: tuple[bool, ...] = (True,) * len(_BLEND_PLACES)
+    hue: bool = True
+    grey: bool = True
+    blur: bool = True
+    solarise: bool = True
+
 
 def luminance(images: Tensor) -> Tensor:
     """(..., C, H, W) to (..., 1, H, W): luma for RGB, and the mean of any other bands."""
@@ -30,17 +52,11 @@ def luminance(images: Tensor) -> Tensor:
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
 
-def _column(values: NDArray[np.generic], like: Tensor) -> Tensor:
-    """Return one value for each image as (N, 1, 1, 1), in the type and on the device of `like`."""
-    return sent(torch.as_tensor(values, dtype=like.dtype), like.device).view(-1, 1, 1, 1)
-
-
-def _blend(images: Tensor, change: NDArray[np.int64], factor: NDArray[np.float64]) -> Tensor:
+def _blend(images: Tensor, own: Tensor, of_grey: Tensor, of_mean: Tensor) -> Tensor:
     """Brightness, contrast and saturation are one blend: with black, the mean grey, or the grey image."""
     grey = luminance(images)
-    towards = grey * _column((1 - factor) * (change == SATURATION), images)
-    towards += grey.mean((2, 3), keepdim=True) * _column((1 - factor) * (change == CONTRAST), images)
-    return (images * _column(factor, images)).add_(towards).clamp_(0, 1)
+    towards = torch.addcmul(grey.mean((2, 3), keepdim=True) * of_mean, grey, of_grey)
+    return torch.addcmul(towards, images, own).clamp_(0, 1)
 
 
 def _shift_hue(images: Tensor, shift: Tensor) -> Tensor:
@@ -48,58 +64,67 @@ def _shift_hue(images: Tensor, shift: Tensor) -> Tensor:
     value = images.amax(1, keepdim=True)
     chroma = value - images.amin(1, keepdim=True)
     # The hue in sixths of a turn. Its formula depends on which channel is the largest.
-    sector = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sector = torch.where(value == green, (blue - red).add_(chroma, alpha=2), (red - green).add_(chroma, alpha=4))
     sector = torch.where(value == red, green - blue, sector)
-    sector = sector / chroma.clamp_min(1e-8) + 6 * shift
+    sector = (sector / chroma.clamp_min(1e-8)).add_(shift, alpha=6)
     distance = torch.cat([sector + 5, sector + 3, sector + 1], 1).remainder_(6)
-    return value - chroma * torch.minimum(distance, 4 - distance).clamp_(0, 1)
+    return torch.addcmul(value, chroma, torch.minimum(distance, 4 - distance).clamp_(0, 1), value=-1)
 
 
-def _blur(images: Tensor, sigma: NDArray[np.float64], radius: int) -> Tensor:
-    """Blur each image with its own sigma, as two grouped convolutions over all planes."""
+def _blur(images: Tensor, kernels: Tensor) -> Tensor:
+    """Blur each image with its own row of `kernels`, as two grouped convolutions over all planes."""
     count, channels, height, width = images.shape
-    offsets = np.arange(-radius, radius + 1)
-    kernels = np.exp(-0.5 * (offsets / np.maximum(sigma, 1e-3)[:, None]) ** 2)
-    kernels = np.repeat(kernels / kernels.sum(1, keepdims=True), channels, 0)
-    weight = _column(kernels, images).view(count * channels, 1, 1, -1)
-    planes = F.pad(images.reshape(1, -1, height, width), (radius,) * 4, mode="replicate")
-    planes = F.conv2d(planes, weight, groups=len(weight))
-    planes = F.conv2d(planes, weight.transpose(2, 3), groups=len(weight))
+    weight = kernels[:, None].expand(-1, channels, -1).reshape(count * channels, 1, 1, -1)
+    planes = F.pad(images.reshape(1, -1, height, width), (kernels.shape[1] // 2,) * 4, mode="replicate")
+    planes = F.conv2d(planes, weight, groups=count * channels)
+    planes = F.conv2d(planes, weight.transpose(2, 3), groups=count * channels)
     return planes.view(images.shape)
 
 
-def _blend_at(images: Tensor, draws: NDArray[np.float64], order: NDArray[np.int64], place: NDArray[np.intp]) -> Tensor:
-    """Apply the change at `place` in each image's order. An image whose place is outside its order stays as it is."""
+def _coloured(images: Tensor, table: Tensor, wanted: _Wanted) -> Tensor:
+    *weights, hue, grey, solarise = table[:, :_SINGLE_VALUES, None, None].split(1, 1)
+    images = images.clamp(0, 1)
+    for number, place in enumerate(_BLEND_PLACES):
+        if place == 1 and wanted.hue and images.shape[1] == 3:
+            images = _shift_hue(images, hue)
+        if wanted.blends[number]:
+            images = _blend(images, *weights[3 * number : 3 * number + 3])
+    if wanted.grey:
+        images = torch.where(grey > 0, luminance(images), images)
+    if wanted.blur:
+        images = _blur(images, table[:, _SINGLE_VALUES:])
+    if wanted.solarise:
+        images = torch.where(solarise > 0, torch.minimum(images, 1 - images), images)
+    return images
+
+
+@functools.cache
+def _compiled() -> Callable[[Tensor, Tensor, _Wanted], Tensor]:
+    return torch.compile(_coloured, dynamic=False)
+
+
+def _blend_weights(draws: NDArray[np.float64], place: int) -> NDArray[np.float64]:
+    """Return `_blend`'s weights for the change at this place from the hue. An image without one stays as it is."""
     rows = np.arange(len(draws))
-    inside = (place >= 0) & (place < 4)
-    change = np.where(inside, order[rows, place.clip(0, 3)], BRIGHTNESS)
-    factor = np.where(inside, draws[rows, change], 1.0)
-    if (factor == 1).all():
-        return images
-    return _blend(images, change, factor)
-
-
-def _jitter(images: Tensor, draws: NDArray[np.float64]) -> Tensor:
-    """Change brightness, contrast, saturation and hue, in each image's own order."""
     order = np.array(ORDERS)[draws[:, ORDER].astype(int)]
-    hue_at = np.argmax(order == HUE, 1)
-    # Hue is the costly change, so all images take it at once: up to three blends before it, and up to three after.
-    for offset in (-3, -2, -1):
-        images = _blend_at(images, draws, order, hue_at + offset)
-    if images.shape[1] == 3 and draws[:, HUE].any():
-        images = _shift_hue(images, _column(draws[:, HUE], images))
-    for offset in (1, 2, 3):
-        images = _blend_at(images, draws, order, hue_at + offset)
-    return images
+    at = np.argmax(order == HUE, 1) + place
+    inside = (at >= 0) & (at < 4)
+    change = np.where(inside, order[rows, at.clip(0, 3)], BRIGHTNESS)
+    factor = np.where(inside, draws[rows, change], 1.0)
+    return np.stack([factor, (1 - factor) * (change == SATURATION), (1 - factor) * (change == CONTRAST)], 1)
 
 
-def colour_batch(images: Tensor, draws: NDArray[np.float64], largest_sigma: float) -> Tensor:
-    """Apply (N, 8) colour draws, which stay on the host, to (N, C, H, W) images from 0 to 1."""
-    images = _jitter(images, draws)
-    if draws[:, GREY].any():
-        images = torch.where(_column(draws[:, GREY], images) > 0, luminance(images), images)
-    if draws[:, SIGMA].any():
-        images = _blur(images, draws[:, SIGMA], blur_radius(largest_sigma))
-    if draws[:, SOLARISE].any():
-        images = torch.where(_column(draws[:, SOLARISE], images) > 0, torch.minimum(images, 1 - images), images)
-    return images
+def _kernels(sigma: NDArray[np.float64], radius: int) -> NDArray[np.float64]:
+    kernels = np.exp(-0.5 * (np.arange(-radius, radius + 1) / np.maximum(sigma, 1e-3)[:, None]) ** 2)
+    return kernels / kernels.sum(1, keepdims=True)
+
+
+def colour_batch(images: Tensor, draws: NDArray[np.float64], largest_sigma: float, compiled: bool = False) -> Tensor:
+    """Apply (N, 8) colour draws, which are on the host, to (N, C, H, W) images from 0 to 1."""
+    blends = [_blend_weights(draws, place) for place in _BLEND_PLACES]
+    columns = [*blends, draws[:, [HUE, GREY, SOLARISE]], _kernels(draws[:, SIGMA], blur_radius(largest_sigma))]
+    table = sent(torch.as_tensor(np.hstack(columns), dtype=images.dtype), images.device)
+    if compiled:  # It always does the same work, whatever was drawn.
+        return _compiled()(images, table, _Wanted())
+    is_drawn = (bool(draws[:, change].any()) for change in (HUE, GREY, SIGMA, SOLARISE))
+    return _coloured(images, table, _Wanted(tuple(bool((blend[:, 0] != 1).any()) for blend in blends), *is_drawn))

@@ -50,16 +50,17 @@ class Batch:
 
     def pin_memory(self) -> "Batch":
         self.pixels = {name: pixels.pin_memory() for name, pixels in self.pixels.items()}
+        self.carried = {name: values.pin_memory() for name, values in self.carried.items()}
         return self
 
-    def views(self, rows: slice, dtype: torch.dtype) -> dict[str, Tensor]:
+    def views(self, rows: slice, dtype: torch.dtype, compiled: bool = False) -> dict[str, Tensor]:
         """Return the finished views of some rows as (views * images, C, H, W) from 0 to 1, view by view."""
         finished = {name: values[rows].to(dtype) for name, values in self.carried.items()}
         for name, pixels in self.pixels.items():
             images = to_unit(pixels[rows].transpose(0, 1).flatten(0, 1), dtype)
             if name in self.colour:
                 draws = self.colour[name][rows].swapaxes(0, 1).reshape(len(images), -1)
-                images = colour_batch(images.clamp(0, 1), draws, self.largest_sigma)
+                images = colour_batch(images, draws, self.largest_sigma, compiled)
             if images.is_mps:  # See `use_channels_last`.
                 images = images.contiguous()
             finished[name] = images

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
+from tutee.config.presets import IMAGENET_DATA
 from tutee.nets.layers.channels_last import guard_fragile_convolutions
 from tutee.nets.layers.norms import evaluating
 from tutee.nets.layers.opaque import Opaque
@@ -157,8 +157,8 @@ def _input_config(network: nn.Module, traits: Traits) -> dict[str, Any]:
     is_colour = traits.channels == 3
     config = {
         "input_size": (traits.channels, side, side),
-        "mean": IMAGENET_DEFAULT_MEAN if is_colour else (0.5,) * traits.channels,
-        "std": IMAGENET_DEFAULT_STD if is_colour else (0.5,) * traits.channels,
+        "mean": IMAGENET_DATA["mean"] if is_colour else (0.5,) * traits.channels,
+        "std": IMAGENET_DATA["std"] if is_colour else (0.5,) * traits.channels,
         "crop_pct": 1.0,
         "crop_mode": "squash",
         "interpolation": "bicubic",

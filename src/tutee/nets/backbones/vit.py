@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from timm.layers import Attention, Mlp, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
@@ -112,9 +111,9 @@ def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], drop: nn.Module) 
         return x + branch(x)
     # With every row kept there is nothing to save, and with none the weights would get no gradient at all.
     # On a GPU, shapes that vary from step to step cost more than the rows do.
-    if drop.kept.all() or not drop.kept.any() or not x.is_cpu:
-        return x + drop(branch(x))
-    rows = torch.from_numpy(np.flatnonzero(drop.kept))
+    if not x.is_cpu or drop.factors.all() or not drop.factors.any():
+        return drop.added_to(x, branch(x))
+    rows = drop.factors.nonzero()[:, 0]
     return x.index_add(0, rows, branch(x.index_select(0, rows)).to(x.dtype), alpha=drop.factor)
 
 

@@ -26,14 +26,25 @@ class KeyedDrop(nn.Module):
 class KeyedDropPath(KeyedDrop):
     """Stochastic depth: drops a whole branch for some rows."""
 
+    factors: Tensor
+    place = 0
+    """Its row in the table of factors that its network sends to the device."""
+
     @property
     def factor(self) -> float:
         """What a kept branch is scaled by. Rounded to fp32, which every device has, in every precision."""
         return float(np.float32(1 / (1 - self.rate)))
 
+    def drawn(self, keys: keyed.Keys) -> np.ndarray:
+        """Return the factor of each row, which is 0 where it is dropped."""
+        return np.float32(self.factor) * (keyed.uniform(keys, 1)[:, 0] >= self.rate)
+
     def draw(self, keys: keyed.Keys, device: torch.device) -> None:
-        self.kept = keyed.uniform(keys, 1)[:, 0] >= self.rate
-        self.factors = sent(torch.from_numpy(self.kept * self.factor).float(), device)
+        self.factors = sent(torch.from_numpy(self.drawn(keys)), device)
+
+    def added_to(self, x: Tensor, branch: Tensor) -> Tensor:
+        """Return `x + self(branch)` in one operator."""
+        return torch.addcmul(x, branch, self.factors.view(-1, *[1] * (x.ndim - 1)))
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:

@@ -57,6 +57,8 @@ def goes_through_onednn(x: Tensor, weight: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, up to rounding."""
     if goes_through_onednn(x, weight):
+        if not (torch.is_grad_enabled() and any(own is not None and own.requires_grad for own in (x, weight, bias))):
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # It copies nothing.
         rows = _OtherLayout.apply(x.reshape(-1, x.shape[-1]))
         return _OtherLayout.apply(F.linear(rows, weight.contiguous(), bias)).view(*x.shape[:-1], -1)
     return F.linear(x, weight, bias)

@@ -50,10 +50,10 @@ def pack_fixed_weights(model: nn.Module, device: torch.device, precision: str) -
         if is_bare(layer) and isinstance(layer, nn.Linear) and fixed and layer.weight.dtype == torch.float32:
             layer.__class__ = _PackedLinear
     for mlp in model.modules():
-        if type(mlp) is Mlp and type(mlp.fc1) is _PackedLinear and _is_exact_gelu(mlp.act):
+        if type(mlp) is Mlp and type(mlp.fc1) is _PackedLinear and is_exact_gelu(mlp.act):
             mlp.fc1.then_gelu = True
             mlp.act = nn.Identity()
 
 
-def _is_exact_gelu(activation: object) -> bool:
+def is_exact_gelu(activation: object) -> bool:
     return type(activation) is GELU or (type(activation) is nn.GELU and activation.approximate == "none")

@@ -1,4 +1,4 @@
-"""Average pooling to any size, on every device. MPS has torch's own only for sizes that divide."""
+"""Average pooling to any size, on every device. torch's own lacks some sizes on MPS, and an exact gradient on CUDA."""
 
 import torch
 from torch import Tensor
@@ -18,6 +18,6 @@ def pool_by_products(x: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def average_pool(x: Tensor, size: tuple[int, int]) -> Tensor:
-    if x.is_mps:
+    if x.is_mps or (x.is_cuda and x.requires_grad):
         return pool_by_products(x, size)
     return F.adaptive_avg_pool2d(x, size)

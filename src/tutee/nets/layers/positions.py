@@ -1,6 +1,5 @@
 """Position tables of a ViT: resizing learnt ones, and making fixed ones."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-
-@functools.cache
-def _resampler(old: int, new: int, antialias: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Bicubic resizing of one axis as a (new, old) matrix."""
-    with torch.inference_mode(False):
-        identity = torch.eye(old, dtype=torch.float64, device="cpu")[None, None]
-        return F.interpolate(identity, (new, old), mode="bicubic", antialias=antialias)[0, 0].to(dtype).to(device)
+from tutee.nets.layers.resizing import resampler
 
 
 def resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int], antialias: bool = True) -> Tensor:
@@ -29,7 +22,7 @@ def resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int], 
         return torch.cat([table[:, :extra], planes.flatten(2).mT], 1)
     if old == new:
         return table
-    rows, columns = (_resampler(a, b, antialias, table.dtype, table.device) for a, b in zip(old, new, strict=True))
+    rows, columns = (resampler(a, b, "bicubic", antialias, table) for a, b in zip(old, new, strict=True))
     grid = columns @ (rows @ table[0, extra:].reshape(old[0], -1)).view(new[0], old[1], -1)
     return torch.cat([table[:, :extra], grid.reshape(1, new[0] * new[1], -1).to(table.dtype)], 1)
 

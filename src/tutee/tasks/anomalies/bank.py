@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tutee.nets.layers.linear import linear
+
 WORST_PATCHES = 3
 """A window's score is the mean of so many of its patches' scores, and an image's is that of its worst window."""
 _QUERIES_AT_ONCE = 1024
+_ENTRIES_AT_ONCE = 1024
 
 
 def on_one_grid(levels: Sequence[Tensor]) -> list[Tensor]:
@@ -25,6 +28,13 @@ def on_one_grid(levels: Sequence[Tensor]) -> list[Tensor]:
 
 def window_scores(maps: Tensor) -> Tensor:
     return maps.flatten(1).topk(WORST_PATCHES).values.mean(1)
+
+
+def _largest_product(queries: Tensor, entries: Tensor, bias: Tensor) -> Tensor:
+    """Return each query's largest product with an entry, plus that entry's bias. A CPU takes what its cache holds."""
+    at_once = _ENTRIES_AT_ONCE if queries.is_cpu and not torch.compiler.is_compiling() else len(entries)
+    blocks = zip(entries.split(at_once), bias.split(at_once), strict=True)
+    return torch.stack([linear(queries, *block).amax(-1) for block in blocks]).amax(0)
 
 
 class DepthBank(nn.Module):
@@ -52,7 +62,7 @@ class DepthBank(nn.Module):
         half_norms = self.entries.square().sum(1) / 2
         if barred is not None:
             half_norms = half_norms.masked_fill(barred, torch.inf)
-        nearness = F.linear(self.coordinates(patches), self.entries, -half_norms).amax(-1)
+        nearness = _largest_product(self.coordinates(patches), self.entries, -half_norms)
         return ((patches - self.mean).square().sum(-1) - 2 * nearness).clamp_min(0) / self.usual
 
 
@@ -93,7 +103,7 @@ def covering_rows(points: Tensor, count: int, rounds: int = 24) -> Tensor:
     chosen = [torch.arange(count - rounds * each, device=points.device)]
     for _ in range(rounds):
         newest = points[chosen[-1]]
-        nearness = [F.linear(some, newest, -norms[chosen[-1]] / 2).amax(1) for some in points.split(_QUERIES_AT_ONCE)]
+        nearness = [_largest_product(some, newest, -norms[chosen[-1]] / 2) for some in points.split(_QUERIES_AT_ONCE)]
         distances = distances.minimum(norms - 2 * torch.cat(nearness))
         distances[chosen[-1]] = -torch.inf
         # Far rows are often near each other, so a round takes only every fourth of the farthest.

@@ -201,6 +201,11 @@ class Anomalies(ProbedTask):
     def onnx_metadata(self) -> dict[str, Any]:
         return {"threshold": self.threshold, "size_step": self.windows.step, "window_span": self.windows.span}
 
+    def check_takes_int8(self) -> None:
+        raise InputError(
+            "int8's rounding would count as an anomaly, and break the threshold; leave out --precision int8"
+        )
+
     def onnx_usage(self, preprocessing: Preprocessing) -> str:
         step = self.windows.step
         sizing = f"size = {self.windows.size}"

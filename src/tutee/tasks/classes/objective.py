@@ -15,6 +15,7 @@ from tutee.data.sources.source import Source
 from tutee.evaluation.solver import class_weights
 from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.stage import Network
+from tutee.system.devices import sent_like
 from tutee.tasks.objective import Losses, Objective, with_linear_head
 
 
@@ -43,6 +44,6 @@ class CrossEntropy(Objective):
     def losses(self, output: Tensor, targets: Tensor) -> Losses:
         labels = targets.long()
         each = F.cross_entropy(output, labels, reduction="none", label_smoothing=self.smoothing)
-        loss = (each * output.new_tensor(self.weights)[labels]).sum()
+        loss = (each * sent_like(self.weights, output)[labels]).sum()
         hits = (output.argmax(1) == labels).to(output.dtype).sum()
         return Losses({"class_loss": loss}, len(labels), {"train_accuracy": hits})

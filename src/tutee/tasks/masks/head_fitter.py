@@ -9,7 +9,8 @@ import torch
 
 from tutee.data.masks.survey import MaskSurvey
 from tutee.evaluation.confusion import confusion, mean_iou, overlaps
-from tutee.nets.segmentation_head import HIDDEN, SegmentationHead, enlarged, pixel_loss
+from tutee.nets.layers.resizing import bilinear
+from tutee.nets.segmentation_head import HIDDEN, SegmentationHead, pixel_loss
 from tutee.system import keyed
 from tutee.tasks.masks.window_features import WindowFeatures
 
@@ -97,6 +98,6 @@ class HeadFitter:
         counts = []
         for some in np.array_split(rows, math.ceil(len(rows) / _BATCH)):
             grids, truth = self.features.batch(some, self.device)
-            logits = enlarged(head(*grids), truth.shape[1:])
+            logits = bilinear(head(*grids), truth.shape[1:])
             counts.append(confusion(truth.cpu().numpy(), logits.argmax(1).cpu().numpy(), logits.shape[1]))
         return mean_iou(overlaps(np.sum(counts, axis=0)))

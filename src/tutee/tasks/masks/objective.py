@@ -16,6 +16,7 @@ from tutee.nets.backbones.adaptor import Adaptor
 from tutee.nets.backbones.levels import dense_levels
 from tutee.nets.segmentation_head import HIDDEN, SegmentationHead, loss_size, pixel_loss
 from tutee.nets.stage import Network
+from tutee.system.devices import sent_like
 from tutee.system.errors import UnreadableImage
 from tutee.tasks.objective import Losses, Objective, with_dense_head
 
@@ -57,6 +58,6 @@ class PixelCrossEntropy(Objective):
     def losses(self, output: Tensor, targets: Tensor) -> Losses:
         size = loss_size((targets.shape[1], targets.shape[2]))
         classes = F.interpolate(targets[:, None], size, mode="nearest-exact")[:, 0]
-        loss = pixel_loss(output, classes.long(), output.new_tensor(self.weights))
+        loss = pixel_loss(output, classes.long(), sent_like(self.weights, output))
         # Unlabelled pixels count in the divisor, which is then the same in every micro-batch.
         return Losses({"pixel_loss": loss}, classes.numel(), {})

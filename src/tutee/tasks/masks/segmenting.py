@@ -16,7 +16,7 @@ from tutee.features.backbone import Backbone
 from tutee.features.extractor import Extractor
 from tutee.features.input_size import nearest_size, size_step
 from tutee.features.network import DENSE, FeatureNetwork
-from tutee.nets.segmentation_head import enlarged
+from tutee.nets.layers.resizing import bilinear
 from tutee.tasks.windowed import Windowed, WindowedImages, by_image, inputs_of
 
 _ENLARGED_VALUES = 2**25
@@ -67,7 +67,7 @@ def _likeliest(logits: Tensor, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
     log_total = logits.new_full(shape, -torch.inf)
     at_once = max(1, _ENLARGED_VALUES // highest.numel())
     for first in range(0, len(logits), at_once):
-        some = enlarged(logits[None, first : first + at_once], shape)[0]
+        some = bilinear(logits[None, first : first + at_once], shape)[0]
         best, place = some.max(0)
         winner = torch.where(best > highest, place + first, winner)
         highest = highest.maximum(best)
@@ -86,7 +86,7 @@ class Segmenter(nn.Module):
         self.windows = windows
 
     def forward(self, images: Tensor) -> Tensor:
-        return enlarged(self.head(*self.features(images)), self.windows.size)
+        return bilinear(self.head(*self.features(images)), self.windows.size)
 
     def segment(self, picture: Picture) -> PixelClasses:
         inputs = inputs_of(picture, self.windows, self.preprocessing, next(self.parameters()))
