@@ -62,6 +62,7 @@ nav:
       - cleaning.md
       - training.md
       - methods.md
+      - networks.md
       - data.md
       - evaluation.md
       - using.md

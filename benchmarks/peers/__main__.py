@@ -16,13 +16,14 @@ from benchmarks.peers.cases import CASES, WITHOUT_ONEDNN
 from tutee.nets.layers.linear import onednn_is_faster
 from tutee.system.devices import cores
 
+_NOT_DATA = {"released": "the repository's history", "anomalib": "`pip install anomalib`"}
 _DEFAULTS = "cpu", "fp32", False
 
 
 def arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
-    parser.add_argument("--data", type=Path, help="holds photos/, cifar10/ and eurosat/; the steps need none")
+    parser.add_argument("--data", type=Path, help="holds the data sets; the steps need none")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--knn-rounds", type=int, default=1, help="each takes over thirty minutes")
     parser.add_argument("--knn-seconds", type=int, default=600, help="of training on each side")
@@ -55,11 +56,11 @@ def in_fresh_process(options, measurement):
 def compared(case, measured, peak, knn_seconds):
     """Ratios are taken within a round. Above 1 tutee is ahead, except that memory is its share of the baseline's."""
     theirs, ours = ([row[case.key] for row in measured[side]] for side in (case.baseline, case.ours))
-    ratios = [a / b if case.key in ("ms", "seconds") else b / a for a, b in zip(theirs, ours, strict=True)]
+    ratios = [a / b if case.key in ("ms", "seconds", "launches") else b / a for a, b in zip(theirs, ours, strict=True)]
     result = {"title": case.title, "against": case.baseline.split()[0].replace("plain", "--no-fast"), "unit": case.unit}
     result |= {"baseline": statistics.median(theirs), "tutee": statistics.median(ours), "target": case.target}
     result |= {"ratio": (ratio := statistics.median(ratios)), "spread": [min(ratios), max(ratios)], "met": None}
-    if case.key == "knn":
+    if case.key == "knn" and case.target:
         in_time = all(row["seconds"] <= knn_seconds for row in measured[case.ours])
         result["met"] = result["tutee"] >= case.target and ratio > 1 and in_time
     elif case.target:
@@ -96,7 +97,7 @@ def main():
         folders = inputs.find(given.data, Path(scratch), wanted, given.embedded_images)
         for name in list(cases):
             if missing := [need for need in cases[name].needs if need not in folders]:
-                need = "the repository's history" if missing[0] == "released" else f"{missing[0]}/ in --data"
+                need = _NOT_DATA.get(missing[0], f"{missing[0]}/ in --data")
                 print(f"Skipping {name}: it needs {need}.", file=sys.stderr)
                 del cases[name]
             elif "released" in cases[name].needs and (given.device, given.precision, given.compile) != _DEFAULTS:

@@ -9,6 +9,7 @@ import time
 
 _COMMANDS = {
     "moco": "pretrain {cifar10} --out {out} --method moco --steps 400",
+    "adapt": "adapt {flowers} --out {out} --steps 200 --batch-size 64 --image-size 112",
     "embed": "embed resnet50 {photos} --out {out}.npz",
     "dry-run": "pretrain {small} --out {out} --dry-run",
     "check": "check {small}",

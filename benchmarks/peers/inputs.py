@@ -1,5 +1,6 @@
 """The images that the cases read."""
 
+import importlib.util
 import io
 import os
 import shutil
@@ -18,7 +19,7 @@ _PHOTOS = _ROOT / "src/tutee/commands/demo/photos"
 
 
 def find(data, scratch, wanted, embedded_images):
-    """Folders by name. `data` may hold photos/, and cifar10/ and eurosat/ or archives of them."""
+    """Folders by name. `data` may hold photos/, and the other sets or archives of them."""
     found = {}
     if "released" in wanted:
         packed = subprocess.run(["git", "-C", _ROOT, "archive", RELEASED, "src"], capture_output=True)
@@ -26,11 +27,13 @@ def find(data, scratch, wanted, embedded_images):
             with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as archive:
                 archive.extractall(scratch, filter="data")
             found["released"] = scratch / "src"
+    if importlib.util.find_spec("anomalib"):
+        found["anomalib"] = scratch
     if "made" in wanted:
         found["made"] = _made(scratch / "made")
     if data and "photos" in wanted and (data / "photos").is_dir():
         found |= {"photos": data / "photos", "large": _enlarged(data / "photos", scratch / "large")}
-    for name in {"cifar10", "eurosat"} & wanted if data else ():
+    for name in {"cifar10", "eurosat", "flowers", "bottles", "tiles"} & wanted if data else ():
         if (data / name).is_dir():
             found[name] = data / name
         elif packed := sorted(data.glob(f"{name}*.tar*")):

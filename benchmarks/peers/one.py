@@ -8,12 +8,19 @@ from types import SimpleNamespace
 
 def main(options, side, work, *arguments):
     given, more = SimpleNamespace(**json.loads(options)), {"fast": False} if side == "plain" else {}
+    if work == "launches":  # The simulated device must come before tutee.
+        from benchmarks.peers.launches import measured
+
+        print(json.dumps(measured(side, *arguments)))
+        return
     if work == "command":
         from benchmarks.peers import commands as module
 
         more = {"source": given.released if side == "released" else str(Path(__file__).parents[2] / "src")}
     elif side == "lightly":
         from benchmarks.peers import with_lightly as module
+    elif side == "anomalib":
+        from benchmarks.peers import with_anomalib as module
     elif side in ("timm", "onnx"):
         from benchmarks.peers import with_timm as module
     else:

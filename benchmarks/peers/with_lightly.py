@@ -67,14 +67,18 @@ def views(given, folder):
     return measure.time_views(make, len(dataset))
 
 
-def _dino(given, images):
+def dino_step(given, images, args=None, head=(384, 2048, 256, 65536), sides=(224, 96)):
     def network(drop_path):
-        vit = timm.create_model("vit_small_patch16_224", num_classes=0, dynamic_img_size=True, drop_path_rate=drop_path)
-        return _placed(nn.Sequential(vit, modules.DINOProjectionHead(384, 2048, 256, 65536)), given)
+        vit = timm.create_model(
+            "vit_small_patch16_224", num_classes=0, dynamic_img_size=True, drop_path_rate=drop_path, **args or {}
+        )
+        return _placed(nn.Sequential(vit, modules.DINOProjectionHead(*head)), given)
 
-    student, teacher, criterion = network(0.1), network(0.0).requires_grad_(False), DINOLoss().to(given.device)
+    student, teacher, criterion = network(0.1), network(0.0).requires_grad_(False), DINOLoss(head[-1]).to(given.device)
     optimizer = _adamw(student, lr=1e-5, weight_decay=0.2)
-    large, small = (torch.randn(n * images, 3, side, side, device=given.device) for n, side in ((2, 224), (8, 96)))
+    large, small = (
+        torch.randn(n * images, 3, side, side).to(given.device) for n, side in zip((2, 8), sides, strict=True)
+    )
 
     def one(large=large, small=small):
         with _autocast(given):
@@ -95,7 +99,7 @@ def _dino(given, images):
 def dino_run(given, folder):
     images, (skipped, timed) = cases.batch_size("dino", given.device), cases.dino_steps(given.device)
     dataset = LightlyDataset(getattr(given, folder), transform=transforms.DINOTransform(n_local_views=8))
-    on_gpu, one = given.device != "cpu", _dino(given, images)
+    on_gpu, one = given.device != "cpu", dino_step(given, images)
     loader = DataLoader(dataset, images, shuffle=True, num_workers=min(16, cores() - 1) * on_gpu, pin_memory=on_gpu)
     for number, (crops, *_) in enumerate(itertools.islice(loader, skipped + timed), 1):
         crops = [x.to(given.device, non_blocking=True) for x in crops]
@@ -177,7 +181,7 @@ def _mae(given, images):
 
 def step(given, name):
     before = measure.peak_mb(given.device)
-    one = {"dino-vit-small": _dino, "dinov2-short": _dinov2, "mae-vit-base": _mae}[name](
+    one = {"dino-vit-small": dino_step, "dinov2-short": _dinov2, "mae-vit-base": _mae}[name](
         given, cases.batch_size(name, given.device)
     )
     return measure.time_steps(one, given.device, before, given.count)
@@ -337,7 +341,7 @@ def race(given, method):
 
 
 def adapt(given):
-    """SimCLR behind the same frozen blocks, with the same views, and with workers if they gain."""
+    """SimCLR behind the same frozen blocks, on all patches of the same views, and with workers if they gain."""
     size, (skipped, timed) = cases.ADAPTING["image_size"], cases.ADAPT_STEPS
     plan = tutee.adapt(f"{given.eurosat}/train", steps=1, dry_run=True, quiet=True, **cases.ADAPTING)
     views, weights = plan["views"], tutee.load(cases.EMBEDDER).backbone.state_dict()

@@ -47,12 +47,11 @@ def views(given, folder, path):
         return measure.time_views(make, len(source))
 
 
-def stepper(given, name, fast=True):
+def stepper(given, name, fast=True, more=None):
     """One step from the middle of a run, on views that are already on the device."""
-    size = cases.batch_size(name, given.device)
-    request = TrainingRequest.of(
-        recipe=name, batch_size=size, fast=fast, workers=0, settings=cases.SMALLER.get(name), **_runtime(given)
-    )
+    settings = {"train.batch_size": cases.batch_size(name, given.device)} | cases.SMALLER.get(name, {}) | (more or {})
+    size = settings["train.batch_size"]
+    request = TrainingRequest.of(recipe=name, fast=fast, workers=0, settings=settings, **_runtime(given))
     built = build_run(resolve_trial(request))
     perturb(built.method)
     with joined(built.device) as world:
@@ -125,20 +124,34 @@ def dino_run(given, folder):
     return {"images_per_s": images * _steps_per_s(tutee.pretrain, getattr(given, folder), *steps, settings, **options)}
 
 
-def adapt(given):
+def adapt(given, precision=None):
     """Of a run that is long enough to evaluate nothing between these steps."""
-    options = cases.ADAPTING | _runtime(given) | {"steps": 1000}
-    options["settings"] = options["settings"] | {"monitor.bank": 256}  # Only shortens the untimed start.
+    options = (
+        cases.ADAPTING | _runtime(given) | {"steps": 1000, "labels": "none", "precision": precision or given.precision}
+    )
+    options["settings"] = options["settings"] | {"train.images": 512, "monitor.guard_images": 0}  # For a quick start.
     rate = _steps_per_s(tutee.adapt, f"{given.eurosat}/train", *cases.ADAPT_STEPS, **options)
     return {"images_per_s": options["batch_size"] * rate}
 
 
-def embed(given):
+def embed(given, precision=None):
     """With the opening of the model and of the folder, which the other sides leave out."""
     tutee.load(cases.EMBEDDER)
     start = time.perf_counter()
-    done = tutee.embed(cases.EMBEDDER, given.embedded, device=given.device, precision=given.precision, quiet=True)
+    done = tutee.embed(
+        cases.EMBEDDER, given.embedded, device=given.device, precision=precision or given.precision, quiet=True
+    )
     return {"images_per_s": done["images"] / (time.perf_counter() - start)}
+
+
+def anomalies(given, name):
+    """`fit` ends by predicting every held-out image. This also counts its threshold, pixel scores and report."""
+    tutee.load(cases.EMBEDDER)
+    options = {"task": "anomaly", "val": cases.HELD_OUT.get(name), "device": given.device, "precision": given.precision}
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        done = tutee.fit(cases.EMBEDDER, getattr(given, name), f"{folder}/run", quiet=True, **options)
+    return {"seconds": time.perf_counter() - start, "auroc": done["scores"]["score"], "verdict": done["verdict"]}
 
 
 def race(given, method):

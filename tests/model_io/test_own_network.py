@@ -16,8 +16,11 @@ from torch import nn
 
 import tutee
 from tests import own_networks
-from tests.support import assert_same, final_state, teacher_folder
+from tests.support import CPU, assert_same, final_state, teacher_folder
 from tutee.cli.main import run as run_command
+from tutee.features.backbone import Backbone
+from tutee.model_io.given_networks import model_name
+from tutee.model_io.locate import open_pretrained
 from tutee.nets.backbones import own_makers
 from tutee.system.errors import Stopped
 
@@ -221,3 +224,41 @@ def test_the_printed_code_runs_without_tutee(name, images, tmp_path):
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     expected = tutee.embed(tmp_path / "run", image, quiet=True)["embeddings"][0]
     np.testing.assert_allclose(json.loads(printed), expected, atol=1e-3)
+
+
+class Awkward(nn.Module):
+    """It has a layer under two names, changes its input in place, and squeezes its output."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.AdaptiveAvgPool2d(1))
+        self.first = self.body[0]
+
+    def forward(self, images):
+        images /= 2
+        return self.body(images).squeeze()
+
+
+def test_an_awkward_and_frozen_network_trains_and_loads(images, tmp_path):
+    network = Awkward().requires_grad_(False)
+    before = network.first.weight.clone()
+    train(images, tmp_path, init=network, labels="none")
+    network.load_state_dict(load_file(tmp_path / "backbone/model.safetensors"))
+    assert not torch.equal(network.first.weight, before)
+    as_loaded, as_run = (tutee.embed(model, images, quiet=True) for model in (tutee.load(tmp_path), tmp_path))
+    np.testing.assert_allclose(as_loaded["embeddings"], as_run["embeddings"], atol=1e-4)
+
+
+def test_the_untrained_baseline_does_not_have_the_given_weights():
+    network = own_networks.with_map()
+    backbone = Backbone(open_pretrained(model_name(network)))
+    assert not torch.equal(backbone.untrained([], 1, CPU).module.network[0].weight, network[0].weight)
+
+
+def test_a_search_notices_that_the_network_s_code_has_changed(images):
+    network = own_networks.Small(lambda x: torch.relu(x))
+    example = next(images.rglob("*.png"))
+    assert tutee.search(network, images, example, image_size=16, quiet=True)["embedded"]
+    assert not tutee.search(network, images, example, image_size=16, quiet=True)["embedded"]
+    network.activation = lambda x: torch.tanh(x)
+    assert tutee.search(network, images, example, image_size=16, quiet=True)["embedded"]

@@ -61,6 +61,9 @@ WRITERS = {
     "masks": Writer("masks", predicting("segmenter", "scenes{}/images")),
     "embed": Writer("e.npz", lambda x, out, n, **o: tutee.embed(model(n), x / "classes0", out, **Q, **o)),
     "parquet": Writer("e.parquet", lambda x, out, n, **o: tutee.embed(model(n), x / "classes0", out, **Q, **o)),
+    "search": Writer(
+        "s.csv", lambda x, out, n, **o: tutee.search(model(n), x / "classes0", x / "scenes0/images", out, **Q, **o)
+    ),
     "export": Writer("model", lambda x, out, n, **o: tutee.export(model(n), out, **o)),
     "onnx": Writer("m.onnx", lambda x, out, n, **o: tutee.export(model(n), out, **o)),
     "fit": Writer("run", lambda x, out, n, **o: tutee.fit(model(0), x / f"classes{n}", out, **Q, **o)),

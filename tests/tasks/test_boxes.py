@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 
 import numpy as np
 import pytest
@@ -181,3 +182,18 @@ def test_the_card_repeats_predict(fitted, tmp_path, monkeypatch):
     for name in write_scenes(tmp_path, 4, 5, size=(72, 64)):
         expected = tutee.load(run).predict(tmp_path / name)
         assert predict(np.array(Image.open(tmp_path / name))) == [pytest.approx(box, abs=0.02) for box in expected]
+
+
+def test_turned_pictures_are_fine_tuned_and_their_results_lie_as_their_coco_file_does(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for part, count, seed in (("train", 20, 0), ("valid", 10, 1)):
+        truth_file = write_coco(tmp_path / "data" / part, write_scenes(tmp_path / "data" / part, count, seed))
+        for file in truth_file.parent.glob("*.png"):
+            Image.open(file).save(file, exif=exif)
+    tuning = {"finetune": True, "steps": 2, "image_size": (64, 48)}
+    tutee.fit(teacher_folder("vit"), tmp_path / "data", tmp_path / "run", **tuning, **QUIET)
+    scores = tutee.predict(tmp_path / "run", truth_file.parent, tmp_path / "r.json", **QUIET)["scores"]
+    precisions = by_pycocotools(COCO(truth_file), json.loads((tmp_path / "r.json").read_text()))[0]
+    assert scores["score"] == pytest.approx(precisions[precisions >= 0].mean(), abs=1e-3)
+    assert scores["score"] > 0.2

@@ -140,3 +140,7 @@ def test_the_card_repeats_predict(fitted, tmp_path, monkeypatch):
     run, image = fitted[0] / "run", fitted[0] / "data/0_1.png"
     found = predict_by_card(run, tmp_path, monkeypatch)(np.array(Image.open(image)))
     assert found == pytest.approx(tutee.load(run).predict(image), abs=0.05)
+
+
+def test_a_point_among_hundreds_may_mark_thousands():
+    assert list(parse_numbers(["850", "1.200", "990"]).faults) == ["1.200"]

@@ -11,6 +11,7 @@ import tutee
 from tests.pictures import read_rows, write_rows
 from tests.support import teacher_folder
 from tests.tasks.support import QUIET, predict_by_card, write_scenes
+from tutee.data.tables.label_cells import parse_labels
 from tutee.evaluation.orders import Order
 from tutee.evaluation.solver import logistic_regression
 
@@ -115,3 +116,16 @@ def test_the_card_repeats_predict(fitted, tmp_path, monkeypatch):
     expected = tutee.load(run).predict(image)
     assert found["prediction"] == expected["prediction"]
     assert found["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("cells", "tags"),
+    [
+        (["leaf spot", "rust", "powdery mildew"], ["leaf spot", "rust", "powdery mildew"]),
+        (["1", "2", "1,2", "0,2"], ["1", "2", "1;2", "0;2"]),
+        (["['a' 'b']", "['b']", "[1 2]"], ["a;b", "b", "1;2"]),
+        (["[a, b]", "[b]"], ["a;b", "b"]),
+    ],
+)
+def test_cells_under_the_heading_tags(cells, tags):
+    assert parse_labels(dict.fromkeys(cells, 3), "tags", None) == ("tags", dict(zip(cells, tags, strict=True)))

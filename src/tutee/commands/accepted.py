@@ -11,10 +11,10 @@ def _under(section: str, *names: str) -> frozenset[str]:
 
 
 _FILES = _under("data", "train", "layout", "labels", "masks", "exclude", "splits", "frame_rate")
-_COLUMNS = _under("data", "image_column", "label_column", "label_type", "good")
+_COLUMNS = _under("data", "image_column", "label_column", "label_type")
 _PIXELS = _under("data", "bands", "range", "tile", *LIMITS)
 _SCORING = _under("data", "val", "val_share", "group", "max_classes", "max_unreadable")
-_MASKS = _under("data", "ignore", "mask_values")
+_TARGETS = _under("data", "ignore", "mask_values", "good")
 _MODEL = frozenset(("backbone.name", "views.size"))
 _RUNNING = _under("runtime", "device", "fast", "precision", "workers")
 _READING = _FILES | _COLUMNS | _PIXELS | _RUNNING
@@ -23,9 +23,9 @@ ACCEPTED = {
     "check": _READING | _SCORING | _MODEL | _under("data", "channels", "dtype"),
     "embed": _READING | _MODEL | {"runtime.devices"},
     "search": _READING | _MODEL | {"runtime.devices"},
-    "predict": _READING | {"runtime.devices", "backbone.name", "data.group", "data.ignore"},
-    "eval": _READING | _SCORING | _MASKS | _MODEL | {"runtime.devices", "train.seed", "data.max_compared"},
-    "fit": _READING | _SCORING | _MASKS | _MODEL | {"train.seed", "data.max_compared", "data.shrink"},
+    "predict": _READING | {"runtime.devices", "backbone.name", "data.group", "data.ignore", "data.good"},
+    "eval": _READING | _SCORING | _TARGETS | _MODEL | {"runtime.devices", "train.seed", "data.max_compared"},
+    "fit": _READING | _SCORING | _TARGETS | _MODEL | {"train.seed", "data.max_compared", "data.shrink"},
 }
 
 

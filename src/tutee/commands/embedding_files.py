@@ -95,8 +95,8 @@ def _csv(file: Path, source: Source, pieces: Pieces) -> None:
                 )
             for number, row in zip(numbers.tolist(), arrays["embeddings"].tolist(), strict=True):
                 path = source.path(number)
-                place = frame_csv_cells(path) if of_frames else ()
-                writer.writerow([path_cell(path), *place, *(float(f"{value:.9g}") for value in row)])
+                moment = frame_csv_cells(path) if of_frames else ()
+                writer.writerow([path_cell(path), *moment, *(float(f"{value:.9g}") for value in row)])
 
 
 _WRITERS = {".npz": _npz, ".parquet": _parquet, ".csv": _csv}

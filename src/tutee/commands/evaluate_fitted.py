@@ -74,7 +74,7 @@ def _lead(first: Tally, other: Tally) -> Difference | None:
 
 
 def _score(model: NamedModel, options: SharedOptions) -> tuple[ScoredResult, Tally]:
-    task = model.required_task()
+    task = model.required_task().scored_by(options.data)
     with terminal.waiting("Opening the images"):
         if options.data.val or options.val:
             images, data, scorable, held_out = _new_images(model, options)
@@ -92,7 +92,7 @@ def _score(model: NamedModel, options: SharedOptions) -> tuple[ScoredResult, Tal
 
 
 def _new_images(model: NamedModel, options: SharedOptions) -> _ToScore:
-    task = model.required_task()
+    task = model.required_task().scored_by(options.data)
     data = model.reading(options.data).model_copy(update={"train": options.data.val, "val": ()})
     opened = open_for(model, data, options.val)
     chosen = scored_part(opened)
@@ -104,7 +104,7 @@ def _new_images(model: NamedModel, options: SharedOptions) -> _ToScore:
 
 
 def _its_held_out_images(model: NamedModel, options: SharedOptions) -> _ToScore:
-    task = model.required_task()
+    task = model.required_task().scored_by(options.data)
     tasks.check_settings(type(task), options.data)
     fit = model.fitted_run.read()
     if not (fit and fit.data.get("train") and (fit.scores or fit.with_twins)):

@@ -66,6 +66,13 @@ class Model(nn.Module):
             self._restore_method(source, run)
         self.eval()
 
+    @property
+    def pretrained_cfg(self) -> dict[str, Any]:
+        """Its input in timm's terms, by which the verbs know it when it is given to them as a model."""
+        own = self._preprocessing
+        steps = {name: getattr(own, name) for name in ("mean", "std", "crop_pct", "crop_mode", "interpolation")}
+        return steps | {"input_size": (own.pixel_format.channels, *own.size)}
+
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(images)
 

@@ -60,7 +60,7 @@ def _predict(options: PredictOptions) -> PredictResult:
     shared = options.shared
     check_architecture_is_needed([options.run], shared.architecture)
     model = NamedModel(options.run)
-    task = model.required_task()
+    task = model.required_task().scored_by(shared.data)
     if options.threshold is not None:
         task = task.with_threshold(options.threshold)
     if shared.runtime.precision == "int8":
@@ -72,7 +72,8 @@ def _predict(options: PredictOptions) -> PredictResult:
     data = model.reading(shared.data)
 
     with contextlib.ExitStack() as stack:
-        output = stack.enter_context(task.writer.output(options.out, options.run, shared.overwrite).claimed())
+        output = task.writer.output(options.out, options.run, shared.overwrite)
+        stack.enter_context(output.claimed())
         maps = _maps_output(options, options.maps) if options.maps else None
         if maps:
             stack.enter_context(maps.claimed())

@@ -108,6 +108,8 @@ class Backbone:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             module = self.architecture.create()
+            if self.architecture.own_maker:  # It was built with whatever weights the user's object has.
+                module.forget_weights()
         random = Backbone.of_module("untrained", self.architecture, module, self.preprocessing)
         return random.with_statistics_of(batches, device)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tutee.features.backbone import Backbone
 from tutee.features.network import FeatureSpec
+from tutee.model_io.own_folder import fixed_image_features
 from tutee.system import cache
 from tutee.system.devices import inference_is_fast, inference_precision
 
@@ -20,7 +21,11 @@ def identity_of(backbone: Backbone, spec: FeatureSpec, device: torch.device) -> 
     weights = backbone.weights
     model = (weights.checksum(), weights.architecture, weights.antialias, backbone.preprocessing, spec)
     arithmetic = (device.type, inference_precision.get(), inference_is_fast.get())
-    return hashlib.sha256(ascii((model, arithmetic)).encode()).digest()
+    code = []
+    if weights.architecture.own_maker:  # Its code may have changed in a way that its name does not show.
+        input_size = (weights.channels, *weights.preprocessing.size)
+        code = fixed_image_features(weights.architecture, weights.state, input_size).tolist()
+    return hashlib.sha256(ascii((model, arithmetic, *code)).encode()).digest()
 
 
 class FeatureCache:

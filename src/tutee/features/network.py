@@ -44,7 +44,7 @@ class FeatureNetwork(nn.Module):
     def __init__(self, model: Any, preprocessing: Preprocessing, spec: FeatureSpec, fast: bool) -> None:
         super().__init__()
         self.spec = spec
-        self._model_name = type(model).__name__
+        self._model_name = getattr(model, "title", type(model).__name__)
         if fast:
             model = for_inference(model)
         adaptor = adaptor_for(model)(model, preprocessing.size, fast=fast)

@@ -53,7 +53,9 @@ def quantised(backbone: Backbone, images: Source, portable: bool = False) -> Qua
     model = for_inference(backbone.module)
     expected = model(checking)
     if not use_integers(model, calibrating, 127 if adds_up_in_32_bits() and not portable else 63):
-        logger.info(f"int8 is for wide linear layers, and {backbone.name} has none, so it runs in fp32.")
+        logger.info(
+            f"int8 is for wide linear layers in timm's models, and {backbone.name} has none, so it runs in fp32."
+        )
     cosines = F.cosine_similarity(model(checking), expected)
     agreement = Agreement(median=float(cosines.median()), least=float(cosines.min()), images=len(cosines))
     if not agreement.median >= _LEAST_MEDIAN:

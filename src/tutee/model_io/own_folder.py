@@ -29,7 +29,9 @@ class _Record(BaseModel):
 
 
 @torch.no_grad()
-def _features(architecture: Architecture, state: Mapping[str, Tensor], input_size: tuple[int, int, int]) -> Tensor:
+def fixed_image_features(
+    architecture: Architecture, state: Mapping[str, Tensor], input_size: tuple[int, int, int]
+) -> Tensor:
     """Return the first features of an image of fixed waves."""
     with torch.random.fork_rng(devices=[]):
         model = architecture.create()
@@ -41,7 +43,7 @@ def _features(architecture: Architecture, state: Mapping[str, Tensor], input_siz
 def write_record(
     folder: Path, architecture: Architecture, state: Mapping[str, Tensor], input_size: tuple[int, int, int]
 ) -> None:
-    record = _Record(input_size=input_size, features=_features(architecture, state, input_size).tolist())
+    record = _Record(input_size=input_size, features=fixed_image_features(architecture, state, input_size).tolist())
     write_json(folder / RECORD_FILE, OWN_NETWORK.stamped(record.model_dump()))
 
 
@@ -49,7 +51,7 @@ def check_record(name: str, file: Path, architecture: Architecture, state: Mappi
     """Refuse a network that makes other features of these weights than the one that they were stored from."""
     record = OWN_NETWORK.read(file, _Record)
     expected = torch.tensor(record.features)
-    found = _features(architecture, state, record.input_size)
+    found = fixed_image_features(architecture, state, record.input_size)
     if found.shape != expected.shape or (found - expected).norm() > _TOLERANCE * expected.norm():
         raise NetworkNeeded(
             f"{architecture.meta_model.title} has the layers of {name}, and computes something else with them; "

@@ -222,7 +222,7 @@ class Network(nn.Module):
         self._graph = _compiled(self._through, options)
 
     def forward(self, flow: Flow, context: Context) -> Flow:
-        graph = None if context.tap else self._graph
+        graph = None if context.tap or any(stage.recompute for stage in self.stages) else self._graph
         factors = self._drop_factors(flow, context) if graph or context.device.type != "cpu" else {}
         flow = flow | factors
         rest = self.stages

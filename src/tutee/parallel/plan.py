@@ -106,7 +106,7 @@ class Plan:
         self.teacher = self.place(self.method.teacher or Network([], "teacher"))
         self.forward: nn.Module = self.student
         runtime = self.settings.runtime
-        if runtime.compile and self.layout.plan == "single" and not runtime.recompute:
+        if runtime.compile and self.layout.plan == "single":
             for network in (self.student, self.teacher):
                 network.compile_whole(mode="reduce-overhead" if runtime.replay else None)
 

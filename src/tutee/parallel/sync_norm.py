@@ -1,4 +1,4 @@
-"""BatchNorm over all replicas' parts of a micro-batch. torch's own refuses the CPU, and on CUDA waits for the device."""
+"""BatchNorm over all replicas' parts of a micro-batch. torch's own refuses the CPU, and waits for a GPU."""
 
 import functools
 from typing import Any

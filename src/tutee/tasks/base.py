@@ -281,6 +281,10 @@ class Task(BaseModel, ABC):
         """Return what a user of the ONNX file needs beside the preprocessing."""
         return {}
 
+    def scored_by(self, data: Reading) -> Self:
+        """Return the task as it reads the targets of new images under these settings."""
+        return self
+
     def check_takes_int8(self) -> None:
         """Refuse a backbone in int8, if its rounding would break what the answers promise."""
 

@@ -66,14 +66,19 @@ def estimate(built: BuiltRun) -> Estimate:
 
 
 def memory_use(built: BuiltRun) -> MemoryUse:
-    return _memory_use(built, _try_steps(built, 2))
+    """Two trials tell activations from what a step keeps whatever its batch, such as its weights in bf16."""
+    few, more = (_try_steps(built, images) for images in (2, 6))
+    if more.images == few.images:
+        return _memory_use(built, more)
+    per_image = max(0, more.activation_bytes - few.activation_bytes) / (more.images - few.images)
+    return MemoryUse(few.state_bytes + few.activation_bytes - few.images * per_image, per_image / built.layout.replicas)
 
 
 def _try_steps(built: BuiltRun, images: int) -> _Trial:
     device = built.device
     small = _with_batch(built.resolved, images)
     plan = Plan(spare_method(built.method, small), World(device))
-    train_step = TrainStep(plan)
+    train_step = TrainStep(plan, saves_memory=False)
     middle = small.timeline.steps // 2
     batches = make_loader(small, plan).batches(range(middle, middle + 2), 0, device)
 
@@ -125,7 +130,7 @@ def _noting_saved_tensors() -> Iterator[dict[int, int]]:
         if tensor.layout == torch.strided:
             storage = tensor.untyped_storage()
             saved_bytes[storage.data_ptr()] = storage.nbytes()
-        return tensor
+        return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         yield saved_bytes

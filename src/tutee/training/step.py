@@ -84,7 +84,9 @@ class _Attempt:
 class TrainStep:
     """The optimiser, the EMA and the loss scale around a plan's passes."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, saves_memory: bool = True) -> None:
+        """With `saves_memory`, a step that runs out of a GPU's memory is tried again with less."""
+        self._saves_memory = saves_memory and plan.layout.plan == "single"
         self.plan = plan
         self.method = plan.method
         self.settings = plan.settings
@@ -156,7 +158,7 @@ class TrainStep:
                 return self._attempt(step, batch, upcoming, flags, counts=None)
             except torch.OutOfMemoryError:
                 saving = next_saving(plan.settings, plan.student, replicas=1)
-                if saving is None or plan.layout.plan != "single":
+                if saving is None or not self._saves_memory:
                     raise
             # Outside the handler, whose traceback holds the activations.
             logger.warning(f"The device ran out of memory, so the run goes on with {saving.description}.")

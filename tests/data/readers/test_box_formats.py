@@ -125,3 +125,44 @@ def test_check_draws_the_boxes_and_reports_the_faulty_ones(tmp_path):
     assert [fault.partition(") ")[2] for fault in first] == endings
     assert "cannot read" in json.dumps(second)
     assert "Faulty boxes" in (tmp_path / "c.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("width,height,class,left,top,box_width,box_height", "64,48,red,16,12,16,12"),
+        ("cell_type,xmin,ymin,xmax,ymax", "red,16,12,32,24"),
+        ("class,xmin,ymin,xmax,ymax", "red,25%,25%,50%,50%"),
+        ("class,xmin,ymin,xmax,ymax,width,height", "red,16,12,32,24,16,12"),
+    ],
+)
+def test_tables_with_other_headings_and_units(header, cells, tmp_path):
+    write_scenes(tmp_path, 2)
+    nothing = ",".join(["NaN"] * len(header.split(",")))
+    (tmp_path / "t.csv").write_text(f"filename,{header}\n0_0.png,{cells}\n0_1.png,{nothing}\n")
+    assert boxes_in(tmp_path / "t.csv") == {"0_0.png": [["red", 16, 12, 32, 24]], "0_1.png": []}
+
+
+@pytest.mark.parametrize(
+    ("header", "reason"),
+    [("width,height,class", "boxes of a picture of 96x128"), ("a,b,shape", "may hold the boxes' classes")],
+)
+def test_a_table_that_contradicts_its_pictures_or_hides_its_classes_is_refused(header, reason, tmp_path):
+    write_scenes(tmp_path, 2)
+    rows = [f"filename,{header},xmin,ymin,xmax,ymax", "0_0.png,128,96,red,1,1,9,9", "0_1.png,128,96,blue,1,1,9,9"]
+    (tmp_path / "t.csv").write_text("\n".join(rows))
+    with pytest.raises(tutee.InputError, match=reason):
+        boxes_in(tmp_path / "t.csv")
+
+
+def test_key_points_are_no_outline_and_any_yaml_file_is_no_description(tmp_path):
+    write_scenes(tmp_path / "images", 5)
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels/0_0.txt").write_text("0 .5 .5 .25 .25 .45 .45 2 .55 .55 2")
+    (tmp_path / "environment.yml").write_text("name: mine")
+    source = open_images(Reading.of({"train": [str(tmp_path)]})).source
+    assert (source.index.column("boxes").codes >= 0).sum() == 1
+    with pytest.raises(tutee.InputError, match="kpt_shape"):
+        BoxReader(source).read(0, (48, 64), 1)
+    (tmp_path / "data.yaml").write_text("names: [red]\nkpt_shape: [2, 3]")
+    assert boxes_in(tmp_path)["0_0.png"] == [["red", 24, 18, 40, 30]]

@@ -176,3 +176,33 @@ def test_the_verbs_give_a_row_for_each_frame(clips, tmp_path):
 def test_a_run_that_passed_videos_over_still_does():
     stored = {"format": 3, "method": {"name": "dino"}, "data": {"dtype": "uint8"}}
     assert SETTINGS.upgrade(stored, "config.toml")["data"]["frame_rate"] == 0
+
+
+@pytest.mark.parametrize("cells", [{"time": 1}, {"xmin": 1, "ymin": 1, "xmax": 9, "ymax": 9}])
+def test_rows_about_a_moment_must_name_a_frame(cells, tmp_path):
+    write_video(tmp_path / "data/a.mp4")
+    whole = write_rows(tmp_path / "whole.csv", [{"path": "data/a.mp4", "label": "x", **cells}])
+    for data, labels in ((whole, None), (tmp_path / "data", whole)):
+        with pytest.raises(tutee.InputError, match=r"such as clip\.mp4#1500ms"):
+            table_of(data, tmp_path, labels=labels)
+    exact = write_rows(tmp_path / "exact.csv", [{"path": "data/a.mp4#1000ms", "label": "x", **cells}])
+    rows, _ = table_of(tmp_path / "data", tmp_path, labels=exact)
+    assert [row["label"] for row in rows] == ["", "", "x", *[""] * 5]
+
+
+def test_a_live_photo_s_video_is_not_its_mask(tmp_path):
+    for number in range(4):
+        write_video(tmp_path / f"data/IMG_{number}.MOV")
+        save(tmp_path / f"data/IMG_{number}.JPG", frame_pixels(number))
+    assert len(table_of(tmp_path / "data", tmp_path)[0]) == 36
+
+
+def test_a_palette_survives_a_seek(tmp_path):
+    palette = np.full((256, 4), 255, np.uint8)
+    palette[:, 1:] = np.arange(256)[::-1, None]
+    with av.open(str(tmp_path / "a.avi"), "w") as container:
+        stream = container.add_stream("rawvideo", rate=2, width=16, height=16, pix_fmt="pal8")
+        for number in range(4):
+            indices = np.full((16, 16), 10 * number, np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray((indices, palette), format="pal8")))
+    assert open_source([tmp_path]).read(2).pixels.mean() == 235

@@ -219,4 +219,5 @@ class ViewMaker:
         if self.shrink:
             return Shrunk(self.source, self.pixel_format, self.shrink).read(number)
         picture = self.source.read(number, self.pixel_format, reduction)
-        return Picture(self.pixel_format.conform(self.pixel_format.samples(picture)), picture.size)
+        pixels = self.pixel_format.conform(self.pixel_format.samples(picture))
+        return Picture(pixels, picture.size, orientation=picture.orientation)

@@ -71,3 +71,9 @@ def upright(corners: np.ndarray, size: tuple[int, int], orientation: int) -> np.
     if orientation in SIDEWAYS:
         corners = transposed(corners)
     return mirrored(corners, size, across=orientation in (2, 3, 6, 7), down=orientation in (3, 4, 7, 8))
+
+
+def as_stored(corners: np.ndarray, size: tuple[int, int], orientation: int) -> np.ndarray:
+    """Invert `upright`."""
+    corners = mirrored(corners, size, across=orientation in (2, 3, 6, 7), down=orientation in (3, 4, 7, 8))
+    return transposed(corners) if orientation in SIDEWAYS else corners

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -40,9 +40,11 @@ def _around(points: Any) -> list[float]:
 
 
 def from_cell(cell: str) -> Annotation:
+    """A box is its class and its corners, and then perhaps the height and the width of its picture."""
     rows = json.loads(cell)
-    boxes = Boxes.of([str(row[0]) for row in rows], [row[1:] for row in rows])
-    return Annotation(boxes, in_shares=bool(np.abs(boxes.corners).max(initial=0) < 1.5))
+    boxes = Boxes.of([str(row[0]) for row in rows], [row[1:5] for row in rows])
+    size = _size(*rows[0][5:]) if rows and rows[0][5:] else None
+    return Annotation(boxes, size, in_shares=bool(np.abs(boxes.corners).max(initial=0) < 1.5))
 
 
 def from_voc(file: str) -> Annotation:
@@ -76,17 +78,30 @@ def from_labelme(file: str) -> Annotation:
     return Annotation(boxes, _size(content.get("imageHeight"), content.get("imageWidth")))
 
 
-def from_yolo(file: str, names: Mapping[int, str] | None) -> Annotation:
+class YoloDescription(NamedTuple):
+    """What a data.yaml or a list of names says."""
+
+    names: dict[int, str] | None = None
+    has_key_points: bool = False
+
+
+def from_yolo(file: str, description: YoloDescription) -> Annotation:
     """A line has the class, and then the centre and the size, or else the points of an outline."""
+    names = description.names
     classes = []
     corners = []
     for line in filter(str.strip, read_text(file).content.splitlines()):
         number, *values = (float(word.replace(",", ".")) for word in line.split())
         if not number.is_integer() or (names and number not in names):
             raise InputError(f"{file} has the class {number:g}, which its list of names lacks")
-        if len(values) < 6 or len(values) % 2:  # A confidence or key points may follow.
+        if len(values) < 6 or description.has_key_points:  # A confidence or key points may follow.
             x, y, width, height = values[:4]
             values = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+        elif len(values) % 2 or max(values) >= 2:
+            raise InputError(
+                f"{file} has the line '{line.strip():.60}', which is neither a box nor an outline in shares from 0 to "
+                "1; if it has key points, give kpt_shape in data.yaml"
+            )
         else:
             values = _around(values)
         if max(values) > 2:
@@ -96,18 +111,18 @@ def from_yolo(file: str, names: Mapping[int, str] | None) -> Annotation:
     return Annotation(Boxes.of(classes, corners), in_shares=True)
 
 
-def yolo_names(folder: str) -> dict[int, str] | None:
-    """Return the classes' names from the nearest data.yaml or list, in a folder of box files or above it."""
+def yolo_description(folder: str) -> YoloDescription:
+    """Read the nearest data.yaml or list, in a folder of box files or above it."""
     for place in (Path(folder), *Path(folder).parents)[:_FOLDERS_SEARCHED]:
         found = dict(_names_in(place))
-        if len({tuple(names.items()) for names in found.values()}) > 1:
+        if len({str(description.names) for description in found.values()}) > 1:
             raise InputError(f"{' and '.join(found)} give the classes different names; remove one")
         if found:
             return next(iter(found.values()))
-    return None
+    return YoloDescription()
 
 
-def _names_in(folder: Path) -> Iterator[tuple[str, dict[int, str]]]:
+def _names_in(folder: Path) -> Iterator[tuple[str, YoloDescription]]:
     for file in sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")]):
         try:  # This loader leaves all values as text, so that a class called "no" does not become False.
             description = yaml.load(read_text(file).content, yaml.BaseLoader)
@@ -115,11 +130,15 @@ def _names_in(folder: Path) -> Iterator[tuple[str, dict[int, str]]]:
             continue
         names = description.get("names") if isinstance(description, dict) else None
         if isinstance(names, list):
-            yield os.fspath(file), dict(enumerate(names))
-        elif isinstance(names, dict):
-            yield os.fspath(file), {int(number): name for number, name in sorted(names.items(), key=_by_number)}
+            names = dict(enumerate(names))
+        if isinstance(names, dict):
+            numbered = {int(number): name for number, name in sorted(names.items(), key=_by_number)}
+            yield os.fspath(file), YoloDescription(numbered, "kpt_shape" in description)
     for file in filter(Path.is_file, (folder / name for name in _NAME_LISTS)):
-        yield os.fspath(file), dict(enumerate(map(str.strip, read_text(file).content.strip().splitlines())))
+        yield (
+            os.fspath(file),
+            YoloDescription(dict(enumerate(map(str.strip, read_text(file).content.strip().splitlines())))),
+        )
 
 
 def _by_number(entry: tuple[str, str]) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tutee.data.boxes import formats
 from tutee.data.boxes.boxes import Boxes, areas, clipped, overlaps, upright
-from tutee.data.boxes.formats import Annotation
+from tutee.data.boxes.formats import Annotation, YoloDescription
 from tutee.data.images.picture import SIDEWAYS
 from tutee.data.masks.cells import COCO_CELL, MaskCells
 from tutee.data.masks.shapes import MALFORMED, CocoImage
@@ -27,6 +27,11 @@ class Checked(NamedTuple):
     faults: list[str]
 
 
+def was_not_turned(drawn_on: tuple[int, int] | None, size: tuple[int, int], orientation: int) -> bool:
+    """Whether boxes were drawn on a picture's stored pixels, by a tool that ignored its EXIF turn."""
+    return drawn_on == size[::-1] != size and orientation in SIDEWAYS
+
+
 class BoxReader:
     """Reads the boxes of a source's images. It keeps what several images share, such as a COCO file."""
 
@@ -34,7 +39,7 @@ class BoxReader:
         self.source = source
         self._cells = source.index.column("boxes")
         self._coco = MaskCells("")
-        self._yolo_names: dict[str, dict[int, str] | None] = {}
+        self._yolo: dict[str, YoloDescription] = {}
 
     def read(self, number: int, size: tuple[int, int], orientation: int) -> Checked:
         """Return the boxes of an image that has this upright size and EXIF orientation."""
@@ -43,7 +48,7 @@ class BoxReader:
         corners = boxes.corners
         if in_shares:
             corners = corners * [width, height, width, height]
-        elif drawn_on == (width, height) != size and orientation in SIDEWAYS:  # The tool did not turn the picture.
+        elif was_not_turned(drawn_on, size, orientation):
             corners = upright(corners, size, orientation)
         elif drawn_on not in (None, size) and len(corners):
             assert drawn_on
@@ -86,9 +91,9 @@ class BoxReader:
         if cell.lower().endswith(".json"):
             return formats.from_labelme(cell)
         folder = os.path.dirname(cell)
-        if folder not in self._yolo_names:
-            self._yolo_names[folder] = formats.yolo_names(folder)
-        return formats.from_yolo(cell, self._yolo_names[folder])
+        if folder not in self._yolo:
+            self._yolo[folder] = formats.yolo_description(folder)
+        return formats.from_yolo(cell, self._yolo[folder])
 
 
 def _checked(boxes: Boxes, size: tuple[int, int]) -> Checked:

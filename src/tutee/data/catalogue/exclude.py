@@ -64,7 +64,7 @@ def _listed_in(catalogue: Catalogue, file: str) -> np.ndarray:
         return np.zeros(len(catalogue), bool)
     numbers = matcher.match_rows(table.images, file)
     catalogue.record_unmatched_rows(file, unmatched_cells(table, numbers))
-    numbers = matcher.with_all_frames(table.images, numbers).numbers
+    numbers = matcher.with_all_frames(table, numbers).numbers
     return catalogue.among(numbers[numbers >= 0])
 
 

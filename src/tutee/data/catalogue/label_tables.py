@@ -155,7 +155,7 @@ def read_tables(catalogue: Catalogue, files: Sequence[str], wanted: Wanted, for_
             _set_default_part(table, part_of[file])
 
         numbers = matcher.match_rows(table.images, file, list(table.columns.get("split", ())))
-        matches = matcher.with_all_frames(table.images, numbers)
+        matches = matcher.with_all_frames(table, numbers)
         named[matches.numbers[matches.numbers >= 0]] = True
         for name in filter(table.columns.__contains__, _COLUMNS):
             column = _by_image(catalogue, table, name, matches)

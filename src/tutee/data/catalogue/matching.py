@@ -12,6 +12,7 @@ import numpy as np
 
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.catalogue.inventory import numbers_of, prefer
+from tutee.data.tables.table import Table
 from tutee.data.videos.names import file_of, frame_named
 from tutee.data.words import SPLIT_WORDS, Role, parse_split, stem, words
 from tutee.system.errors import InputError, some
@@ -139,13 +140,15 @@ class Matcher:
                 found[row] = -1
         return np.array(found, np.int64)
 
-    def with_all_frames(self, cells: Sequence[str], numbers: np.ndarray) -> Matches:
+    def with_all_frames(self, table: Table, numbers: np.ndarray) -> Matches:
         """Repeat each row that names a whole video for all of its frames. `numbers` comes from `match_rows`."""
         if not self._frames:
             return Matches(np.arange(len(numbers)), numbers)
         images = []
-        for cell, number in zip(cells, numbers.tolist(), strict=True):
+        for cell, number in zip(table.images, numbers.tolist(), strict=True):
             names_video = number >= 0 and not frame_named(cell) and int(self._videos[number]) in self._frames
+            if names_video:
+                table.check_holds_for_whole_videos()
             images.append(self._frames[int(self._videos[number])] if names_video else [number])
         return Matches(np.repeat(np.arange(len(images)), list(map(len, images))), np.concatenate(images))
 

@@ -32,6 +32,10 @@ def _may_be_coco(file: str) -> bool:
     return any(key in head for key in _TOP_LEVEL_KEYS)
 
 
+def _boxes_of(image: CocoImage) -> list[str]:
+    return sorted(f"{each.category} {each.box}" for each in image.objects)
+
+
 class _Annotations:
     """Collects what a data set's COCO files say about its pictures."""
 
@@ -41,6 +45,7 @@ class _Annotations:
         self.files: set[str] = set()
         self.masks: dict[int, MaskSource] = {}
         self.boxes: dict[int, str] = {}
+        self._boxed: dict[int, CocoImage] = {}
         self.parts: dict[int, Role] = {}
         self.refusal: str | None = None
 
@@ -59,7 +64,7 @@ class _Annotations:
             return
 
         self.files.add(file)
-        self.boxes |= {number: image.cell for number, image in matched}
+        self._add_boxes(matched)
         self._add_parts(file, matched)
         if any(each.segmentation for image in images for each in image.objects):
             self._add_masks(file, matched)
@@ -76,6 +81,16 @@ class _Annotations:
         if matched and missing:
             logger.info(f"{len(missing):,} images of {file} are not in the data; the first is '{missing[0]}'.")
         return matched
+
+    def _add_boxes(self, matched: _Matched) -> None:
+        for number, image in matched:
+            earlier = self._boxed.setdefault(number, image)
+            if _boxes_of(earlier) != _boxes_of(image):
+                self.refusal = (
+                    f"{earlier.cell} and {image.cell} give {self.catalogue.source.path(number)} different boxes; "
+                    "move one of them out of the data"
+                )
+            self.boxes[number] = image.cell
 
     def _add_parts(self, file: str, matched: _Matched) -> None:
         split = parse_split(os.path.splitext(os.path.basename(file))[0])

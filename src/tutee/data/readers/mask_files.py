@@ -129,6 +129,13 @@ def find_mask_files(catalogue: Catalogue, only_named: bool) -> ReaderResult:
     overlays = find_overlays(catalogue)
     discovered = find_candidates(catalogue, catalogue.pictures & catalogue.unlisted() & ~overlays)
     named = Candidates("--masks", catalogue.roles == Role.MASK, is_certain=True)
+
+    is_frame = catalogue.column("video").codes >= 0
+    for kind in (*discovered, named):
+        if kind.is_certain and (kind.files & is_frame).any():
+            refusal = f"{kind.pattern} holds videos, whose compression spoils masks; save those as clip.mp4#1500ms.png"
+            return ReaderResult(lone_masks=set(numbers_of(kind.files)), refusal=refusal)
+    discovered = [kind._replace(files=kind.files & ~is_frame) for kind in discovered if (kind.files & ~is_frame).any()]
     candidates = [*discovered, named] if named.files.any() else discovered
     if not candidates:
         return ReaderResult()

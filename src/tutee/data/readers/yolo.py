@@ -16,6 +16,7 @@ from tutee.data.boxes.boxes import NO_BOXES
 from tutee.data.catalogue.catalogue import Catalogue
 from tutee.data.catalogue.inventory import numbers_of
 from tutee.data.readers.result import ReaderResult
+from tutee.data.videos.names import frame_named
 from tutee.data.words import Role, stem
 from tutee.system.errors import InputError
 from tutee.system.text import read_text
@@ -23,6 +24,7 @@ from tutee.system.text import read_text
 # A later key overrules an earlier one, so a folder that is given for both training and validation trains.
 _SPLIT_KEYS = {"test": Role.TEST, "val": Role.VAL, "train": Role.TRAIN}
 _BOX_LINE = re.compile(rb"\d+(\s+[-+.\deE]+){4,}$")
+_DESCRIBING_KEY = re.compile(rb"""^(\xef\xbb\xbf|{)?["']?(names|nc|train)["']? *:""", re.MULTILINE)
 _SAMPLE_FILES = 32
 
 
@@ -31,7 +33,8 @@ def _box_file(picture: str) -> str:
     above, images, below = picture.rpartition(f"{os.sep}images{os.sep}")
     if not images:
         return ""
-    return os.path.join(above, "labels", os.path.splitext(below)[0] + ".txt")
+    name = below if frame_named(below) else os.path.splitext(below)[0]
+    return os.path.join(above, "labels", name + ".txt")
 
 
 def _hold_boxes(files: Sequence[str]) -> bool:
@@ -82,6 +85,14 @@ def _roles_by_path(file: str) -> dict[str, Role]:
     return roles
 
 
+def _is_description(file: str) -> bool:
+    """Whether this is a data.yaml, and not any other YAML file."""
+    if not file.endswith((".yaml", ".yml")):
+        return False
+    with open(file, "rb") as stream:
+        return _DESCRIBING_KEY.search(stream.read(2**16)) is not None
+
+
 def _parts_in(file: str, paths: Mapping[int, str]) -> dict[int, Role]:
     """Return the part that a YAML file gives each picture. Any file other than a data.yaml gives none."""
     try:
@@ -110,7 +121,7 @@ def read(catalogue: Catalogue, found: ReaderResult) -> ReaderResult | None:
             return None
 
     documents = {texts[file] for file in boxes.values()}
-    descriptions = [file for file in catalogue.source.documents if file.endswith((".yaml", ".yml"))]
+    descriptions = [file for file in catalogue.source.documents if _is_description(file)]
     cells = _with_backgrounds(boxes, paths, is_described=bool(descriptions))
     result = replace(found, boxes=cells, documents=documents, folders_are_classes=False)
     for file in descriptions:

@@ -13,7 +13,7 @@ from tutee.data.sources.source import MaskSource
 from tutee.data.tables.columns import is_file_name
 from tutee.data.tables.headings import Wanted
 from tutee.data.tables.table import read_table
-from tutee.data.videos.names import file_of
+from tutee.data.videos.names import file_of, frame_named, is_video
 from tutee.system.errors import some
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Listing(Files):
     def __init__(self, file: str, wanted: Wanted, frame_rate: float) -> None:
         super().__init__(os.path.dirname(file) or ".", Listed())
         self._masks = MaskCells(self.location)
-        table = read_table(file, self._exists, wanted, _ROWS_LOOKED_AT)
+        table = read_table(file, self._exists, wanted, _ROWS_LOOKED_AT, for_labels=wanted.label_type is not None)
         names_an_image = np.array([is_file_name(cell) or self._exists(cell) for cell in table.images], bool)
         rows = np.flatnonzero(names_an_image)
         if table.repeats_images:
@@ -35,6 +35,8 @@ class Listing(Files):
         names = (spelt(table.images[row]) for row in rows.tolist())
         self.index = Listed((name, file_size(os.path.join(self.location, name))) for name in names)
         self.index.columns = {name: column.take(rows) for name, column in table.columns.items() if column.names}
+        if any(is_video(cell) and not frame_named(cell) for cell in table.images):
+            table.check_holds_for_whole_videos()
         self.sample_videos(frame_rate)
 
         if table.label_choices:

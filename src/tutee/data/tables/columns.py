@@ -7,8 +7,10 @@ from tutee.data.images.formats import IMAGE_SUFFIXES
 from tutee.data.tables.box_columns import BoxColumns, find_box_columns
 from tutee.data.tables.cells import Row, cell_of
 from tutee.data.tables.headings import KEY_WORDS, SHARE, Wanted, heading, label_column, label_columns
+from tutee.data.tables.number_cells import split_number
 from tutee.data.videos.names import is_video
 from tutee.data.words import Role, parse_split, says_mask, says_only_split, words
+from tutee.system.errors import InputError
 
 YES = frozenset({"1", "1.0", "true", "yes"})
 NO = frozenset({"0", "0.0", "false", "no"})
@@ -16,6 +18,9 @@ _SPLIT_HEADINGS = ("split", "set", "subset", "partition", "phase", "usage", "dat
 
 NamesImage = Callable[[str], bool]
 """Says whether a cell names an image that exists."""
+
+
+_OBJECT_WORDS = {"name", "type", "kind", "object", "defect"}
 
 
 def is_file_name(cell: str) -> bool:
@@ -206,11 +211,27 @@ def _guess_labels(columns: Columns, body: _Body, free: Sequence[int], for_labels
         columns.label = free[0]
 
 
+def _class_of_boxes(columns: Columns, body: _Body, files: set[int], file: str) -> int | None:
+    """Return the column that names the objects. Without one they are all of one class, which no text may contradict."""
+    unused = [column for column in _unused_columns(columns, body) if column not in files]
+    named = [column for column in unused if columns.heading(column).rpartition("_")[2] in _OBJECT_WORDS]
+    if len(named) == 1:
+        return named[0]
+    for column in unused:
+        cells = set(filter(None, body.cells(column)))
+        if len(cells) > 1 and not all(map(split_number, cells)):
+            raise InputError(
+                f"the column '{columns.title(column)}' of {file} may hold the boxes' classes; if so give "
+                f"--set data.label_column='{columns.title(column)}', and otherwise add a column headed 'class'"
+            )
+    return None
+
+
 def _unused_columns(columns: Columns, body: _Body) -> list[int]:
     headed = {column for column, cell in enumerate(columns.header) if cell}
     used = {columns.image, columns.label, *columns.one_hot, *columns.extras.values()}
     if columns.box:
-        used.update(columns.box.columns)
+        used.update(columns.box.columns, columns.box.picture_size)
     return [column for column in sorted(headed | body.values.keys()) if column not in used]
 
 
@@ -241,7 +262,7 @@ def find_columns(
     if wanted.label_type is None:
         columns.box = find_box_columns(header, len(set(body.cells(image))) < len(body.rows), file)
     if columns.box and columns.label is None:
-        columns.label = next((column for column, cell in enumerate(header) if heading(cell) == "name"), None)
+        columns.label = _class_of_boxes(columns, body, files, file)
     if not (wanted.label or columns.box):
         taken = files.union(columns.extras.values())
         free = [column for column in body.values if column not in taken]

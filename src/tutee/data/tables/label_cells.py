@@ -25,6 +25,8 @@ NO_TAGS = "[]"
 _SEPARATORS = "|;, "  # In order of preference.
 _NUMBERS_SHARE = 0.8  # Among so many numbers, any other cell is a slip, which is refused by its row.
 _INTEGER = re.compile(r"[-+]?\d+")
+_NUMPY_LIST = re.compile(r"\[ *('[^']*'|\d+)(\s+('[^']*'|\d+))+\]")
+_UNQUOTED_LIST = re.compile(r"\[[^\W\d][^][]*\]")
 _CLASS_WORDS = {"class", "category", "id", "diagnosis", "species", "grade", "level", "type"}
 _LABEL_WORDS = {"label", "labels"}
 _PLURAL_WORDS = {"labels", "tags", "classes", "categories"}
@@ -57,13 +59,15 @@ def missing_labels(cells: Collection[str], has_gaps: bool, is_quoted: Callable[[
 
 
 def _parse_list(cell: str) -> list[str] | None:
-    """Parse a list as JSON or Python writes it, or Label Studio's {"choices": [...]}. Other cells give None."""
+    """Parse a list as JSON, Python or NumPy writes it, or Label Studio's {"choices": [...]}. Other cells give None."""
     if cell[0] + cell[-1] not in ("[]", "{}", "()"):
         return None
+    if _NUMPY_LIST.fullmatch(cell):  # Python would join texts that have no comma between them.
+        return [item.strip("'") for item in re.findall(r"'[^']*'|\d+", cell)]
     try:
         parsed = ast.literal_eval(cell)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
+        return _split(cell[1:-1], ",") if _UNQUOTED_LIST.fullmatch(cell) else None
 
     if isinstance(parsed, dict):
         parsed = parsed.get("choices")
@@ -114,9 +118,12 @@ def _find_separator(cells: Collection[str], title: str, are_tags: bool) -> str |
         if _separates_tags(separator, cells, has_plural_heading):
             return separator
     if are_tags:
-        for separator in _SEPARATORS:
+        for separator in _SEPARATORS.strip():
             if any(separator in cell for cell in cells):
                 return separator
+        # A space may lie within a name, but not within a number, and hardly within every name.
+        if all(cell.replace(" ", "").isdecimal() for cell in cells) or (cells and all(" " in cell for cell in cells)):
+            return " "
     return None
 
 
@@ -126,6 +133,8 @@ def _are_measurements(counts: Mapping[str, int], title: str) -> bool:
     if not numbers or len(numbers) < _NUMBERS_SHARE * len(counts):
         return False
     title_words = set(words(title))
+    if title_words & _PLURAL_WORDS and _separates_tags(",", counts, has_plural_heading=True):  # As in "1,2".
+        return False
     is_plain = len(numbers) == len(counts) and {number.unit for number in numbers} <= {"", "%"}
     # Classes may be named like "10x" or "0.5 mg".
     if not is_plain and len(numbers) < 8 and not any(map(_MEASUREMENT_WORD.fullmatch, title_words)):

@@ -44,6 +44,8 @@ def parse_numbers(cells: Collection[str]) -> Numbers:
     """Read a whole column, since only the other cells can tell whether "1,234" is a thousand or one."""
     parts = {cell: split for cell in cells if (split := split_number(cell))}
     decimal_marks = {mark for split in parts.values() if (mark := _sure_decimal_mark(split.digits))}
+    if not decimal_marks and any(re.fullmatch(r"-?\d{3}", split.digits) for split in parts.values()):
+        decimal_marks = set(_OTHER_MARK)  # Beside 850, "1.200" may well be a thousand.
     units = Counter(split.unit for split in parts.values())
     unit = max(units, key=units.__getitem__, default="")
 

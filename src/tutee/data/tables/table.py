@@ -25,9 +25,12 @@ from tutee.data.tables.label_cells import (
     parse_labels,
     tags_cell,
 )
+from tutee.data.words import words
 from tutee.system.errors import InputError, some
 
 logger = logging.getLogger(__name__)
+
+_MOMENT_WORDS = {"frame", "time", "timestamp", "start", "begin", "end", "stop", "second", "ms"}
 
 
 @dataclass
@@ -43,6 +46,19 @@ class Table:
     """The headings of the columns that might hold labels, if none was recognised."""
     repeats_images: bool = False
     """Whether it has a row for each box. All rows of an image then state all of its boxes."""
+    moment_heading: str | None = None
+    """The heading of a column that may place a row within a video, such as "frame"."""
+
+    def check_holds_for_whole_videos(self) -> None:
+        """Call this if a row names a whole video. It refuses a table whose rows seem to mean only a part of one."""
+        advice = "name each frame as `tutee check --table` does, such as clip.mp4#1500ms"
+        if self.repeats_images:
+            raise InputError(f"{self.file} gives boxes to whole videos; {advice}")
+        if self.moment_heading:
+            raise InputError(
+                f"{self.file} names whole videos, and has the column '{self.moment_heading}'; if its rows hold for "
+                f"whole videos, remove that column, and otherwise {advice}"
+            )
 
 
 def _counts(column: Column) -> dict[str, int]:
@@ -94,6 +110,8 @@ class _TableReader:
                 extras[use].append(shared.setdefault(cell, cell))
 
         table = Table(self.file, images, {use: self._extra_column(use, cells) for use, cells in extras.items()})
+        moments = (column for column in columns.unused if _MOMENT_WORDS.intersection(words(columns.title(column))))
+        table.moment_heading = next(map(columns.title, moments), None)
         if "boxes" in table.columns:
             table.columns["boxes"] = table.columns["boxes"].renamed(lambda cell: lasting_boxes(cell, self.file))
         if columns.one_hot:

@@ -31,6 +31,8 @@ class _Decoder:
         self._video = open_video(file, limits)
         self._frames: Iterator[av.VideoFrame] = iter(())
         self._place: int | None = None
+        if self._video.stream.codec_context.pix_fmt == "pal8":  # The palette comes with the first frame alone.
+            next(self._video.container.decode(self._video.stream), None)
 
     def close(self) -> None:
         self._video.container.close()

@@ -97,7 +97,7 @@ class _Scanner:
             self._errors += 1
         yield from self._decoded(None)
 
-    def _decoded(self, packet: "av.Packet | None") -> list["av.VideoFrame"]:
+    def _decoded(self, packet: "av.Packet[av.VideoStream] | None") -> list["av.VideoFrame"]:
         import av
 
         if packet is None or not packet.is_corrupt:

@@ -107,6 +107,7 @@ class Architecture:
         """Return a model's tensors as a file has them. Those of an own network are under that network's own names."""
         if not self.own_maker:
             return dict(state)
+        state = self.own_maker.traits.with_aliases(state, PREFIX)
         return {key.removeprefix(PREFIX): tensor for key, tensor in state.items()} | self.own_maker.unused_state()
 
     def held_state(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -52,7 +52,7 @@ class _RotaryEmbed(Embed):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """torch calls this to change the type or the device."""
         self._kept_angles.clear()
-        return super()._apply(*args, **kwargs)
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
 class _RotaryBlock(BlockStage):

@@ -138,7 +138,6 @@ def dense_levels(
 
     levels = _tried(backbone, dense_stages(backbone, depths), channels, training)
     if len(levels.shapes[-1]) != 3:
-        raise InputError(
-            f"{type(backbone.model).__name__} gives no grid of features; take a ViT or a convolutional model"
-        )
+        title = getattr(backbone.model, "title", type(backbone.model).__name__)
+        raise InputError(f"{title} gives no grid of features; take a ViT or a convolutional model")
     return levels

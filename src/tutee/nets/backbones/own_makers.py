@@ -124,14 +124,21 @@ def register(maker: Maker) -> str:
 
 def _description(module: nn.Module) -> object:
     """Return what tells a layer from another with the same shapes, in a form that is the same in every process."""
-    if type(module).__module__.startswith("torch."):
-        return type(module).__name__, module.extra_repr()
-    options = {}
-    for key, value in vars(module).items():
-        if not key.startswith("_") and key != "training":
-            options[key] = value if isinstance(value, _PLAIN_VALUES) else getattr(value, "__name__", None)
+    options = {key: value for key, value in vars(module).items() if not key.startswith("_") and key != "training"}
+    description: list[object] = [type(module).__name__, {key: _plain(value) for key, value in options.items()}]
     code = getattr(module.forward, "__code__", None)
-    return type(module).__name__, options, code and code.co_names
+    if code and not type(module).__module__.startswith("torch."):
+        description += [code.co_names, _plain(code.co_consts)]
+    return description
+
+
+def _plain(value: object) -> object:
+    """Return a value without anything that holds an address."""
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return list(map(_plain, value.items()))
+    return value if isinstance(value, _PLAIN_VALUES) else getattr(value, "__name__", None)
 
 
 def _digest(value: object) -> str:

@@ -1,6 +1,6 @@
 """A user's own network behind the interface of a timm model. Trial passes find out what it takes and gives."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,17 +30,25 @@ class Traits(NamedTuple):
     """Whether images may reach it in the layout in which convolutions are quickest. `Tensor.view` often forbids it."""
     unused: frozenset[str]
     """The parameters that its output does not depend on."""
+    aliases: dict[str, str]
+    """For each further name of a tensor, its first one. A run keeps every tensor once."""
+
+    def with_aliases(self, state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+        return {prefix + alias: state[prefix + first] for alias, first in self.aliases.items()} | dict(state)
 
     @classmethod
     def of(cls, network: nn.Module, name: str) -> "Traits":
         """Try the network, which this uses up."""
+        if any(isinstance(module, torch.jit.ScriptModule) for module in network.modules()):
+            raise InputError(f"{name} is TorchScript; give the nn.Module that it was made from")
         if any(isinstance(weight, nn.UninitializedParameter) for weight in network.parameters()):
             raise InputError(f"{name} has lazy layers; call it once on a batch of images, to give them their shapes")
         if not any(True for _ in network.parameters()):
             raise InputError(f"{name} has no weights")
         first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
         channel_counts = (first.in_channels, 3, 1) if first else (3, 1)
-        images, output = _first_that_works(network.eval(), name, channel_counts)
+        stated_side = (getattr(network, "pretrained_cfg", None) or {}).get("input_size", ())[-1:]
+        images, output = _first_that_works(network.eval(), name, _trial_images(channel_counts, stated_side))
 
         channels, side = images.shape[1:3]
         larger = _output_or_none(network, torch.zeros(2, channels, side + 32, side + 32))
@@ -51,19 +59,20 @@ class Traits(NamedTuple):
             takes_any_size=larger is not None and larger.shape[1] == output.shape[1],
             takes_channels_last=in_other_layout is not None,
             unused=_unused_parameters(network, images),
+            aliases=_aliases(network),
         )
 
 
-def _trial_images(channel_counts: tuple[int, ...]) -> Iterator[Tensor]:
+def _trial_images(channel_counts: tuple[int, ...], first_sides: Sequence[int]) -> Iterator[Tensor]:
     for channels in dict.fromkeys(channel_counts):
-        for side in _TRIED_SIDES:
+        for side in (*first_sides, *_TRIED_SIDES):
             yield torch.zeros(2, channels, side, side)
 
 
 @torch.no_grad()
-def _first_that_works(network: nn.Module, name: str, channel_counts: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def _first_that_works(network: nn.Module, name: str, trials: Iterator[Tensor]) -> tuple[Tensor, Tensor]:
     failures = []
-    for images in _trial_images(channel_counts):
+    for images in trials:
         try:
             output = network(images)
         except Exception as error:  # The user's code may refuse an input in any way.
@@ -105,6 +114,16 @@ def _unused_parameters(network: nn.Module, images: Tensor) -> frozenset[str]:
     return frozenset(name for name, gradient in zip(weights, gradients, strict=True) if gradient is None)
 
 
+def _aliases(network: nn.Module) -> dict[str, str]:
+    first_names: dict[int, str] = {}
+    names = {name: first_names.setdefault(id(x), name) for name, x in network.state_dict(keep_vars=True).items()}
+    return {name: first for name, first in names.items() if name != first}
+
+
+def _fill_in_aliases(model: "OwnNetwork", state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    state |= model.traits.with_aliases(state, prefix + PREFIX)
+
+
 class OwnNetwork(Opaque):
     """Gives the network's vector, or the mean of its feature map. `network` is the user's module."""
 
@@ -115,6 +134,9 @@ class OwnNetwork(Opaque):
         self.traits = traits
         if traits.takes_any_size:
             self.dynamic_img_size = True
+        if not any(weight.requires_grad for weight in network.parameters()):  # It was frozen for inference.
+            network.requires_grad_()
+        self.register_load_state_dict_pre_hook(_fill_in_aliases)  # type: ignore[no-untyped-call]
         for weight_name in traits.unused:  # DDP would wait for their gradients.
             network.get_parameter(weight_name).requires_grad_(False)
         guard_fragile_convolutions(network)
@@ -125,15 +147,24 @@ class OwnNetwork(Opaque):
         self.gives_map = output.ndim == 4
 
     def forward_features(self, images: Tensor) -> Tensor:
-        if not self.traits.takes_channels_last:
-            images = images.contiguous()
-        return _checked(self.network(images), self.title)
+        layout = torch.preserve_format if self.traits.takes_channels_last else torch.contiguous_format
+        output = self.network(images.clone(memory_format=layout))  # It may change its input in place.
+        if isinstance(output, Tensor) and output.ndim == 1:  # `squeeze` has taken a batch of one away too.
+            output = output[None]
+        return _checked(output, self.title)
 
     def forward_head(self, features: Tensor) -> Tensor:
         return features.mean((2, 3)) if features.ndim == 4 else features
 
     def forward(self, images: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(images))
+
+    def forget_weights(self) -> None:
+        """Give torch's layers new random weights. A parameter outside those keeps its values."""
+        for layer in self.network.modules():
+            for name in ("reset_parameters", "_reset_parameters"):
+                if hasattr(layer, name):
+                    getattr(layer, name)()
 
     @torch.no_grad()
     def _trial(self, channels: int, size: tuple[int, int]) -> Tensor:

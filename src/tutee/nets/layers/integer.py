@@ -13,7 +13,7 @@ from timm.layers import Mlp
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tutee.nets.layers.opaque import known_modules
+from tutee.nets.layers.opaque import Opaque, known_modules
 from tutee.nets.layers.packed import is_exact_gelu
 from tutee.system.devices import inference_is_fast
 
@@ -99,6 +99,7 @@ def use_integers(model: nn.Module, images: Tensor, largest_weight: int) -> int:
     layers = [
         (parent, name, layer)
         for parent in known_modules(model)
+        if not isinstance(parent, Opaque)
         for name, layer in parent.named_children()
         if isinstance(layer, nn.Linear) and min(layer.weight.shape) >= _LEAST_WIDTH
     ]

@@ -113,6 +113,8 @@ class _BankFitter:
             return bank, Bound(1.0, 1.0), {}
         scores = self._image_scores(bank, rough)
         is_suspect = _stand_out(scores)
+        if len(np.unique(self.groups[~is_suspect])) == 1 < len(np.unique(self.groups)):
+            is_suspect[:] = False  # One group would be left, with no other to be judged by.
         suspects = dict(
             zip(self.patches.numbers[is_suspect].tolist(), scores[is_suspect] / np.median(scores), strict=True)
         )

@@ -201,6 +201,9 @@ class Anomalies(ProbedTask):
     def onnx_metadata(self) -> dict[str, Any]:
         return {"threshold": self.threshold, "size_step": self.windows.step, "window_span": self.windows.span}
 
+    def scored_by(self, data: Reading) -> Self:
+        return self.model_copy(update={"good": data.good or self.good})
+
     def check_takes_int8(self) -> None:
         raise InputError(
             "int8's rounding would count as an anomaly, and break the threshold; leave out --precision int8"

@@ -5,7 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tutee.data.boxes.reading import BoxReader
+import numpy as np
+
+from tutee.data.boxes.boxes import as_stored
+from tutee.data.boxes.reading import BoxReader, was_not_turned
 from tutee.data.masks.shapes import read_json
 from tutee.data.sources.source import Source
 from tutee.data.tables.headings import PREDICTION
@@ -39,13 +42,13 @@ class BoxTable(AnswerTable):
         if out.suffix.lower() != ".json":
             super().write(draft, out, images, rows, names)
             return
-        image_ids, category_ids = _coco_ids(images, names)
+        reader = BoxReader(images)
+        image_ids, category_ids = _coco_ids(reader, names)
         with draft.open("w", encoding="ascii") as file:
             file.write("[")
             separator = ""
             for number, row in rows:
-                for box in row["ranked"]:
-                    left, top, right, bottom = (box[side] for side in SIDES)
+                for box, (left, top, right, bottom) in zip(row["ranked"], _corners(reader, number, row), strict=True):
                     result = {
                         "image_id": image_ids[number],
                         "category_id": category_ids[box[PREDICTION]],
@@ -59,9 +62,17 @@ class BoxTable(AnswerTable):
             file.write("\n]\n")
 
 
-def _coco_ids(images: Source, classes: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+def _corners(reader: BoxReader, number: int, row: Row) -> list[list[float]]:
+    """Return the ranked boxes on the picture as its COCO file has it, which may be from before the EXIF turn."""
+    corners = np.array([[box[side] for side in SIDES] for box in row["ranked"]]).reshape(-1, 4)
+    if reader.coco_image(number) and was_not_turned(reader.annotation(number).size, row["size"], row["orientation"]):
+        corners = as_stored(corners, row["size"], row["orientation"])
+    return corners.tolist()
+
+
+def _coco_ids(reader: BoxReader, classes: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     """Return the IDs in the images' own COCO file. Without one, both the images and the classes count from 1."""
-    reader = BoxReader(images)
+    images = reader.source
     known = [reader.coco_image(number) for number in range(len(images))]
     files = sorted({image.file for image in known if image})
     if not files:

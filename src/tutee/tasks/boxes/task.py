@@ -158,6 +158,8 @@ class Detection(ProbedTask):
         return {
             "boxes": [box for box in boxes if box["confidence"] >= self.threshold],
             "ranked": [box for box in boxes if box["confidence"] >= self.least_ranked],
+            "size": output.size,
+            "orientation": output.orientation,
         }
 
     def tally(self, images: Source, held_out: HeldOut, data: Reading, preprocessing: Preprocessing) -> BoxTally:
