@@ -1,5 +1,6 @@
 """What users stored with a release must open in every later one. The samples are never rewritten."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import tutee
+from tests import own_networks
 from tests.support import FIXTURES, assert_same, final_state, pretrain
 from tutee.cli.main import run as command_line
 from tutee.runs.fitted import FittedRun
@@ -154,3 +156,26 @@ def test_an_interrupted_fine_tuning_resumes_on_the_images_that_it_had_drawn(tmp_
     tutee.fit("start", "images.zip", "run", **options)
     assert "Resuming from step 2" in capsys.readouterr().err
     assert_same(load_file("run/backbone/model.safetensors"), load_file("expected.safetensors"), 1e-4)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    shutil.unpack_archive(FIXTURES / "stored" / "tasks-1.zip", tmp_path / "stored")
+    return tmp_path / "stored"
+
+
+@pytest.mark.parametrize("task", ["classification", "multi-label", "regression", "detection", "anomaly"])
+def test_each_task_s_head_still_gives_its_answers(task, stored, tmp_path):
+    threshold = 0.02 if task == "detection" else None
+    tutee.predict(stored / task, stored / "image.png", tmp_path / "p.csv", threshold=threshold, quiet=True)
+    expected = json.loads((stored / "answers.json").read_text())[task]
+    found = [line.split(",", 1)[1] for line in (tmp_path / "p.csv").read_text().splitlines()]
+    for lines in zip(found[: len(expected)], expected, strict=True):
+        cells, stored_cells = csv.reader(lines, quoting=csv.QUOTE_NONNUMERIC)
+        assert cells == pytest.approx(stored_cells, rel=1e-2)
+
+
+def test_the_weights_of_an_own_network_still_open(stored):
+    model = tutee.load(stored / "own", backbone=own_networks.with_map())
+    features = model(torch.linspace(-1, 1, 3 * 8 * 8).view(1, 3, 8, 8))[0].tolist()
+    assert features == pytest.approx(json.loads((stored / "answers.json").read_text())["own"], abs=1e-5)
