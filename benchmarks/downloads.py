@@ -61,9 +61,12 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--bf16", action="store_true", help="Score in bf16, which some processors run far faster.")
+    parser.add_argument("--scored", type=int, help="Score with only so many images of each part, taken evenly.")
     split = sys.argv.index("--")
     given, command = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
     train, val, starts = labelled(given.train), labelled(given.val), {}
+    if given.scored:
+        train, val = (images[:: -(-len(images) // given.scored)] for images in (train, val))
     for seed in given.seeds:
         run, began = given.scratch / f"seed-{seed}", time.time()
         words = [*command, given.train, "--val", given.val, "--out", run, "--seed", seed]

@@ -172,7 +172,7 @@ def test_each_task_s_head_still_gives_its_answers(task, stored, tmp_path):
     found = [line.split(",", 1)[1] for line in (tmp_path / "p.csv").read_text().splitlines()]
     for lines in zip(found[: len(expected)], expected, strict=True):
         cells, stored_cells = csv.reader(lines, quoting=csv.QUOTE_NONNUMERIC)
-        assert cells == pytest.approx(stored_cells, rel=1e-2)
+        assert cells == [cell if isinstance(cell, str) else pytest.approx(cell, rel=1e-2) for cell in stored_cells]
 
 
 def test_the_weights_of_an_own_network_still_open(stored):

@@ -1,6 +1,7 @@
 """`fit` with a few labels among many images, at the depths that they choose; and images of no known class."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -146,3 +147,56 @@ def test_a_head_that_kept_no_features_says_that_it_cannot_tell(data, tmp_path):
 def test_a_number_of_unlabelled_images_that_cannot_apply_is_refused(data, tmp_path, options):
     with pytest.raises(tutee.InputError, match="--unlabelled is"):
         fit(data, tmp_path, **options)
+
+
+def test_unlabelled_images_that_taught_the_head_are_not_scored_as_new(data, deep, tmp_path):
+    rows = [
+        {"path": f"{name}/{place}_{n}.png", "label": name} for place, name in enumerate(NAMES) for n in range(10, 50)
+    ]
+    scored = tutee.predict(
+        deep[0], data[0], tmp_path / "a.csv", labels=write_rows(tmp_path / "more.csv", rows), quiet=True
+    )
+    assert scored["scores"]["images"] == 30
+
+
+def test_the_card_of_a_timm_export_has_the_score_of_what_timm_loads(deep, tmp_path):
+    run, result = deep
+    (score,) = (rival["score"] for rival in result["rivals"] if "timm" in rival["title"])
+    tutee.export(run, tmp_path / "timm")
+    assert (
+        f"pooled feature alone, which scores {score:.1%} on the held-out" in (tmp_path / "timm/README.md").read_text()
+    )
+
+
+@pytest.mark.parametrize("source", ["metadata", "names"])
+def test_a_filled_in_table_adds_to_labels_from_elsewhere(data, tmp_path, source):
+    folder = tmp_path / "images"
+    (folder / "unlabeled").mkdir(parents=True)
+    rows = []
+    for place, name in enumerate(NAMES):
+        for number in range(4):
+            shutil.copy(data[0] / f"{name}/{place}_{number}.png", folder / f"{name}_{number}.png")
+            shutil.copy(data[0] / f"{name}/{place}_{number + 4}.png", folder / f"unlabeled/new_{place}{number}.png")
+            rows.append({"file_name": f"{name}_{number}.png", "label": name})
+    labels = ["names"] if source == "names" else []
+    if source == "metadata":
+        write_rows(folder / "metadata.csv", rows)
+    assert fit((folder, labels or None), tmp_path / "run")["train_images"] == 12
+
+    table = tmp_path / "run/to_label.csv"
+    first, *others = read_rows(table)
+    write_rows(table, [first, *(row | {"label": NAMES[int(row["path"][-6])]} for row in others)])
+    again = fit((folder, [*labels, table]), tmp_path / "run")
+    assert (again["train_images"], again["classes"]) == (12 + len(others), sorted(NAMES))
+
+
+def test_held_out_images_without_labels_are_listed_for_a_first_score(data, tmp_path):
+    options = {"labels": "none", "val": 0.3, "steps": 1, "quiet": True, "settings": {"monitor.report": False}}
+    tutee.adapt(data[0], tmp_path / "run", init=teacher_folder("vit"), **options)
+    rows = [row | {"label": Path(row["path"]).parent.name} for row in read_rows(tmp_path / "run/to_label.csv")]
+    assert [row["split"] for row in rows] == ["train"] * 50 + ["val"] * 30
+
+    half = fit((data[0], write_rows(tmp_path / "half.csv", rows[:50])), tmp_path / "half", tmp_path / "run", val=0.3)
+    assert "the held-out images have no labels" in half["verdict"]
+    whole = fit((data[0], write_rows(tmp_path / "all.csv", rows)), tmp_path / "all", tmp_path / "run", val=0.3)
+    assert (whole["train_images"], whole["scores"]["images"]) == (50, 30)

@@ -94,7 +94,7 @@ def test_copies_among_the_training_images_do_not_tighten_the_threshold():
     new, _ = clouds((1000,), 1)
     doubled = Familiarity.from_own_groups(features.repeat(2, 1), torch.arange(300).repeat(2))
     assert doubled.is_unfamiliar(new).float().mean() < 2 * FALSE_ALARMS
-    assert not Familiarity.from_own_groups(features, torch.zeros(300)).is_unfamiliar(new).any()
+    assert Familiarity.from_own_groups(features, torch.zeros(300)) is None
 
 
 def nearest_sets(features, count):
@@ -120,3 +120,10 @@ def test_the_reading_with_the_tighter_clusters_is_the_clearest():
     noise = torch.randn(150, 480, generator=torch.Generator().manual_seed(3))
     assert neighbourhoods.pooled_is_clearest(torch.cat([noise, clustered], 1), 48)
     assert not neighbourhoods.pooled_is_clearest(torch.cat([clustered, noise[:, :48]], 1), 48)
+
+
+def test_the_pairs_of_a_tiny_set_can_be_parted():
+    start, other = torch.randn(2, 10, 32, generator=torch.Generator().manual_seed(0))
+    pairs = neighbourhoods.firm_pairs(start)
+    assert neighbourhoods.surviving_share(pairs, start) == 1
+    assert neighbourhoods.surviving_share(pairs, other) < 0.65

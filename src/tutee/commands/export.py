@@ -111,7 +111,7 @@ def export(options: ExportOptions) -> ExportResult:
         card = _card(model, exported, options, expected.shape[1], agreement)
         with output.writing() as draft, torch.random.fork_rng(devices=[]):
             error = _relative_error(_write_and_run(draft, model, exported, options, card, images), expected)
-            tolerance = _INT8_TOLERANCE if integers else TOLERANCE
+            tolerance = _INT8_TOLERANCE if agreement else TOLERANCE
             if not error <= tolerance:
                 raise TrainingError(
                     f"loaded back, the export differs from {options.model} by {error:.1e}, over {tolerance:g}; "
@@ -232,22 +232,24 @@ def _card(
     if exported.task:
         tag = exported.task.hub_tag()
         purpose = exported.task.purpose()
+    origin = _origin(model, options.kind)
     if agreement:
-        purpose += f" {agreement.sentence()}"
+        origin += f" Any score above was measured in fp32. {agreement.sentence()}"
     return model_card(
         options.kind,
         title=model.summary.backbone if model.summary else public_name(model.name),
         tag=tag,
-        description=f"{purpose} {_origin(model)}",
+        description=f"{purpose} {origin}",
         preprocessing=model.weights.preprocessing,
         snippet=_usage(model, exported, options.kind, Path(name)),
     )
 
 
-def _origin(model: NamedModel) -> str:
+def _origin(model: NamedModel, kind: str) -> str:
     """Say how the model was made."""
     if fit := model.fitted_run.read():
-        return f"It was fitted on `{public_name(fit.model)}`, whose licence applies. {fit.verdict.sentence}"
+        score = fit.timm_sentence() if kind == "timm" else fit.verdict.sentence
+        return f"It was fitted on `{public_name(fit.model)}`, whose licence applies. {score}"
     summary = model.summary
     if not (model.settings and summary):
         return f"It was converted from `{public_name(model.weights.name)}`, whose licence applies."

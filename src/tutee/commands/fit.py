@@ -112,7 +112,8 @@ def fit(options: FitOptions) -> FitResult | None:
             write_fit_report(draft.report, options.out, record, [*judged.examples, *fitted.panels])
             draft.write(record)
         if to_label and fitted.to_label:  # It is the user's to edit, and so no part of the folder's own files.
-            write_to_label(to_label, opened.job.split.train, fitted.to_label, opened.job.split.layout)
+            split = opened.job.split
+            write_to_label(to_label, split.train, split.val, fitted.to_label, split.layout)
     return FitResult(record, options.out)
 
 
@@ -214,11 +215,13 @@ def _judge(job: FitJob, fitted: Fitted) -> _Judged:
     """Score the held-out images. Without any, a few training images may still illustrate the report."""
     task = fitted.task
     val = job.split.val
+    why_no_score = None
     if val and task.has_targets(val).any():
         images = val
         scorable = task.scorable(val, np.ones(len(val), bool))
     else:
         if val:
+            why_no_score = f"the held-out images have no {task.plural()}"
             logger.info(f"The held-out images have no {task.plural()}, so they are not scored.")
         images = job.split.train
         candidates = np.flatnonzero(task.has_targets(images))[: len(job.unreadable) + _TRAINING_EXAMPLES]
@@ -226,7 +229,7 @@ def _judge(job: FitJob, fitted: Fitted) -> _Judged:
         scorable = np.isin(np.arange(len(images)), readable[:_TRAINING_EXAMPLES])
     rivals = [RivalScore(title=rival.title, cross_validated=rival.cross_validated) for rival in fitted.rivals]
     if not scorable.any():
-        return _Judged(None, [], rivals)
+        return _Judged(None, [], rivals, why_no_score)
 
     tally = _tally(job, task, fitted.backbone, images, scorable)
     scored = tally.result() if images is val else None
@@ -236,7 +239,7 @@ def _judge(job: FitJob, fitted: Fitted) -> _Judged:
         for rival, row in zip(rivals, rows, strict=True):
             rival.score = row.score.value
             rival.lead = row.lead
-    return _Judged(scored, tally.examples(held_out=images is val), rivals, tally.why_no_score)
+    return _Judged(scored, tally.examples(held_out=images is val), rivals, why_no_score or tally.why_no_score)
 
 
 def _tally(job: FitJob, task: Task, backbone: Backbone, images: Source, scorable: np.ndarray) -> Tally:
@@ -251,7 +254,7 @@ def _tally(job: FitJob, task: Task, backbone: Backbone, images: Source, scorable
 
 
 def _write_model(draft: FittedRun, opened: _Opened, fitted: Fitted) -> None:
-    _seen_images(opened).save(draft.seen)
+    _seen_images(opened, fitted).save(draft.seen)
     draft.catalogue.write_bytes(opened.job.split.stored())
     draft.backbone.mkdir()
     classifier = fitted.task.timm_classifier()
@@ -260,12 +263,17 @@ def _write_model(draft: FittedRun, opened: _Opened, fitted: Fitted) -> None:
         logger.info("timm has no linear classifier for this model, so it loads the backbone alone.")
 
 
-def _seen_images(opened: _Opened) -> SeenImages:
-    """Return the images that have targets, with the rest of their groups; and those that the backbone learned from."""
+def _seen_images(opened: _Opened, fitted: Fitted) -> SeenImages:
+    """Return the images that have targets or have taught the model, with the rest of their groups."""
     split = opened.job.split
-    train = split.train.whole if isinstance(split.train, Tiled) else split.train
-    has_targets = np.any([opened.task.learns_from(train), *(task.has_targets(train) for task in tasks.TASKS)], axis=0)
-    numbers = np.flatnonzero(np.isin(train.groups(), train.groups()[has_targets]))
+    train = split.train
+    unlabelled = np.array(fitted.unlabelled, np.int64)
+    if isinstance(train, Tiled):
+        unlabelled = train.images[unlabelled]
+        train = train.whole
+    taught = np.any([opened.task.learns_from(train), *(task.has_targets(train) for task in tasks.TASKS)], axis=0)
+    taught[unlabelled] = True
+    numbers = np.flatnonzero(np.isin(train.groups(), train.groups()[taught]))
     seen = SeenImages.of(train, numbers, split.grouping.limits, split.grouping.workers)
     if _has_learned_from_targets(opened.model):
         return seen.after(SeenImages.load(opened.model.fitted_run.seen))

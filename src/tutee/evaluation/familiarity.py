@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tutee.features.neighbours import nearest
@@ -19,12 +18,14 @@ class Familiarity(NamedTuple):
     threshold: Tensor
 
     @classmethod
-    def from_own_groups(cls, bank: Tensor, groups: Tensor) -> "Familiarity":
-        """Take the threshold from the training images themselves, each compared with those outside its group."""
+    def from_own_groups(cls, bank: Tensor, groups: Tensor) -> "Familiarity | None":
+        """Take the threshold from the training images, each compared with any that lie outside its group."""
         largest_group = int(groups.unique(return_counts=True)[1].max())
+        if largest_group == len(bank):
+            return None
         similarities, rows = nearest(bank, bank, largest_group + 1)
         outside = similarities.masked_fill(groups[rows] == groups[:, None], -math.inf).amax(1)
-        return cls(bank, _threshold(outside[outside.isfinite()]))
+        return cls(bank, _threshold(outside))
 
     @classmethod
     def from_others(cls, bank: Tensor, others: Tensor) -> "Familiarity":
@@ -42,7 +43,5 @@ def _similarity(bank: Tensor, features: Tensor) -> Tensor:
 
 def _threshold(similarities: Tensor) -> Tensor:
     """A new image ranks anywhere among these with equal chance. With fewer than 24 of them, the least is taken."""
-    if not len(similarities):
-        return torch.tensor(-math.inf)
     rank = max(1, math.floor((len(similarities) + 1) * FALSE_ALARMS))
     return similarities.kthvalue(rank).values

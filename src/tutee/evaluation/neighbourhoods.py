@@ -8,6 +8,7 @@ from tutee.features.neighbours import nearest_others
 
 _NEAR = 10
 _FIRM = 5
+_ENOUGH_IMAGES = 40
 _MOST_COMPARED = 2000
 
 
@@ -42,6 +43,8 @@ def surviving_share(pairs: Tensor, features: Tensor) -> float:
 
 
 def _neighbours(features: Tensor, count: int) -> Tensor:
+    """A small set has fewer, or else all its images would be neighbours under any weights."""
+    count = min(count, max(1, count * len(features) // _ENOUGH_IMAGES))
     return nearest_others(features, count, features.device).rows
 
 

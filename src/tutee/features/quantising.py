@@ -40,7 +40,8 @@ class Quantised(NamedTuple):
     """A backbone with integer layers."""
 
     backbone: Backbone
-    agreement: Agreement
+    agreement: Agreement | None
+    """None if it has no layer that int8 is for."""
 
 
 @torch.no_grad()
@@ -56,6 +57,7 @@ def quantised(backbone: Backbone, images: Source, portable: bool = False) -> Qua
         logger.info(
             f"int8 is for wide linear layers in timm's models, and {backbone.name} has none, so it runs in fp32."
         )
+        return Quantised(Backbone(backbone.weights, backbone.preprocessing, model), None)
     cosines = F.cosine_similarity(model(checking), expected)
     agreement = Agreement(median=float(cosines.median()), least=float(cosines.min()), images=len(cosines))
     if not agreement.median >= _LEAST_MEDIAN:

@@ -14,6 +14,7 @@ from tutee.system.errors import InputError
 from tutee.system.files import check_holds_weights, json_values, write_json
 from tutee.system.outputs import OutputFolder
 from tutee.system.stored import Damaged
+from tutee.tasks.base import TIMM_RIVAL
 from tutee.tasks.probe_table import lead_text
 from tutee.tasks.tally import Scored, Scores
 
@@ -98,6 +99,19 @@ class Fit(BaseModel):
         if metric.is_better(self.scores.score, self.scores.commonest):
             return Verdict("unsure", sentence)
         return Verdict("bad", sentence)
+
+    def timm_sentence(self) -> str:
+        """Return the verdict for those who load the model with timm, which may not run the head that was judged."""
+        rival = next((rival for rival in self.rivals if rival.title == TIMM_RIVAL), None)
+        if rival is None:
+            return self.verdict.sentence
+        text = tasks.named(self.task).metric.text
+        sentence = "timm loads a classifier on the pooled feature alone"
+        if rival.score is not None:
+            sentence += f", which scores {text(rival.score)} on the held-out images"
+        elif rival.cross_validated is not None:
+            sentence += f", which scores {text(rival.cross_validated)} in cross-validation"
+        return f"{sentence}. `tutee.load` runs a head that reads more depths. For that head: {self.verdict.sentence}"
 
     def _better_rival(self) -> RivalScore | None:
         """Return one that is ahead at 95% confidence."""

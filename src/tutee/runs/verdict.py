@@ -223,8 +223,8 @@ def _unmeasured(summary: Summary) -> str:
     if summary.init and selection:
         return (
             f"{alive}On {selection.evidence}, the {selection.measure} went from {selection.start:.1%} to "
-            f"{selection.trained:.1%}. Those also chose the weights, so the gain is unknown until some are held "
-            "out with --val."
+            f"{selection.trained:.1%}. Those also chose the weights, so the gain is unknown until labelled "
+            "ones are held out with --val."
         )
     if summary.init and summary.guarded:
         return (

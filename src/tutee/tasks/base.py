@@ -107,6 +107,12 @@ class Fitted(NamedTuple):
     """The training images whose targets would tell most."""
     panels: Sequence[ReportPanel] = ()
     """What the report shows of the training images."""
+    unlabelled: Sequence[int] = ()
+    """The training images without a target that it has learnt from."""
+
+
+TIMM_RIVAL = "backbone/ as timm loads it"
+"""The title of the rival that takes the head's place where timm cannot run that."""
 
 
 class Rival(NamedTuple):

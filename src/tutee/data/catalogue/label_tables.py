@@ -137,6 +137,20 @@ def _store(catalogue: Catalogue, stated: dict[str, Column], named: np.ndarray, f
         catalogue.columns[name] = column.take(every_file).over(catalogue.column(name))
 
 
+def with_targets_in(catalogue: Catalogue, files: Sequence[str], wanted: Wanted) -> np.ndarray:
+    """Return which pictures have a target in these tables. Nothing is changed or said."""
+    matcher = Matcher(catalogue, catalogue.pictures)
+    found = np.zeros(len(catalogue), bool)
+    with held_back():
+        for file in files:
+            table = read_table(file, matcher.names_image, wanted, SAMPLE_ROWS, False)
+            numbers = matcher.match_rows(table.images, file, list(table.columns.get("split", ())))
+            matches = matcher.with_all_frames(table, numbers)
+            for name in filter(table.columns.__contains__, TARGETS):
+                found |= _by_image(catalogue, table, name, matches).codes >= 0
+    return found
+
+
 def read_tables(catalogue: Catalogue, files: Sequence[str], wanted: Wanted, for_labels: bool) -> np.ndarray:
     """Write what these tables state about the pictures into the catalogue, and return which pictures they name.
 

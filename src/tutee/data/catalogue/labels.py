@@ -10,7 +10,7 @@ from tutee.data.catalogue.catalogue import TARGETS, Catalogue
 from tutee.data.catalogue.class_names import merge_spellings, name_numbered_classes
 from tutee.data.catalogue.folder_labels import DEEPEST_FOLDERS, TOP_FOLDERS, labels_from_folders
 from tutee.data.catalogue.inventory import numbers_of
-from tutee.data.catalogue.label_tables import metadata_files, read_tables, wanted_columns
+from tutee.data.catalogue.label_tables import metadata_files, read_tables, wanted_columns, with_targets_in
 from tutee.data.catalogue.parts import split_by_column
 from tutee.data.sources.index import Column
 from tutee.data.tables.class_names import read_class_names
@@ -20,8 +20,8 @@ from tutee.system.errors import InputError, some
 
 logger = logging.getLogger(__name__)
 
-LABEL_KEYWORDS = (("names",), ("none",), (TOP_FOLDERS,), (DEEPEST_FOLDERS,))
-"""The values that `--labels` takes in place of tables."""
+LABEL_KEYWORDS = ("names", "none", TOP_FOLDERS, DEEPEST_FOLDERS)
+"""The values of `--labels` that are no tables."""
 # What may stand beside the class in a file's name, from the pattern that drops the least to those that drop the most.
 _BESIDE_THE_CLASS = (r"[-_. ()]*\d+\)?$", r"[-_. ()]*\d.*$", r"^\d+[-_. ]*", r"[-_. ].*$", r"^.*[-_. ]")
 _OTHER_TARGETS = {"tags": "several labels for an image", "number": "measurements"}
@@ -108,6 +108,22 @@ def _read_metadata(catalogue: Catalogue, layout: Layout) -> np.ndarray | None:
     return named if any(catalogue.column(name).names for name in TARGETS) else None
 
 
+def _with_metadata(catalogue: Catalogue, tables: list[str], layout: Layout) -> list[str]:
+    """Put the data's own metadata before tables that only label further pictures, as a filled-in to_label.csv does."""
+    metadata = metadata_files(catalogue)
+    if not metadata:
+        return tables
+    wanted = wanted_columns(layout)
+    try:
+        labelled = with_targets_in(catalogue, metadata, wanted)
+        relabelled = labelled & with_targets_in(catalogue, tables, wanted)
+    except InputError:  # The metadata was not asked for, and a fault of the tables shows when they are read.
+        return tables
+    if labelled.any() and not relabelled.any():
+        return [*metadata, *tables]
+    return tables
+
+
 def _explain_other_targets(catalogue: Catalogue, stated: LabelType | None) -> None:
     """Say why tags, measurements and boxes give no classes. Nor do the single labels among tags or measurements."""
     for name, description in _OTHER_TARGETS.items():
@@ -137,6 +153,20 @@ def _label_by_keyword(catalogue: Catalogue, keyword: str) -> None:
         _label_by_folders(catalogue, asked=keyword)
 
 
+def _complete_by_keyword(catalogue: Catalogue, keyword: str, named: np.ndarray) -> None:
+    """Label the pictures that the tables have not `named` as the keyword says."""
+    stated = catalogue.column("label").without(~named)
+    _label_by_keyword(catalogue, keyword)
+    catalogue.columns["label"] = stated.over(catalogue.column("label").without(named))
+
+
+def _keyword_among(labels: tuple[str, ...]) -> str | None:
+    keywords = [word for word in labels if word in LABEL_KEYWORDS]
+    if len(keywords) > 1 or ("none" in labels and len(labels) > 1):
+        raise InputError(f"--labels {keywords[0]} contradicts the other --labels; leave out one of them")
+    return keywords[0] if keywords else None
+
+
 def read_labels(catalogue: Catalogue, layout: Layout, folders_are_classes: bool, strict: bool) -> None:
     """Fill the catalogue's targets as `--labels` says. Tables may also move pictures into other parts.
 
@@ -144,20 +174,24 @@ def read_labels(catalogue: Catalogue, layout: Layout, folders_are_classes: bool,
         folders_are_classes: Whether the layout allows the names of folders to serve as labels.
         strict: Whether a table is refused if it states a part that is unknown.
     """
-    keyword = layout.labels[0] if layout.labels in LABEL_KEYWORDS else None
-    files = () if keyword else layout.labels
+    keyword = _keyword_among(layout.labels)
+    files = [file for file in layout.labels if file != keyword]
     name_tables = {table.file: table for table in map(read_class_names, files) if table}
     label_tables = [file for file in files if file not in name_tables]
 
     named = None
     if label_tables:
+        if not keyword:
+            label_tables = _with_metadata(catalogue, label_tables, layout)
         named = read_tables(catalogue, label_tables, wanted_columns(layout), for_labels=True)
     elif not keyword:
         named = _read_metadata(catalogue, layout)
     if layout.splits:
         split_by_column(catalogue, strict)
 
-    if keyword:
+    if keyword and named is not None:
+        _complete_by_keyword(catalogue, keyword, named)
+    elif keyword:
         _label_by_keyword(catalogue, keyword)
     elif named is not None:
         _complete_from_folders(catalogue, named)

@@ -99,9 +99,8 @@ def _layout_of(given: Reading) -> Layout:
 def _with_absolute_paths(layout: Layout) -> Layout:
     update = {"exclude": absolute_excludes(layout)}
     for name in ("train", "val", "labels", "masks"):
-        paths = getattr(layout, name)
-        if paths not in LABEL_KEYWORDS:
-            update[name] = tuple(map(lasting_path, paths))
+        keywords = LABEL_KEYWORDS if name in ("labels", "masks") else ()
+        update[name] = tuple(path if path in keywords else lasting_path(path) for path in getattr(layout, name))
     return layout.model_copy(update=update)
 
 

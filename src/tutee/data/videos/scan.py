@@ -4,7 +4,7 @@ import functools
 import json
 from array import array
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -97,7 +97,7 @@ class _Scanner:
             self._errors += 1
         yield from self._decoded(None)
 
-    def _decoded(self, packet: "av.Packet[av.VideoStream] | None") -> list["av.VideoFrame"]:
+    def _decoded(self, packet: "av.Packet[Any] | None") -> list["av.VideoFrame"]:
         import av
 
         if packet is None or not packet.is_corrupt:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from tutee.features.network import POOLED, FeatureSpec
 from tutee.model_io.model_card import public_name
 from tutee.system import keyed, terminal
 from tutee.system.errors import InputError, some
-from tutee.tasks.base import FitJob
+from tutee.tasks.base import TIMM_RIVAL, FitJob
 from tutee.tasks.classes.objective import CrossEntropy
 from tutee.tasks.classes.readings import Examples, Head, fit_heads
 from tutee.tasks.classes.turns import harmful_turns
@@ -46,7 +47,6 @@ _MOST_UNLABELLED = 20_000
 _MOST_IN_BANK = 10_000
 _MOST_IN_TUNED_BANK = 2000  # These take a pass of their own.
 
-_TIMM = "backbone/ as timm loads it"
 _LABELS_ALONE = "the labels alone"
 
 _MIN_CALIBRATION_IMAGES = 20
@@ -78,6 +78,8 @@ class Fitting(NamedTuple):
     rivals: dict[str, Classifier]
     """By their titles."""
     to_label: Ranked | None = None
+    unlabelled: Sequence[int] = ()
+    """The images without a label that the kept head has learnt from."""
 
 
 def fit_classifier(job: FitJob) -> Fitting:
@@ -127,7 +129,7 @@ def _on_frozen_backbone(job: FitJob, labels: np.ndarray) -> Fitting:
 
     rivals = {}
     if depths:  # They read the kept head's features, so that the held-out images are embedded only once.
-        rivals[_TIMM] = _classifier(backbone, heads.pooled.widened(width), depths)
+        rivals[TIMM_RIVAL] = _classifier(backbone, heads.pooled.widened(width), depths)
     if best.trust and heads.labels_alone.layer.weight.shape[1] <= width:
         rivals[_LABELS_ALONE] = _classifier(backbone, heads.labels_alone.widened(width), depths)
     elif best.trust:
@@ -137,8 +139,9 @@ def _on_frozen_backbone(job: FitJob, labels: np.ndarray) -> Fitting:
     elif best is not heads.plain:
         rivals[_download_title(backbone)] = _classifier(backbone, heads.plain.widened(width), depths)
 
-    description = _description(len(depths) + 1, len(numbers) - labelled, best.trust)
-    return Fitting(kept, labelled, description, rivals, _to_label(numbers, examples, width))
+    description = _description(len(depths) + 1, len(numbers) - labelled, best)
+    learnt_from = numbers[labelled:].tolist() if best.trust or heads.pooled.trust else []
+    return Fitting(kept, labelled, description, rivals, _to_label(numbers, examples, width), learnt_from)
 
 
 def _unlabelled(job: FitJob, labels: np.ndarray) -> np.ndarray:
@@ -194,10 +197,13 @@ def _for_the_bank(labels: Tensor, most: int, seed: int) -> Tensor:
     return place_in_class(labels, seed, "bank").argsort(stable=True)[: max(most, int(labels.max()) + 1)].sort().values
 
 
-def _description(depths: int, unlabelled: int, trust: float) -> str:
+def _description(depths: int, unlabelled: int, head: Head) -> str:
     sentence = f"The head reads {depths} depths" if depths > 1 else "The head reads the pooled feature"
-    if trust:
-        return f"{sentence}, and has learnt from {unlabelled:,} unlabelled images too, with a weight of {trust:.0%}."
+    if head.trust:
+        weight = f"{head.trust:.0%}"
+        return f"{sentence}, and has learnt from {unlabelled:,} unlabelled images too, with a weight of {weight}."
+    if unlabelled and head.accuracy is None:
+        return f"{sentence}. The labels are too few to test the {unlabelled:,} unlabelled images, so those are unused."
     if unlabelled:
         return f"{sentence}. The labels showed no gain from the {unlabelled:,} unlabelled images, so those are unused."
     return f"{sentence}."

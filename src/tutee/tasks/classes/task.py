@@ -37,7 +37,7 @@ class ClassOutput(NamedTuple):
 
     logits: Tensor
     unfamiliar: bool | None
-    """None from a head that kept no features of its training images."""
+    """None from a head that has no threshold for it."""
 
 
 class Classification(Task):
@@ -92,6 +92,7 @@ class Classification(Task):
             description=fitting.description,
             rivals=rivals,
             to_label=fitting.to_label,
+            unlabelled=fitting.unlabelled,
         )
 
     @classmethod
@@ -136,7 +137,7 @@ class Classification(Task):
         if not self.calibrated:
             yield "The run had too few labels to calibrate its confidences."
         if self._familiarity is None:
-            yield 'The column "unfamiliar" is empty, as the run kept no features of its training images. Fit it again.'
+            yield 'The column "unfamiliar" is empty. To fill it, fit again, with labels from two groups or more.'
 
     def scorable(self, images: Source, chosen: np.ndarray) -> np.ndarray:
         scorable = chosen & (known_labels(images, self.classes) >= 0)

@@ -228,7 +228,7 @@ class EvaluationMonitor(Monitor):
             return None
         chosen = suspects.to_label(sample.values, np.arange(len(sample.numbers)), np.empty(0, np.int64))
         file = free_table(self._run.folder.path)
-        write_to_label(file, inputs.train, chosen._replace(rows=sample.numbers[chosen.rows]), layout)
+        write_to_label(file, inputs.train, inputs.val, chosen._replace(rows=sample.numbers[chosen.rows]), layout)
         return file.name
 
     def draw_gallery(self) -> dict[str, Any]:
