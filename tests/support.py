@@ -78,7 +78,9 @@ _TEACHERS = {
     ),
     "eva": Architecture(EVA["backbone.name"], EVA["backbone.args"]),
     "other": Architecture("test_efficientnet"),
-    "convnext": Architecture("convnext_atto", {"dims": [8, 8, 16, 24], "depths": [1, 1, 1, 1], "patch_size": 2}),
+    "convnext": Architecture(
+        "convnext_atto", {"dims": [8, 8, 16, 24], "depths": [1, 1, 1, 1], "patch_size": 2, "ls_init_value": 0.5}
+    ),
 }
 _METHODS = {
     "dino": {

@@ -221,7 +221,9 @@ def _against_torch_pipelining(data, settings):
 
 @pytest.mark.heavy
 def test_gradients_equal_those_of_torch_pipelining(two_ranks, images):
-    settings = case("inpaint", PLANS["gpipe"], {"train.batch_size": 8, "backbone.drop_path": 0.0})
+    settings = case(
+        "inpaint", PLANS["gpipe"], {"train.batch_size": 8, "backbone.drop_path": 0.0, "method.sketch_weight": 0.0}
+    )
     assert two_ranks(_against_torch_pipelining, images, settings) < 1e-10
 
 

@@ -139,12 +139,16 @@ def _with_suspects(
     # These wait for timm, which takes longer than a plain check.
     from tutee.commands.cleaning import Cleaning
     from tutee.commands.named_model import NamedModel, measured_data
+    from tutee.model_io.locate import check_architecture_is_needed
     from tutee.runs.report.page import unreadable_notes
     from tutee.tasks.boxes.pictures import given_boxes
 
     shared = options.shared
     check_searchable(_image_count(split))
-    model = NamedModel(options.model, shared.image_size, shared.architecture) if options.model else None
+    model = None
+    if options.model:
+        check_architecture_is_needed([options.model], shared.architecture)
+        model = NamedModel(options.model, shared.image_size, shared.architecture)
     result = _read_all(split, shared)
     if result.settings is None:
         raise InputError(f"the images cannot be compared. {said.texts[-1]}")

@@ -126,7 +126,7 @@ class Backbone(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     """Any arguments of the timm model."""
     drop_path: BelowOne = 0.0
-    """Stochastic depth of the student's last block."""
+    """Stochastic depth of the student's last block. With 0 an architecture keeps its own, such as Swin's 0.1."""
     init: str | None = None
     """Weights to start from: a run, a timm name, a Hugging Face id or a model folder."""
     size: Size | None = None
