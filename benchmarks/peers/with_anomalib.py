@@ -12,7 +12,6 @@ from benchmarks.peers import cases
 from tutee.config.presets import IMAGENET_DATA
 from tutee.config.settings import Reading
 from tutee.data.catalogue.split import open_split
-from tutee.system.allocator import keeping_freed_memory
 from tutee.tasks.anomalies.truth import sounds_good
 
 _CORESET = 0.01  # The paper's quicker setting. anomalib's default of 0.1 takes ten times as long to choose.
@@ -35,13 +34,12 @@ def anomalies(given, name):
     torch.manual_seed(0)
     model = PatchcoreModel(["layer2", "layer3"], "wide_resnet50_2").to(given.device)
     began = time.perf_counter()
-    with keeping_freed_memory(torch.device(given.device)):
-        for batch in _batches(split.train, np.flatnonzero(_is_good(split.train)), given.device):
-            model(batch)
-        model.subsample_embedding(_CORESET)
-        model.eval()
-        batches = _batches(split.val, np.arange(len(split.val)), given.device)
-        scores = torch.cat([model(batch).pred_score for batch in batches]).cpu().numpy()
+    for batch in _batches(split.train, np.flatnonzero(_is_good(split.train)), given.device):
+        model(batch)
+    model.subsample_embedding(_CORESET)
+    model.eval()
+    batches = _batches(split.val, np.arange(len(split.val)), given.device)
+    scores = torch.cat([model(batch).pred_score for batch in batches]).cpu().numpy()
     seconds = time.perf_counter() - began
     scored = ~split.val.twinned()
     return {"seconds": seconds, "auroc": roc_auc_score(~_is_good(split.val)[scored], scores[scored])}

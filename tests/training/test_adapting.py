@@ -137,6 +137,8 @@ def test_the_second_view_shows_a_neighbour_as_often_as_asked(colours):
 @pytest.mark.parametrize("blocks", [1, "all"])
 @pytest.mark.parametrize("family", heavy_but(["vit", "eva", "resnet", "convnext", "swin", "other"], "vit", "resnet"))
 def test_the_anchor_is_the_distance_from_the_starts_patches_in_timm(images, family, blocks):
+    if (family, blocks) == ("convnext", 1):  # Its last block is the head's norm, which no patch passes through.
+        blocks = 2
     settings = {"backbone.init": family, "views.size": 32, "backbone.trained_blocks": blocks}
     settings["backbone.drop_path"] = 1e-9 if family == "swin" else 0.0  # With 0 it would keep timm's 0.1.
     resolved = resolved_for(images, tiny("simclr-continued", settings, {"method.anchor_weight": 2.0}))

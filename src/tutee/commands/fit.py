@@ -267,7 +267,7 @@ def _seen_images(opened: _Opened, fitted: Fitted) -> SeenImages:
     """Return the images that have targets or have taught the model, with the rest of their groups."""
     split = opened.job.split
     train = split.train
-    unlabelled = np.array(fitted.unlabelled, np.int64)
+    unlabelled: np.ndarray = np.array(fitted.unlabelled, np.int64)
     if isinstance(train, Tiled):
         unlabelled = train.images[unlabelled]
         train = train.whole

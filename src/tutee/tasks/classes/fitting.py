@@ -241,6 +241,7 @@ def _fine_tuned(job: FitJob, fine_tuner: FineTuner, labels: np.ndarray) -> Fitti
 
     layer = Linear(**head)
     bank = job.pooled_features(kept_images, backbone)
+    familiarity: Familiarity | None
     if len(calibration):
         features = job.pooled_features(calibration, backbone)
         layer = layer.times(best_sharpness(layer(features.values), torch.from_numpy(labels[features.numbers])).factor)
