@@ -51,7 +51,11 @@ def test_the_tables_go_back_in(checked, tmp_path):
     cleaned = tutee.check(data, exclude=[tables["duplicates"], tables["leaks"]], report=tmp_path / "r.html", workers=0)
     assert (cleaned["images"], cleaned["val"]["images"]) == (found["images"] - 2, found["val"]["images"])
     assert not cleaned["suspects"]["duplicates"] + cleaned["suspects"]["leaks"]
-    assert tutee.check(data, labels=tables["corrected_labels"], workers=0)["classes"]["c"] == found["classes"]["c"] + 1
+    tutee.check(data, labels=tables["corrected_labels"], table=tmp_path / "read.csv", workers=0)
+    with (tmp_path / "read.csv").open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["label"]]
+    relabelled = {row["path"]: row["label"] for row in rows if row["label"] != row["path"].split("/")[-2]}
+    assert relabelled == {row["path"]: row["label"] for row in found["suspects"]["wrong_labels"]}
 
 
 def test_labels_that_were_filled_in_are_used_and_not_written_over(checked, tmp_path):
